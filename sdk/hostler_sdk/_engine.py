@@ -1,0 +1,150 @@
+"""A plugin's engine half. It runs in the backend's process, and every method on one thread."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to choose tokens. backend.proto defines each field."""
+
+    temperature: float = 0.7
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+SAMPLING_FIELDS = tuple(each.name for each in fields(Sampling))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSpec:
+    """What to load, and ways to tell the user about it."""
+
+    name: str
+    path: Path
+    context_size: int
+    threads: int
+    settings: Mapping[str, Any]
+    cache_dir: Path  # for files derived from this model; it may not exist yet
+    # progress(stage, fraction or None). A load that is silent for too long counts as hung.
+    progress: Callable[[str, float | None], None]
+    note: Callable[[str], None]  # a choice that the user should know of
+    warn: Callable[[str], None]  # something that the user probably wants to fix
+
+
+class Tokenizer(ABC):
+    """A model's vocabulary and its conventions for text. Unlike an engine, it is used from any thread."""
+
+    vocab_size: int
+    control_tokens: Mapping[str, int]  # by spelling; never shown in an answer
+    end_tokens: frozenset[int]  # each ends the turn
+    start_tokens: tuple[int, ...] = ()  # what the model expects before a plain prompt
+    template_tokens: Mapping[str, str] = {}  # bos_token, eos_token and the like
+    chat_template: str | None = None
+    sampling_defaults: Sampling = Sampling()
+    # SentencePiece vocabularies put a space before the first word, and decoding takes it off again.
+    strips_leading_space: bool = False
+
+    @abstractmethod
+    def encode(self, text: str, *, control: bool) -> list[int]:
+        """The ids of `text`, with nothing added. Control tokens count as such only with `control`."""
+
+    @abstractmethod
+    def piece(self, token: int) -> bytes:
+        """The bytes of one token, which may be a part of a character."""
+
+
+class Engine(ABC):
+    """What both sizes of engine share. The constructor loads the model, or raises LoadError."""
+
+    concurrency: int = 1  # how many requests it works on at once
+    placement: str = "CPU"
+
+    def __init__(self, spec: LoadSpec) -> None:
+        self.context_size = spec.context_size
+
+    def close(self) -> None:  # noqa: B027 - optional, not abstract
+        """Called before the process exits, if the engine is not stuck."""
+
+
+@dataclass(frozen=True)
+class ChatMessage:
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextRequest:
+    prompt: str  # for a chat, the rendered template
+    messages: tuple[ChatMessage, ...]  # empty unless this is a chat
+    sampling: Sampling
+    max_tokens: int
+
+
+class TextEngine(Engine):
+    """The small engine: a generator of text. The runtime adds stops, limits, usage and cancellation."""
+
+    chat_template: str | None = None  # Jinja; without one, only plain prompts are served
+    sampling_fields: frozenset[str] = frozenset()  # those it honours; a request for another is refused
+
+    @abstractmethod
+    def count_tokens(self, text: str) -> int:
+        """The length of a prompt. Called from any thread."""
+
+    @abstractmethod
+    def generate(self, request: TextRequest) -> Iterator[str]:
+        """Yield the answer one token at a time. The generator is closed when no more is wanted."""
+
+
+class Sequence(ABC):
+    """One request in a batching engine."""
+
+    tokens: list[int]  # the prompt and the answer so far; read only
+    max_length: int  # `tokens` never grows past this
+    finished: bool
+    cached_tokens: int = 0  # for the engine to set: how many of the prompt's tokens it did not compute
+
+    @abstractmethod
+    def advance(self, logits: Logits) -> int:
+        """Choose the next token from the logits after `tokens`, append it and return it.
+
+        `logits` is not changed or kept. Do not call this once the sequence is finished.
+        """
+
+
+class BatchEngine(Engine):
+    """The large engine: it computes logits for many sequences, and the runtime does the rest."""
+
+    tokenizer: Tokenizer
+
+    @abstractmethod
+    def add(self, sequence: Sequence) -> None:
+        """Take on a sequence. If there is no room for it yet, keep it waiting."""
+
+    @abstractmethod
+    def cancel(self, sequence: Sequence) -> None:
+        """Let go of a sequence. Called once for each, between steps, whether it finished or not."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Do a short piece of work, and call `advance` on each sequence whose logits are ready.
+
+        An exception ends the process, and the supervisor moves the requests to a new one.
+        """

@@ -1,0 +1,131 @@
+"""A plugin's descriptor half. It runs in the supervisor, so it must be light and import no engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pluggy
+
+hookspec = pluggy.HookspecMarker("hostler")
+hookimpl = pluggy.HookimplMarker("hostler")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    name: str
+    kind: str  # "cuda" or "metal"
+    total_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """What a new model may use: within cgroup and affinity limits, and after evicting what can go."""
+
+    threads: int
+    total_ram_bytes: int
+    free_ram_bytes: int
+    gpus: tuple[Gpu, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """A network's dimensions. Those that the files do not give are 0."""
+
+    layers: int = 0
+    hidden_size: int = 0
+    feed_forward_size: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
+    vocab_size: int = 0
+
+    @property
+    def kv_values_per_token(self) -> int:
+        """How many numbers one token adds to the KV cache, keys and values together."""
+        return 2 * self.layers * self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What a model's files say about it."""
+
+    path: Path
+    format: str  # "GGUF", "safetensors", "EXL2", "EXL3", "GPTQ", "AWQ", "pickle", or a plugin's own
+    size_bytes: int = 0
+    architecture: str = ""  # GGUF's general.architecture, or config.json's model_type
+    quantization: str = ""
+    parameters: int = 0
+    trained_context: int = 0
+    shape: Shape = Shape()
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # config.json, or the GGUF header's scalars
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanRequest:
+    """The question to a backend: what would you try for this model on this hardware?"""
+
+    model: ModelFacts
+    hardware: Hardware
+    # The config's context size, or else hostler's choices from the largest down.
+    context_sizes: tuple[int, ...]
+    # Those of the backend's `options` that the config sets, already checked against their types.
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One way to load a model."""
+
+    context_size: int
+    settings: Mapping[str, Any] = field(default_factory=dict)  # JSON values, for `LoadSpec.settings`
+    # Backends are tried from the highest priority down. The built-in ones use 10 to 90.
+    priority: int = 50
+    ram_bytes: int = 0  # estimated peak, KV cache included
+    vram_bytes: int = 0
+    kv_cache_bytes: int = 0
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Why a backend will not try."""
+
+    reason: str
+    remedy: str = ""
+
+
+class Backend(ABC):
+    """Describes one engine."""
+
+    name: ClassVar[str]
+    engine: ClassVar[str]  # "module:Class", imported only in the backend's own process
+    formats: ClassVar[tuple[str, ...]]  # the values of `ModelFacts.format` that it reads
+    description: ClassVar[str] = ""
+    aliases: ClassVar[tuple[str, ...]] = ()
+    # Config keys that it takes, each with a type such as `int`, `list[float]` or `Literal["a", "b"]`.
+    options: ClassVar[Mapping[str, Any]] = {}
+
+    def recognise(self, path: Path) -> ModelFacts | None:
+        """Claim a file or folder in a format of this plugin's own. Called often, so read little."""
+        return None
+
+    def check(self, hardware: Hardware) -> Skip | None:
+        """Say why the backend cannot run on this machine at all, if it cannot."""
+        return None
+
+    @abstractmethod
+    def plan(self, request: PlanRequest) -> Sequence[Attempt] | Skip:
+        """List attempts, best first, each smaller than the one before.
+
+        Those that do not fit in memory are passed over. After a failure, the later ones are tried
+        only if memory or the GPU was the cause.
+        """
+
+
+@hookspec
+def hostler_backends() -> Sequence[Backend]:
+    """Return the backends that this plugin provides."""
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Runs one engine as a backend process."""

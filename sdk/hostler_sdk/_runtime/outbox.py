@@ -1,0 +1,89 @@
+"""Carries answers from the engine thread to the event loop, in few wake-ups.
+
+Each chunk wakes this loop, the supervisor and the client, and on a small machine that stalls a compute
+thread. So all streams share one timer, and only an answer's first text and its end go out at once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator
+
+from hostler_sdk._errors import HostlerError
+from hostler_sdk.v1 import backend_pb2 as pb
+
+_FLUSH_SECONDS = 0.04
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._pending: set[Stream] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._flush_due = False
+
+    def open(self) -> Stream:
+        self._loop = asyncio.get_running_loop()
+        return Stream(self)
+
+    def mark(self, stream: Stream, urgent: bool) -> None:
+        """Note that a stream has news. The caller holds the lock."""
+        self._pending.add(stream)
+        if urgent or not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon_threadsafe(self._flush)
+
+    def _flush(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        with self.lock:
+            streams, self._pending = self._pending, set()
+            self._flush_due = bool(streams)
+        for stream in streams:
+            stream.ready.set()
+        if streams:
+            self._timer = self._loop.call_later(_FLUSH_SECONDS, self._flush)
+
+
+class Stream:
+    """One answer on its way out. What its reader has not taken yet merges into a single chunk."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self.abandoned = False
+        self.ready = asyncio.Event()
+        self._outbox = outbox
+        self._text = ""
+        self._tokens: list[int] = []
+        self._finish: pb.Finish | None = None
+        self._error: HostlerError | None = None
+        self._spoken = False
+
+    def write(self, text: str, token: int | None = None, finish: pb.Finish | None = None) -> None:
+        # A token and its text must leave in the same chunk, or a resumed answer would be wrong.
+        with self._outbox.lock:
+            self._text += text
+            if token is not None:
+                self._tokens.append(token)
+            self._finish = finish
+            if text or finish is not None:
+                self._outbox.mark(self, urgent=finish is not None or not self._spoken)
+                self._spoken = True
+
+    def fail(self, error: HostlerError) -> None:
+        with self._outbox.lock:
+            self._error = error
+            self._outbox.mark(self, urgent=True)
+
+    async def chunks(self) -> AsyncIterator[pb.BackendGenerateChunk]:
+        finish = None
+        while finish is None:
+            await self.ready.wait()
+            self.ready.clear()
+            with self._outbox.lock:
+                text, tokens, finish, error = self._text, self._tokens, self._finish, self._error
+                self._text, self._tokens = "", []
+            if text or tokens or finish is not None:
+                yield pb.BackendGenerateChunk(chunk=pb.GenerateChunk(text=text, finish=finish), tokens=tokens)
+            if error is not None:
+                raise error

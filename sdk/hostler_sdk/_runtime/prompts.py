@@ -1,0 +1,114 @@
+"""From a request's input to token ids that fit the context."""
+
+import bisect
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from hostler_sdk._engine import Tokenizer
+from hostler_sdk._errors import HostlerError
+from hostler_sdk._runtime.templates import ChatTemplate
+
+Messages = list[dict[str, Any]]
+
+# Tokenizing megabytes only to refuse them would take seconds. Real text has about four per token.
+_MAX_CHARACTERS_PER_TOKEN = 64
+_ALWAYS_COUNTED_CHARACTERS = 2**20
+_PRIVATE_USE = range(0xF0000, 0x10FFFE)
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, context_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._context_size = context_size
+        self.max_characters = max(context_size * _MAX_CHARACTERS_PER_TOKEN, _ALWAYS_COUNTED_CHARACTERS)
+        spellings = sorted((text for text in tokenizer.control_tokens if len(text) > 1), key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    def plain(self, text: str) -> list[int]:
+        tokens = self._encode(text, control=True)
+        start = list(self._tokenizer.start_tokens)
+        return tokens if tokens[: len(start)] == start else start + tokens
+
+    def chat(self, template: ChatTemplate, messages: Messages) -> list[int]:
+        """The template's control tokens count as such; those that a message spells stay text."""
+        written = json.dumps(messages, ensure_ascii=False)
+        self._check_size(written)
+        if not any(self._control.search(text) for text in _strings(messages)):
+            return self._encode(template.render(messages), control=True)
+
+        # A mark inside each spelling hides it until the template's own tokens have been found.
+        used = set(written)
+        mark = next((chr(code) for code in _PRIVATE_USE if chr(code) not in used), None)
+        if mark is None:
+            raise HostlerError("invalid_request", "The messages use every private-use character.")
+        rendered = template.render(self._marked(messages, mark))
+        tokens: list[int] = []
+        done = 0
+        for start, end in self._stretches_between_control_tokens(rendered):
+            if mark in rendered[start:end]:
+                tokens += self._encode(rendered[done:start], control=True)
+                tokens += self._encode(rendered[start:end].replace(mark, ""), control=False)
+                done = end
+        return tokens + self._encode(rendered[done:], control=True)
+
+    def _marked(self, value: Any, mark: str) -> Any:
+        if isinstance(value, str):
+            while self._control.search(value):  # again, for spellings that overlap
+                value = self._control.sub(lambda found: found[0][0] + mark + found[0][1:], value)
+            return value
+        if isinstance(value, dict):
+            return {self._marked(key, mark): self._marked(item, mark) for key, item in value.items()}
+        return [self._marked(item, mark) for item in value] if isinstance(value, list) else value
+
+    def _stretches_between_control_tokens(self, text: str) -> Iterable[tuple[int, int]]:
+        start = 0
+        for found in self._control.finditer(text):
+            yield start, found.start()
+            start = found.end()
+        yield start, len(text)
+
+    def _encode(self, text: str, *, control: bool) -> list[int]:
+        self._check_size(text)
+        return self._tokenizer.encode(text, control=control) if text else []
+
+    def _check_size(self, text: str) -> None:
+        if len(text) > self.max_characters:
+            raise too_long(f"{len(text)} characters", self._context_size)
+
+
+def _strings(value: Any) -> Iterable[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def too_long(size: str, context_size: int) -> HostlerError:
+    return HostlerError(
+        "context_length_exceeded",
+        f"The prompt has {size}, but the model's context holds {context_size} tokens, answer included. "
+        "Shorten the prompt, ask for truncate, or raise context_size in the model's config.",
+    )
+
+
+def drop_old_turns(messages: Messages, fits: Callable[[Messages], bool]) -> Messages:
+    """Drop as few whole turns as will do. System messages and the last turn always stay."""
+    starts: Sequence[int] = [n for n, message in enumerate(messages) if message["role"] == "user"]
+
+    def kept_from(start: int) -> Messages:
+        return [message for n, message in enumerate(messages) if n >= start or message["role"] == "system"]
+
+    def fits_from(start: int) -> bool:
+        try:
+            return fits(kept_from(start))
+        except HostlerError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return False
+
+    if not starts or fits_from(0):
+        return messages
+    return kept_from(starts[min(bisect.bisect_left(starts, True, key=fits_from), len(starts) - 1)])

@@ -1,0 +1,94 @@
+"""Chooses a token from logits, the same way for every batching engine."""
+
+import secrets
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hostler_sdk._engine import Sampling
+from hostler_sdk._errors import HostlerError
+
+_REPEAT_WINDOW = 64
+_BAN = -100
+_UINT64 = 2**64
+
+
+class Sampler:
+    def __init__(self, settings: Sampling, prompt_length: int) -> None:
+        self._settings = settings
+        self._seed = secrets.randbits(64) if settings.seed is None else settings.seed % _UINT64
+        self._prompt_length = prompt_length
+        self._answer_counts: Counter[int] = Counter()
+        self._counted = prompt_length
+        self._biased = list(settings.logit_bias)
+        self._biases = [-np.inf if bias <= _BAN else bias for bias in settings.logit_bias.values()]
+
+    def choose(self, logits: NDArray[np.float32], tokens: list[int]) -> int:
+        settings = self._settings
+        logits = self._adjusted(logits, tokens)
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):
+            raise HostlerError(
+                "internal",
+                "The model gave no usable next token. Its weights may be damaged, or overflow at this precision.",
+            )
+        if settings.temperature < 1e-6:
+            return best
+        candidates, scores = self._candidates(logits, best)
+        # The Gumbel trick, with noise that depends only on seed, position and token. So a resumed answer
+        # makes the same choices, and a rounding difference in the logits rarely changes one.
+        noise = _gumbel_noise(self._seed, len(tokens) - self._prompt_length, candidates)
+        return int(candidates[(scores + noise).argmax()])
+
+    def _adjusted(self, logits: NDArray[np.float32], tokens: list[int]) -> NDArray[np.float32]:
+        settings = self._settings
+        counts_matter = settings.frequency_penalty or settings.presence_penalty
+        if not (self._biased or counts_matter or settings.repeat_penalty != 1):
+            return logits
+        logits = logits.copy()
+        if self._biased:
+            logits[self._biased] += self._biases
+        if settings.repeat_penalty != 1:
+            recent = list(set(tokens[-_REPEAT_WINDOW:]))
+            values, penalty = logits[recent], settings.repeat_penalty
+            logits[recent] = np.where(values > 0, values / penalty, values * penalty)
+        if counts_matter:
+            self._answer_counts.update(tokens[self._counted :])
+            self._counted = len(tokens)
+            counts = np.fromiter(self._answer_counts.values(), np.float32)
+            logits[list(self._answer_counts)] -= counts * settings.frequency_penalty + settings.presence_penalty
+        return logits
+
+    def _candidates(self, logits: NDArray[np.float32], best: int) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The tokens that survive the filters, and their log-probabilities relative to the best."""
+        settings = self._settings
+        if 0 < settings.top_k < len(logits):
+            candidates = np.argpartition(logits, -settings.top_k)[-settings.top_k :]
+        else:
+            # Anything further down is too unlikely to ever be drawn, and would only slow the sort.
+            candidates = np.flatnonzero(logits >= logits[best] - 30 * settings.temperature)
+        scores = (logits[candidates].astype(np.float64) - logits[best]) / settings.temperature
+        if settings.top_p < 1:
+            order = np.argsort(-scores)
+            mass = np.exp(scores[order]).cumsum()
+            keep = order[: int(mass.searchsorted(settings.top_p * mass[-1])) + 1]
+            candidates, scores = candidates[keep], scores[keep]
+        if settings.min_p > 0:
+            likely = scores >= np.log(settings.min_p)
+            candidates, scores = candidates[likely], scores[likely]
+        return candidates, scores
+
+
+def _gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
+    key = _mix(np.array([seed], np.uint64)) + np.uint64(position << 32)
+    bits = _mix((tokens.astype(np.uint64) + key) * np.uint64(0x9E3779B97F4A7C15))
+    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52
+    return -np.log(-np.log(uniform))
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The SplitMix64 finaliser: neighbouring inputs give unrelated outputs."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

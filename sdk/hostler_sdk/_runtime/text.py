@@ -1,0 +1,62 @@
+"""From tokens to text that is safe to send: whole characters, and nothing of a stop string."""
+
+import codecs
+from collections.abc import Iterable
+
+from hostler_sdk._engine import Tokenizer
+
+
+class Detokenizer:
+    """Decodes one token at a time, with the same result as decoding them all at once."""
+
+    def __init__(self, tokenizer: Tokenizer, *, starts_text: bool) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._strip_space = starts_text and tokenizer.strips_leading_space
+
+    def feed(self, token: int) -> str:
+        piece = self._tokenizer.piece(token)
+        if self._strip_space and piece:
+            piece = piece.removeprefix(b" ")
+            self._strip_space = False
+        return self._decoder.decode(piece)
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+
+class StopFilter:
+    """Passes text on up to the first complete stop string, holding back what may become one."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self.matched: str | None = None
+        self._stops = [stop for stop in stops if stop]
+        self._longest = max(map(len, self._stops), default=0)
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        if not self._stops:
+            return text
+        if self.matched is not None:
+            return ""
+        text = self._held + text
+        # The stop that ends first wins, so that the result does not depend on how the text was split.
+        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            _, start, self.matched = min(found)
+            self._held = ""
+            return text[:start]
+        safe = self._safe_length(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _safe_length(self, text: str) -> int:
+        for start in range(max(0, len(text) - self._longest + 1), len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(text)
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,1 @@
+"""Generated stubs for the `hostler.v1` protos."""
