@@ -1,0 +1,1 @@
+"""Converts a Hugging Face model folder to GGUF, without torch."""

@@ -1,0 +1,53 @@
+"""Which models convert faithfully, judged from config.json alone. The descriptor imports this."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# config.json's model_type to GGUF's architecture.
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+# For each kind of RoPE scaling, the parameters that the converter carries over.
+_ROPE_PARAMETERS = {
+    "default": set(),
+    "linear": {"factor"},
+    "yarn": {"factor", "original_max_position_embeddings"},
+    "llama3": {"factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"},
+}
+
+
+def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The RoPE settings in one form, whether transformers 4 or 5 wrote the config."""
+    rope = {"rope_theta": config.get("rope_theta") or 10000.0}
+    rope |= config.get("rope_parameters") or {}
+    rope |= config.get("rope_scaling") or {}
+    old_name = rope.pop("type", None)
+    rope["rope_type"] = old_name or rope.get("rope_type", "default")
+    return {key: value for key, value in rope.items() if value is not None}
+
+
+def sliding_window_of(config: Mapping[str, Any]) -> int | None:
+    window: int | None = config.get("sliding_window")
+    return window if config.get("use_sliding_window", config.get("model_type") == "mistral") else None
+
+
+def why_not_convertible(config: Mapping[str, Any]) -> str | None:
+    kind = config.get("model_type")
+    if kind not in ARCHITECTURES:
+        return f"its architecture is {kind}, and the converter knows {', '.join(ARCHITECTURES)}"
+    classes = config.get("architectures") or ["ForCausalLM"]
+    if not any(str(name).endswith("ForCausalLM") for name in classes):
+        return f"{classes[0]} does not generate text"
+    if config.get("quantization_config"):
+        return "its weights are quantised already"
+    if "AutoModelForCausalLM" in (config.get("auto_map") or {}):
+        return "it brings its own code"
+    if (activation := config.get("hidden_act", "silu")) != "silu":
+        return f"its activation is {activation}, not silu"
+    rope = rope_of(config)
+    if rope["rope_type"] not in _ROPE_PARAMETERS:
+        return f"llama.cpp has no {rope['rope_type']} RoPE scaling"
+    rope.setdefault("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+    if rope.pop("partial_rotary_factor") != 1:
+        return "it rotates only a part of each head"
+    if extra := set(rope) - _ROPE_PARAMETERS[rope["rope_type"]] - {"rope_theta", "rope_type"}:
+        return f"the RoPE parameter {min(extra)} would be lost"
+    return None

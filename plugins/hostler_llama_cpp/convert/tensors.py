@@ -1,0 +1,88 @@
+"""A model's safetensors as GGUF tensors, one at a time."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf.utility import LocalTensor, SafetensorsLocal
+from numpy.typing import NDArray
+
+from hostler_sdk import LoadError
+
+_SOURCE_TYPES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}
+_VALUES_PER_BLOCK = 2**20  # keeps the float32 copy small, whatever the tensor's size
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    source: LocalTensor
+    type: Type
+    rotary_heads: int = 0  # if set, the rows of each head are put in llama.cpp's order
+
+    @property
+    def byte_shape(self) -> tuple[int, ...]:
+        return tuple(gguf.quant_shape_to_byte_shape(self.source.shape, self.type))
+
+    def data(self) -> NDArray[np.uint8]:
+        shape = self.source.shape
+        rows = self.source.mmap_bytes().reshape(shape[0] if len(shape) > 1 else 1, -1)
+        result = np.empty((len(rows), self.byte_shape[-1]), np.uint8)
+        step = max(1, _VALUES_PER_BLOCK // shape[-1])
+        for start in range(0, len(rows), step):
+            values = gguf.dequantize(np.array(rows[start : start + step]), _SOURCE_TYPES[self.source.dtype])
+            if not (np.abs(values) <= np.finfo(np.float16).max).all():
+                raise LoadError(f"{self.name} has values that are not finite or do not fit in 16 bits")
+            result[start : start + step] = gguf.quantize(values, self.type).view(np.uint8)
+        if self.rotary_heads:
+            # transformers rotates value n of a head with value n + half; llama.cpp rotates neighbours.
+            halves = result.reshape(self.rotary_heads, 2, shape[0] // self.rotary_heads // 2, -1)
+            result = np.ascontiguousarray(halves.swapaxes(1, 2))
+        return result.reshape(self.byte_shape)
+
+
+def plan_tensors(folder: Path, config: Mapping[str, Any], architecture: str, wanted: Type | None) -> list[Tensor]:
+    """What to write, with matrices of type `wanted`; None keeps their precision."""
+    family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(family, config["num_hidden_layers"])
+    heads = config["num_attention_heads"]
+    rotary = {"attn_q": heads, "attn_k": config.get("num_key_value_heads") or heads}
+    tensors = []
+    for theirs, source in _sources(folder).items():
+        if theirs.endswith("rotary_emb.inv_freq") or (theirs == "lm_head.weight" and _tied(config)):
+            continue
+        name = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
+        if name is None or source.dtype not in _SOURCE_TYPES:
+            raise LoadError(f"cannot convert it to GGUF: the tensor {theirs} ({source.dtype}) would be lost")
+        rotary_heads = rotary.get(name.split(".")[-2], 0) if architecture == "llama" else 0
+        tensors.append(Tensor(name, source, _type_for(source, wanted), rotary_heads))
+    if not _tied(config) and not any(tensor.name == "output.weight" for tensor in tensors):
+        raise LoadError("it has no lm_head.weight, and config.json does not set tie_word_embeddings")
+    return tensors
+
+
+def _tied(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("tie_word_embeddings"))
+
+
+def _sources(folder: Path) -> dict[str, LocalTensor]:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        files = sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    else:
+        files = list(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in SafetensorsLocal(file).tensors.items()}
+
+
+def _type_for(source: LocalTensor, wanted: Type | None) -> Type:
+    if len(source.shape) < 2:
+        return Type.F32
+    if wanted is None:
+        # F16 holds BF16 weights all but exactly, and llama.cpp then rounds activations far less.
+        return Type.F32 if source.dtype == "F32" else Type.F16
+    return wanted if source.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0 else Type.F16

@@ -1,0 +1,141 @@
+"""Writes the GGUF file: settings, vocabulary, then tensors."""
+
+import ctypes
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from hostler_llama_cpp.convert.support import ARCHITECTURES, rope_of
+from hostler_llama_cpp.convert.tensors import plan_tensors
+from hostler_llama_cpp.convert.vocabulary import PROBES, Vocabulary
+from hostler_llama_cpp.native import load_model
+from hostler_llama_cpp.native_log import LOG
+from hostler_llama_cpp.tokenizer import GgufTokenizer
+from hostler_sdk import LoadError, LoadSpec, Tokenizer
+
+# The gguf package writes these itself. llama.cpp makes the others from an unquantised file.
+_DIRECT_TYPES = {"none": None, "f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16, "q8_0": Type.Q8_0}
+
+
+def convert(spec: LoadSpec, config: Mapping[str, Any], tokenizer: Tokenizer, quantization: str, scratch: Path) -> Path:
+    """Convert the folder at `spec.path`, and return the finished file in `scratch`."""
+    spec.progress("converting to GGUF", 0)
+    architecture = ARCHITECTURES[config["model_type"]]
+    wanted = _DIRECT_TYPES.get(quantization)
+    tensors = plan_tensors(spec.path, config, architecture, wanted)
+    vocabulary = Vocabulary(spec.path, tokenizer, config["vocab_size"])
+    rule = _matching_rule(vocabulary, tokenizer, architecture, scratch)
+
+    path = scratch / "model.gguf"
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_name(spec.name)
+    writer.add_file_type(_file_type(max(tensors, key=lambda tensor: math.prod(tensor.byte_shape)).type.name))
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _write_settings(writer, config)
+    vocabulary.write(writer, rule)
+    for tensor in tensors:
+        writer.add_tensor_info(
+            tensor.name, tensor.byte_shape, np.dtype(np.uint8), math.prod(tensor.byte_shape), tensor.type
+        )
+    if (factors := _rope_factors(config)) is not None:
+        writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
+    _write_header(writer)
+    for done, tensor in enumerate(tensors):
+        spec.progress("converting to GGUF", done / len(tensors))
+        writer.write_tensor_data(tensor.data())
+    if factors is not None:
+        writer.write_tensor_data(factors)
+    writer.close()
+
+    if quantization not in _DIRECT_TYPES:
+        path = _quantize(spec, path, quantization)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())  # or a power cut could leave a hollow file under the final name
+    return path
+
+
+def _write_header(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+
+
+def _matching_rule(vocabulary: Vocabulary, tokenizer: Tokenizer, architecture: str, scratch: Path) -> str:
+    """The splitting rule with which llama.cpp tokenizes as the model's own tokenizer does."""
+    expected = [tokenizer.encode(probe, control=True) for probe in PROBES]
+    path = scratch / "vocabulary.gguf"
+    for rule in vocabulary.rules:
+        writer = gguf.GGUFWriter(path, architecture)
+        vocabulary.write(writer, rule)
+        _write_header(writer)
+        writer.close()
+        model = load_model(path, {}, lambda _: None, vocab_only=True)
+        theirs = GgufTokenizer(model)
+        found = [theirs.encode(probe, control=True) for probe in PROBES]
+        llama_cpp.llama_model_free(model)
+        if found == expected:
+            return rule
+    raise LoadError("cannot convert it to GGUF: llama.cpp would tokenize text differently from tokenizer.json")
+
+
+def _head_size(config: Mapping[str, Any]) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def _write_settings(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
+    writer.add_key_length(_head_size(config))
+    writer.add_value_length(_head_size(config))
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+    writer.add_rope_dimension_count(_head_size(config))
+
+    rope, trained = rope_of(config), config.get("max_position_embeddings", 2048)
+    writer.add_context_length(trained)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", trained))
+
+
+def _rope_factors(config: Mapping[str, Any]) -> NDArray[np.float32] | None:
+    """Llama 3 slows its long wavelengths by `factor`, keeps its short ones, and blends those between."""
+    rope = rope_of(config)
+    if rope["rope_type"] != "llama3":
+        return None
+    size = _head_size(config)
+    wavelengths = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
+    turns = rope["original_max_position_embeddings"] / wavelengths
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
+
+
+def _file_type(name: str) -> gguf.LlamaFileType:
+    return gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
+
+
+def _quantize(spec: LoadSpec, source: Path, quantization: str) -> Path:
+    target = source.with_name("quantized.gguf")
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = _file_type(quantization.upper())
+    params.nthread = spec.threads
+    LOG.heartbeat = lambda: spec.progress(f"quantising to {quantization.upper()}", None)
+    failed = llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params))
+    LOG.heartbeat = None
+    if failed:
+        raise LoadError(f"cannot quantise to {quantization}: {LOG.failure()}")
+    return target

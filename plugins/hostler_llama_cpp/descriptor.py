@@ -1,0 +1,134 @@
+"""What llama.cpp would try for a model. Imports no engine."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from hostler_llama_cpp import sizes
+from hostler_llama_cpp.convert.support import why_not_convertible
+from hostler_sdk import Attempt, Backend, Hardware, PlanRequest, Skip
+
+_REQUIREMENT = "'llama-cpp-python>=0.3.38,<0.3.39'"
+_GPU_BUILD = f'CMAKE_ARGS="-DGGML_CUDA=on" pip install --force-reinstall --no-cache-dir --no-deps {_REQUIREMENT}'
+_GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
+_GPU_RUNTIME_BYTES = 512 * sizes.MIB  # the driver's own context, on each device
+ALL_LAYERS = -1
+
+
+class LlamaCppBackend(Backend):
+    name = "llama-cpp"
+    aliases = ("llama", "llama.cpp", "llamacpp", "llama-cpp-python")
+    description = "GGUF, and safetensors by conversion, on CPU or GPU"
+    engine = "hostler_llama_cpp.engine:LlamaCppEngine"
+    formats = ("GGUF", "safetensors")
+    options: ClassVar[Mapping[str, Any]] = {
+        "gpu_layers": int,
+        "tensor_split": list[float],
+        "main_gpu": int,
+        "cache_type_k": Literal[*sizes.CACHE_BITS],
+        "cache_type_v": Literal[*sizes.CACHE_BITS],
+        "flash_attention": Literal["auto"] | bool,
+        "mmap": bool,
+        "mmlock": bool,
+        "rope_freq_base": float,
+        "rope_freq_scale": float,
+        "quantization": Literal[*sizes.BITS_PER_WEIGHT],
+    }
+
+    def check(self, hardware: Hardware) -> Skip | None:
+        if importlib.util.find_spec("llama_cpp") is None:
+            return Skip("llama-cpp-python is not installed", f"pip install {_REQUIREMENT}")
+        return None
+
+    def advice(self, hardware: Hardware) -> str:
+        if hardware.gpus and not has_gpu_build():
+            return f"This llama.cpp build cannot use the {hardware.gpus[0].name}. Rebuild it: {_GPU_BUILD}"
+        return ""
+
+    def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
+        if request.model.format != "GGUF" and (reason := why_not_convertible(request.model.metadata)):
+            return Skip(f"cannot convert it to GGUF: {reason}")
+        return plan_attempts(request, gpu_build=has_gpu_build())
+
+
+def has_gpu_build() -> bool:
+    spec = importlib.util.find_spec("llama_cpp")
+    folders = [Path(folder, "lib") for folder in (spec and spec.submodule_search_locations) or ()]
+    return any(any(folder.glob(f"libggml-{kind}*")) for folder in folders for kind in _GPU_LIBRARIES)
+
+
+def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt]:
+    """All layers on the GPU, then fewer, then a smaller context, then the CPU. The config's values stay."""
+    contexts, asked = request.context_sizes, request.options.get("gpu_layers")
+    if not gpu_build:
+        choices = [(0, context) for context in contexts]
+    elif asked is not None:
+        choices = [(asked, context) for context in contexts]
+    else:
+        fitting = _layers_that_fit(request, contexts[0])
+        fewer = [(layers, contexts[0]) for layers in (fitting, fitting // 2) if 0 < layers < _layers(request)]
+        smaller = [(fitting // 2, context) for context in contexts[1:2] if fitting > 1]
+        choices = [(ALL_LAYERS, contexts[0]), *fewer, *smaller, *((0, context) for context in contexts)]
+    return [_attempt(request, layers, context, gpu_build) for layers, context in choices]
+
+
+def _layers(request: PlanRequest) -> int:
+    return request.model.shape.layers + 1  # llama.cpp counts the output as a layer
+
+
+def _layers_that_fit(request: PlanRequest, context_size: int) -> int:
+    free = sum(gpu.free_bytes for gpu in request.hardware.gpus)
+    if not request.hardware.gpus:  # a kind of GPU whose memory hostler cannot read
+        return _layers(request)
+    return max(n for n in range(_layers(request) + 1) if _memory(request, n, context_size)[1] <= free)
+
+
+def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[int, int]:
+    """RAM and VRAM."""
+    model, total = request.model, _layers(request)
+    layered = sizes.weight_bytes(model, request.options)
+    layered += sizes.kv_cache_bytes(model, context_size, request.options)
+    compute, process = sizes.compute_bytes(model, context_size), sizes.process_bytes(model)
+    gpus = request.hardware.gpus
+    if gpu_layers == 0 or any(gpu.kind == "metal" for gpu in gpus):  # Apple's GPUs share the RAM
+        return layered + compute + process, 0
+    on_gpu = layered if gpu_layers < 0 else layered * min(gpu_layers, total) // total
+    return layered - on_gpu + process, on_gpu + (compute + _GPU_RUNTIME_BYTES) * len(gpus) if gpus else 0
+
+
+def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build: bool) -> Attempt:
+    ram, vram = _memory(request, gpu_layers, context_size)
+    # Any engine on the GPU beats this one on the CPU, but others must unpack a GGUF to many times its size.
+    leaves_gpu_idle = bool(request.hardware.gpus) and not gpu_build
+    return Attempt(
+        context_size=context_size,
+        settings={**request.options, "gpu_layers": gpu_layers},
+        priority=80 if request.model.format == "GGUF" else 30 if leaves_gpu_idle else 60,
+        ram_bytes=ram,
+        vram_bytes=vram,
+        kv_cache_bytes=sizes.kv_cache_bytes(request.model, context_size, request.options),
+        warnings=tuple(_warnings(request, gpu_layers, gpu_build)),
+    )
+
+
+def _warnings(request: PlanRequest, gpu_layers: int, gpu_build: bool) -> list[str]:
+    asked, total = request.options.get("gpu_layers"), _layers(request)
+    warnings = []
+    if request.model.format == "GGUF" and "quantization" in request.options:
+        warnings.append("quantization has no effect on a GGUF file, which is used as it is.")
+    if not gpu_build and (asked or (asked is None and request.hardware.gpus)):
+        subject = f"gpu_layers: {asked} has no effect" if asked else "The GPU is not used"
+        warnings.append(
+            f"{subject}: this llama.cpp build is CPU-only, so the model runs at CPU speed. "
+            f"To use an NVIDIA GPU, leave gpu_layers unset and run: {_GPU_BUILD}"
+        )
+    elif 0 < gpu_layers < total // 2:
+        remedy = "Remove gpu_layers to offload all that fit." if asked else "A smaller quantisation would fit."
+        warnings.append(
+            f"Only {gpu_layers} of {total} layers are on the GPU (gpu_layers: {gpu_layers}), "
+            f"so the model runs at about CPU speed. {remedy}"
+        )
+    elif gpu_build and gpu_layers == 0 and asked is None:
+        warnings.append("The GPU could not take the model, so it runs at CPU speed.")
+    return warnings

@@ -1,0 +1,120 @@
+"""A llama.cpp model and context, behind the few operations that the engine needs."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from hostler_llama_cpp import sizes
+from hostler_llama_cpp.native_log import LOG
+from hostler_llama_cpp.scheduler import Work
+from hostler_sdk import LoadError, LoadSpec
+
+_CACHE_TYPES = {  # enum ggml_type
+    "f32": 0,
+    "f16": 1,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "iq4_nl": 20,
+    "bf16": 30,
+}
+_LOAD_MODES = {(False, False): 0, (True, False): 1, (False, True): 2, (True, True): 3}  # by mmap and mlock
+_FLASH_ATTENTION = {"auto": -1, False: 0, True: 1}
+_POOL_FULL = 1
+_RECURRENT_SLOTS = 4  # each slot of a recurrent model holds a whole state, used or not
+
+
+def load_model(
+    path: Path, settings: Mapping[str, Any], progress: Callable[[float], None], *, vocab_only: bool = False
+) -> llama_cpp.llama_model_p:
+    def report(fraction: float, _: object) -> bool:
+        progress(fraction)
+        return True
+
+    llama_cpp.llama_backend_init()
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = vocab_only
+    params.n_gpu_layers = settings.get("gpu_layers", 0)
+    params.main_gpu = settings.get("main_gpu", 0)
+    no_devices = ctypes.c_void_p(None)
+    if params.n_gpu_layers == 0:
+        # With no layers offloaded llama.cpp would still compute prompts on the GPU, which may be broken.
+        params.devices = ctypes.addressof(no_devices)
+    if split := settings.get("tensor_split"):
+        params.tensor_split = (ctypes.c_float * max(len(split), llama_cpp.llama_max_devices()))(*split)
+    if "mmap" in settings or "mmlock" in settings:
+        params.load_mode = _LOAD_MODES[settings.get("mmap", True), settings.get("mmlock", False)]
+    params.progress_callback = llama_cpp.llama_progress_callback(report)
+    model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(bytes(path), params)
+    if model is None:
+        raise LoadError(LOG.failure())
+    return model
+
+
+class Context:
+    """One KV pool that all sequences share."""
+
+    def __init__(self, model: llama_cpp.llama_model_p, spec: LoadSpec) -> None:
+        self.recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+        self.slots = _RECURRENT_SLOTS if self.recurrent else sizes.SLOTS
+        settings = spec.settings
+        params = llama_cpp.llama_context_default_params()
+        # llama.cpp caps the batch at the pool's size.
+        params.n_ctx = max(spec.context_size, sizes.BATCH_TOKENS)
+        params.n_batch = params.n_ubatch = sizes.BATCH_TOKENS
+        params.n_seq_max = self.slots
+        params.n_outputs_max = sizes.MAX_OUTPUTS
+        params.n_threads = params.n_threads_batch = spec.threads
+        params.kv_unified = True  # lets sequences share a prefix's cells
+        params.swa_full = True  # lets sliding-window models drop a sequence's tail
+        params.type_k = _CACHE_TYPES[settings.get("cache_type_k", "f16")]
+        params.type_v = _CACHE_TYPES[settings.get("cache_type_v", "f16")]
+        params.flash_attn_type = _FLASH_ATTENTION[settings.get("flash_attention", "auto")]
+        params.rope_freq_base = settings.get("rope_freq_base", 0)
+        params.rope_freq_scale = settings.get("rope_freq_scale", 0)
+        context = llama_cpp.llama_init_from_model(model, params)
+        if context is None:
+            raise LoadError(LOG.failure())
+        self._context = context
+        self._memory: Any = llama_cpp.llama_get_memory(context)
+        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._batch: Any = llama_cpp.llama_batch_init(sizes.BATCH_TOKENS, 0, 1)
+
+    def truncate(self, slot: int, length: int) -> bool:
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1))
+
+    def share(self, source: int, target: int, length: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def decode(self, batch: list[Work]) -> list[NDArray[np.float32]] | None:
+        """Each work's rows of logits, valid until the next decode; or None if the pool is full."""
+        native, row = self._batch, 0
+        for work in batch:
+            first_output = len(work.tokens) - work.outputs
+            for offset, token in enumerate(work.tokens):
+                native.token[row] = token
+                native.pos[row] = len(work.slot.tokens) + offset
+                native.n_seq_id[row] = 1
+                native.seq_id[row][0] = work.slot.id
+                native.logits[row] = offset >= first_output
+                row += 1
+        native.n_tokens = row
+        result = llama_cpp.llama_decode(self._context, native)
+        if result == _POOL_FULL:
+            return None
+        if result != 0:
+            raise RuntimeError(f"llama_decode returned {result}: {LOG.failure()}")
+        ends = np.cumsum([work.outputs for work in batch])
+        if ends[-1] == 0:
+            logits = np.empty((0, self._vocab_size), np.float32)
+        else:
+            pointer = llama_cpp.llama_get_logits(self._context)
+            logits = np.ctypeslib.as_array(pointer, (int(ends[-1]), self._vocab_size))
+        return [logits[end - work.outputs : end] for work, end in zip(batch, ends, strict=True)]

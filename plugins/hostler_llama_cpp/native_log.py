@@ -1,0 +1,46 @@
+"""llama.cpp's own log: the only place where it says why a load failed, or where the layers went."""
+
+import ctypes
+import re
+import sys
+from collections import deque
+from collections.abc import Callable
+
+import llama_cpp
+
+_WARNING, _ERROR, _CONTINUED = 3, 4, 5  # ggml_log_level
+_OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
+
+
+class NativeLog:
+    """Passes warnings and errors to stderr, and keeps quiet about the hundreds of other lines."""
+
+    def __init__(self) -> None:
+        self.errors: deque[str] = deque(maxlen=50)
+        self.gpu_layers = (0, 0)  # offloaded, of how many
+        self.heartbeat: Callable[[], None] | None = None
+        self._level = 0
+        self._callback = llama_cpp.llama_log_callback(self._receive)
+        llama_cpp.llama_log_set(self._callback, ctypes.c_void_p(0))
+
+    def _receive(self, level: int, data: bytes, _: object) -> None:
+        text = data.decode(errors="replace")
+        if level != _CONTINUED:
+            self._level = level
+        if self._level >= _WARNING:
+            sys.stderr.write(text)
+        if self._level == _ERROR:
+            self.errors.append(text.strip())
+        if offloaded := _OFFLOADED.search(text):
+            self.gpu_layers = (int(offloaded[1]), int(offloaded[2]))
+        if self.heartbeat is not None:
+            self.heartbeat()
+
+    def failure(self) -> str:
+        """The first error since the last call is the cause; the later ones only pass it up."""
+        cause = self.errors[0] if self.errors else "llama.cpp gave no reason"
+        self.errors.clear()
+        return cause
+
+
+LOG = NativeLog()

@@ -1,0 +1,169 @@
+"""Decides what goes into each batch, and which tokens stay cached. It touches no tensors."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from hostler_sdk import Sequence
+
+# A shared prefix shorter than this is cheaper to compute again than to wait a step for.
+_WORTH_WAITING = 16
+
+
+class Pool(Protocol):
+    slots: int
+    recurrent: bool  # such a model cannot drop a tail or share a part of its state
+
+    def truncate(self, slot: int, length: int) -> bool: ...
+    def share(self, source: int, target: int, length: int) -> None: ...
+
+
+@dataclass(eq=False)
+class Slot:
+    id: int
+    tokens: list[int] = field(default_factory=list)  # what the pool holds for it
+    # The logits after the first `prompt_length` tokens. Computed again in another batch they would round
+    # differently, and the same request would not repeat its answer.
+    prompt_length: int = 0
+    prompt_logits: Any = None
+
+
+@dataclass
+class Work:
+    sequence: Sequence
+    slot: Slot
+    tokens: list[int]
+    outputs: int  # how many of the last tokens need logits
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    low, high = 0, min(len(first), len(second))
+    while low < high:  # comparing slices is far quicker than a loop over tokens
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+class Scheduler:
+    def __init__(self, pool: Pool, *, chunk_alone: int, chunk_beside_streams: int) -> None:
+        self._pool = pool
+        self._chunk_alone = chunk_alone
+        self._chunk_beside_streams = chunk_beside_streams
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[Sequence, Slot] = {}  # oldest first
+        self._idle = [Slot(number) for number in range(pool.slots)]  # least recently used first
+        self._paused: set[Sequence] = set()
+        self._pool_full = False
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        self._paused.discard(sequence)
+        if sequence in self._running:
+            self._idle.append(self._running.pop(sequence))
+            self._pool_full = False
+        else:
+            self._waiting.remove(sequence)
+
+    def schedule(self) -> list[Work]:
+        """Sequences that are answering go first; pieces of prompts fill the rest."""
+        self._admit()
+        batch, reading = [], []
+        for sequence, slot in self._running.items():
+            if sequence.finished:
+                continue
+            if len(sequence.tokens) - len(slot.tokens) == 1:
+                batch.append(Work(sequence, slot, sequence.tokens[-1:], outputs=1))
+            else:
+                reading.append((sequence, slot))
+        budget = self._chunk_beside_streams if batch else self._chunk_alone
+        # The shortest first, so that a long prompt does not hold up a question that came after it.
+        for sequence, slot in sorted(reading, key=lambda pair: len(pair[0].tokens) - len(pair[1].tokens)):
+            start = len(slot.tokens)
+            if piece := sequence.tokens[start : start + budget]:
+                batch.append(Work(sequence, slot, piece, outputs=int(start + len(piece) == len(sequence.tokens))))
+                budget -= len(piece)
+        return batch
+
+    def complete(self, work: Work, logits: Any) -> None:
+        """Record a decoded piece of work, given its rows of logits."""
+        slot = work.slot
+        slot.tokens += work.tokens
+        if work.outputs:
+            if slot.prompt_logits is None:
+                slot.prompt_length, slot.prompt_logits = len(slot.tokens), logits[-1].copy()
+            work.sequence.advance(logits[-1])
+
+    def make_room(self) -> None:
+        """The pool is full: drop an idle prefix, or else pause the newest sequence and recompute it later."""
+        if idle := next((slot for slot in self._idle if slot.tokens), None):
+            self._truncate(idle, 0)
+            return
+        if len(self._running) < 2:
+            raise RuntimeError("The KV cache has no room for a single sequence.")
+        sequence, slot = self._running.popitem()
+        self._truncate(slot, 0)
+        self._idle.insert(0, slot)
+        self._waiting.appendleft(sequence)
+        self._paused.add(sequence)
+        self._pool_full = True
+
+    def _admit(self) -> None:
+        for sequence in list(self._waiting):
+            if self._pool_full or not self._idle:
+                return
+            source, shared = self._best_prefix(sequence.tokens)
+            if not sequence.finished and not self._coming_soon(sequence.tokens, shared):
+                self._waiting.remove(sequence)
+                self._start(sequence, source, shared)
+
+    def _best_prefix(self, tokens: list[int]) -> tuple[Slot, int]:
+        if self._pool.recurrent:
+            whole = [s for s in self._idle if len(s.tokens) < len(tokens) and tokens[: len(s.tokens)] == s.tokens]
+            slot = max(whole, key=lambda slot: len(slot.tokens), default=self._idle[0])
+            return slot, len(slot.tokens) if whole else 0
+        matches = [(slot, common_length(slot.tokens, tokens)) for slot in (*self._idle, *self._running.values())]
+        return max(matches, key=lambda match: (match[1], match[0].prompt_length == len(tokens)))
+
+    def _coming_soon(self, tokens: list[int], shared: int) -> bool:
+        """Whether a running sequence is about to compute a good deal more of this prompt."""
+        return not self._pool.recurrent and any(
+            common_length(other.tokens, tokens) >= shared + _WORTH_WAITING for other in self._running
+        )
+
+    def _start(self, sequence: Sequence, source: Slot, shared: int) -> None:
+        repeated = shared == len(sequence.tokens) == source.prompt_length
+        logits = source.prompt_logits if repeated else None
+        if not repeated:
+            shared = min(shared, len(sequence.tokens) - 1)  # the last token gives the logits
+
+        # A follow-up takes over its conversation's slot. Anything else leaves that conversation cached.
+        follows = source in self._idle and shared >= min(source.prompt_length or len(source.tokens), len(source.tokens))
+        slot = source if follows else next((idle for idle in self._idle if not idle.tokens), self._idle[0])
+        self._idle.remove(slot)
+        if slot is source:
+            self._truncate(slot, shared)
+        else:
+            self._truncate(slot, 0)
+            if shared:
+                self._pool.share(source.id, slot.id, shared)
+                slot.tokens = source.tokens[:shared]
+        slot.prompt_length, slot.prompt_logits = 0, None
+        self._running[sequence] = slot
+        if sequence not in self._paused:
+            sequence.cached_tokens = len(slot.tokens)
+        if logits is not None and len(slot.tokens) == shared:
+            slot.prompt_length, slot.prompt_logits = shared, logits
+            sequence.advance(logits)
+
+    def _truncate(self, slot: Slot, length: int) -> None:
+        if length < len(slot.tokens) and not self._pool.truncate(slot.id, length):
+            length = 0
+            self._pool.truncate(slot.id, 0)
+        del slot.tokens[length:]
+        if length < slot.prompt_length:
+            slot.prompt_length, slot.prompt_logits = 0, None

@@ -1,0 +1,78 @@
+"""How large the engine's batches and buffers are, and so how much memory a model needs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hostler_sdk import ModelFacts
+
+MIB = 2**20
+ACTIVE_SEQUENCES = 16
+SLOTS = 32  # active sequences and cached idle ones
+BATCH_TOKENS = 512
+MAX_OUTPUTS = 64  # rows of logits in one batch
+
+# Whole-file averages. The k-quants keep some tensors at a higher precision.
+BITS_PER_WEIGHT = {
+    "none": 16,
+    "f32": 32,
+    "f16": 16,
+    "bf16": 16,
+    "q8_0": 8.5,
+    "q6_k": 6.6,
+    "q5_k_m": 5.8,
+    "q5_k_s": 5.6,
+    "q5_1": 6.1,
+    "q5_0": 5.6,
+    "q4_k_m": 5.0,
+    "q4_k_s": 4.7,
+    "q4_1": 5.2,
+    "q4_0": 4.7,
+    "iq4_nl": 4.7,
+    "iq4_xs": 4.5,
+    "q3_k_l": 4.4,
+    "q3_k_m": 4.1,
+    "q3_k_s": 3.7,
+    "q2_k": 3.3,
+}
+CACHE_BITS = {
+    "f32": 32,
+    "f16": 16,
+    "bf16": 16,
+    "q8_0": 8.5,
+    "q5_1": 6,
+    "q5_0": 5.5,
+    "q4_1": 5,
+    "q4_0": 4.5,
+    "iq4_nl": 4.5,
+}
+DEFAULT_QUANTIZATION = "q8_0"
+_PROCESS_BYTES = 150 * MIB  # Python, gRPC, numpy and the libraries
+
+
+def weight_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
+    if model.format == "GGUF":
+        return model.size_bytes
+    quantization = options.get("quantization", DEFAULT_QUANTIZATION)
+    if quantization == "none":
+        return model.size_bytes
+    bits = BITS_PER_WEIGHT[quantization]
+    if "_k" in quantization and model.shape.hidden_size % 256:
+        bits += 1.5  # rows that do not fill a k-quant block get a wider type
+    return int(model.parameters * bits / 8)
+
+
+def kv_cache_bytes(model: ModelFacts, context_size: int, options: Mapping[str, Any]) -> int:
+    bits = sum(CACHE_BITS[options.get(key, "f16")] for key in ("cache_type_k", "cache_type_v")) / 2
+    return int(model.shape.kv_values_per_token * context_size * bits / 8)
+
+
+def compute_bytes(model: ModelFacts, context_size: int) -> int:
+    """One batch's activations, attention mask and logits."""
+    shape = model.shape
+    per_token = 4 * (3 * shape.feed_forward_size + 4 * shape.hidden_size) + 2 * context_size
+    return BATCH_TOKENS * per_token + MAX_OUTPUTS * 4 * shape.vocab_size
+
+
+def process_bytes(model: ModelFacts) -> int:
+    """What stays in RAM wherever the layers are: the vocabulary, and logits kept for each slot."""
+    return _PROCESS_BYTES + model.shape.vocab_size * (600 + 4 * (SLOTS + MAX_OUTPUTS))
