@@ -71,7 +71,7 @@ class Tokenizer(ABC):
         """The bytes of one token, which may be a part of a character."""
 
 
-class Engine(ABC):
+class Engine:
     """What both sizes of engine share. The constructor loads the model, or raises LoadError."""
 
     concurrency: int = 1  # how many requests it works on at once
@@ -80,7 +80,7 @@ class Engine(ABC):
     def __init__(self, spec: LoadSpec) -> None:
         self.context_size = spec.context_size
 
-    def close(self) -> None:  # noqa: B027 - optional, not abstract
+    def close(self) -> None:
         """Called before the process exits, if the engine is not stuck."""
 
 
@@ -98,7 +98,7 @@ class TextRequest:
     max_tokens: int
 
 
-class TextEngine(Engine):
+class TextEngine(Engine, ABC):
     """The small engine: a generator of text. The runtime adds stops, limits, usage and cancellation."""
 
     chat_template: str | None = None  # Jinja; without one, only plain prompts are served
@@ -129,7 +129,7 @@ class Sequence(ABC):
         """
 
 
-class BatchEngine(Engine):
+class BatchEngine(Engine, ABC):
     """The large engine: it computes logits for many sequences, and the runtime does the rest."""
 
     tokenizer: Tokenizer

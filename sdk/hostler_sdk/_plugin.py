@@ -116,6 +116,10 @@ class Backend(ABC):
         """Say why the backend cannot run on this machine at all, if it cannot."""
         return None
 
+    def advice(self, hardware: Hardware) -> str:
+        """Say what would make the backend faster on this machine, if anything would."""
+        return ""
+
     @abstractmethod
     def plan(self, request: PlanRequest) -> Sequence[Attempt] | Skip:
         """List attempts, best first, each smaller than the one before.

@@ -28,7 +28,7 @@ def _exit_when_stdin_ends(lifeline: int) -> None:
 async def _serve(service: BackendService, announce: int) -> None:
     server = grpc.aio.server(options=UNLIMITED_MESSAGES)
     add_BackendServicer_to_server(service, server)
-    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)  # type: ignore[attr-defined]
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
     server.add_insecure_port(f"unix:{os.environ[SOCKET_VARIABLE]}")
     await server.start()
 

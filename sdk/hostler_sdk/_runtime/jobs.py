@@ -26,7 +26,7 @@ class Job:
         self._prompt_tokens = prompt_tokens
         self._max_tokens = max_tokens
         self._stops = StopFilter(stops)
-        self._generated = 0
+        self.generated = 0
         self._arrived = time.monotonic()
         self._first_token: float | None = None
 
@@ -40,13 +40,13 @@ class Job:
         text = self._stops.feed(text)
         if self._stops.matched is not None:
             self.finish(pb.FINISH_REASON_STOP, text, token)
-        elif self._generated >= self._max_tokens:
+        elif self.generated >= self._max_tokens:
             self.finish(pb.FINISH_REASON_LENGTH, text, token)
         else:
             self._stream.write(text, token)
 
     def _count(self) -> None:
-        self._generated += 1
+        self.generated += 1
         self._first_token = self._first_token or time.monotonic()
 
     def _undecoded(self) -> str:
@@ -59,11 +59,11 @@ class Job:
         first_token = self._first_token or now
         usage = pb.Usage(
             prompt_tokens=self._prompt_tokens,
-            completion_tokens=self._generated,
+            completion_tokens=self.generated,
             cached_tokens=min(self.cached_tokens, self._prompt_tokens),
         )
         timings = pb.Timings(prompt_seconds=first_token - self._arrived, generation_seconds=now - first_token)
-        finish = pb.Finish(reason=reason, stop=self._stops.matched, usage=usage, timings=timings)
+        finish = pb.Finish(reason=reason, stop=self._stops.matched or "", usage=usage, timings=timings)
         self._stream.write(text, token, finish)
 
     def fail(self, error: HostlerError) -> None:
@@ -104,7 +104,7 @@ class TokenJob(Job, Sequence):
         """Reach the state that an earlier process had after these tokens, sending nothing."""
         for token in tokens:
             self.tokens.append(token)
-            self._generated += 1
+            self.generated += 1
             self._stops.feed(self._text_of(token))
 
     def advance(self, logits: Logits) -> int:

@@ -16,6 +16,7 @@ _CLOSE_SECONDS = 2.0
 class Worker:
     def __init__(self) -> None:
         self.steps = 0
+        self._barren_steps = 0
         self.active: list[Job] = []
         self._waiting: deque[Job] = deque()
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -58,10 +59,18 @@ class Worker:
             job = self._waiting.popleft()
             if not job.over:
                 self.active.append(job)
+                self._barren_steps = 0
                 driver.add(job)
         if self.active:
-            driver.step()
-            self.steps += 1
+            self._step_engine(driver)
         for job in [job for job in self.active if job.over]:
             self.active.remove(job)
             driver.remove(job)
+
+    def _step_engine(self, driver: Driver) -> None:
+        """Take a step. Steps without a token are progress only for as long as prompts could explain them."""
+        before = sum(job.generated for job in self.active)
+        driver.step()
+        self._barren_steps = 0 if sum(job.generated for job in self.active) > before else self._barren_steps + 1
+        if self._barren_steps <= driver.engine.context_size * len(self.active):
+            self.steps += 1

@@ -26,41 +26,41 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from hostler_sdk.v1 import backend_pb2 as hostler__sdk_dot_v1_dot_backend__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chostler_sdk/v1/manager.proto\x12\nhostler.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1chostler_sdk/v1/backend.proto\"\x13\n\x11ListModelsRequest\"O\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.hostler.v1.ModelStatus\x12\x10\n\x08problems\x18\x02 \x03(\t\"!\n\x10LoadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"#\n\x12UnloadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xc0\x02\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.hostler.v1.ModelState\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\"\n\x06loaded\x18\x05 \x01(\x0b\x32\x12.hostler.v1.Loaded\x12*\n\x08progress\x18\x06 \x01(\x0b\x32\x18.hostler.v1.LoadProgress\x12\x17\n\x0f\x61\x63tive_requests\x18\x07 \x01(\r\x12\x17\n\x0fqueued_requests\x18\x08 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\t \x01(\x04\x12\x0f\n\x07\x63rashes\x18\n \x01(\r\x12&\n\x06report\x18\x0b \x01(\x0b\x32\x16.hostler.v1.LoadReport\x12\r\n\x05\x65rror\x18\x0c \x01(\t\"o\n\nLoadReport\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12+\n\x08\x61ttempts\x18\x03 \x03(\x0b\x32\x19.hostler.v1.AttemptRecord\x12\x10\n\x08warnings\x18\x04 \x03(\t\"\xfc\x01\n\rAttemptRecord\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.hostler.v1.Outcome\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12)\n\x08settings\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x16\n\texit_code\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06signal\x18\x07 \x01(\t\x12\x13\n\x0bstderr_tail\x18\x08 \x01(\t\x12\x0e\n\x06remedy\x18\t \x01(\t\x12\r\n\x05notes\x18\n \x03(\tB\x0c\n\n_exit_code\",\n\x0bLogsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"6\n\x07LogLine\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\"\x15\n\x13ListBackendsRequest\"C\n\x14ListBackendsResponse\x12+\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x19.hostler.v1.BackendStatus\"a\n\rBackendStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0e\n\x06remedy\x18\x05 \x01(\t*\xa4\x01\n\nModelState\x12\x1b\n\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13MODEL_STATE_STOPPED\x10\x01\x12\x17\n\x13MODEL_STATE_LOADING\x10\x02\x12\x15\n\x11MODEL_STATE_READY\x10\x03\x12\x18\n\x14MODEL_STATE_DRAINING\x10\x04\x12\x16\n\x12MODEL_STATE_FAILED\x10\x05*_\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x12\n\x0eOUTCOME_LOADED\x10\x01\x12\x12\n\x0eOUTCOME_FAILED\x10\x02\x12\x13\n\x0fOUTCOME_SKIPPED\x10\x03\x32\xc7\x04\n\x07Manager\x12\x44\n\x08Generate\x12\x1b.hostler.v1.GenerateRequest\x1a\x19.hostler.v1.GenerateChunk0\x01\x12\x45\n\x08Tokenize\x12\x1b.hostler.v1.TokenizeRequest\x1a\x1c.hostler.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.hostler.v1.DetokenizeRequest\x1a\x1e.hostler.v1.DetokenizeResponse\x12K\n\nListModels\x12\x1d.hostler.v1.ListModelsRequest\x1a\x1e.hostler.v1.ListModelsResponse\x12\x42\n\tLoadModel\x12\x1c.hostler.v1.LoadModelRequest\x1a\x17.hostler.v1.ModelStatus\x12\x46\n\x0bUnloadModel\x12\x1e.hostler.v1.UnloadModelRequest\x1a\x17.hostler.v1.ModelStatus\x12\x36\n\x04Logs\x12\x17.hostler.v1.LogsRequest\x1a\x13.hostler.v1.LogLine0\x01\x12Q\n\x0cListBackends\x12\x1f.hostler.v1.ListBackendsRequest\x1a .hostler.v1.ListBackendsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chostler_sdk/v1/manager.proto\x12\nhostler.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1chostler_sdk/v1/backend.proto\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.hostler.v1.ModelStatus\"!\n\x10LoadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"#\n\x12UnloadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xc0\x02\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.hostler.v1.ModelState\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\"\n\x06loaded\x18\x05 \x01(\x0b\x32\x12.hostler.v1.Loaded\x12*\n\x08progress\x18\x06 \x01(\x0b\x32\x18.hostler.v1.LoadProgress\x12\x17\n\x0f\x61\x63tive_requests\x18\x07 \x01(\r\x12\x17\n\x0fqueued_requests\x18\x08 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\t \x01(\x04\x12\x0f\n\x07\x63rashes\x18\n \x01(\r\x12&\n\x06report\x18\x0b \x01(\x0b\x32\x16.hostler.v1.LoadReport\x12\r\n\x05\x65rror\x18\x0c \x01(\t\"o\n\nLoadReport\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12+\n\x08\x61ttempts\x18\x03 \x03(\x0b\x32\x19.hostler.v1.AttemptRecord\x12\x10\n\x08warnings\x18\x04 \x03(\t\"\xfc\x01\n\rAttemptRecord\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.hostler.v1.Outcome\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12)\n\x08settings\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x16\n\texit_code\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06signal\x18\x07 \x01(\t\x12\x13\n\x0bstderr_tail\x18\x08 \x01(\t\x12\x0e\n\x06remedy\x18\t \x01(\t\x12\r\n\x05notes\x18\n \x03(\tB\x0c\n\n_exit_code\",\n\x0bLogsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"6\n\x07LogLine\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\"\x15\n\x13ListBackendsRequest\"C\n\x14ListBackendsResponse\x12+\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x19.hostler.v1.BackendStatus\"a\n\rBackendStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0e\n\x06remedy\x18\x05 \x01(\t*\xa4\x01\n\nModelState\x12\x1b\n\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13MODEL_STATE_STOPPED\x10\x01\x12\x17\n\x13MODEL_STATE_LOADING\x10\x02\x12\x15\n\x11MODEL_STATE_READY\x10\x03\x12\x18\n\x14MODEL_STATE_DRAINING\x10\x04\x12\x16\n\x12MODEL_STATE_FAILED\x10\x05*_\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x12\n\x0eOUTCOME_LOADED\x10\x01\x12\x12\n\x0eOUTCOME_FAILED\x10\x02\x12\x13\n\x0fOUTCOME_SKIPPED\x10\x03\x32\xc7\x04\n\x07Manager\x12\x44\n\x08Generate\x12\x1b.hostler.v1.GenerateRequest\x1a\x19.hostler.v1.GenerateChunk0\x01\x12\x45\n\x08Tokenize\x12\x1b.hostler.v1.TokenizeRequest\x1a\x1c.hostler.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.hostler.v1.DetokenizeRequest\x1a\x1e.hostler.v1.DetokenizeResponse\x12K\n\nListModels\x12\x1d.hostler.v1.ListModelsRequest\x1a\x1e.hostler.v1.ListModelsResponse\x12\x42\n\tLoadModel\x12\x1c.hostler.v1.LoadModelRequest\x1a\x17.hostler.v1.ModelStatus\x12\x46\n\x0bUnloadModel\x12\x1e.hostler.v1.UnloadModelRequest\x1a\x17.hostler.v1.ModelStatus\x12\x36\n\x04Logs\x12\x17.hostler.v1.LogsRequest\x1a\x13.hostler.v1.LogLine0\x01\x12Q\n\x0cListBackends\x12\x1f.hostler.v1.ListBackendsRequest\x1a .hostler.v1.ListBackendsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hostler_sdk.v1.manager_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MODELSTATE']._serialized_start=1263
-  _globals['_MODELSTATE']._serialized_end=1427
-  _globals['_OUTCOME']._serialized_start=1429
-  _globals['_OUTCOME']._serialized_end=1524
+  _globals['_MODELSTATE']._serialized_start=1245
+  _globals['_MODELSTATE']._serialized_end=1409
+  _globals['_OUTCOME']._serialized_start=1411
+  _globals['_OUTCOME']._serialized_end=1506
   _globals['_LISTMODELSREQUEST']._serialized_start=104
   _globals['_LISTMODELSREQUEST']._serialized_end=123
   _globals['_LISTMODELSRESPONSE']._serialized_start=125
-  _globals['_LISTMODELSRESPONSE']._serialized_end=204
-  _globals['_LOADMODELREQUEST']._serialized_start=206
-  _globals['_LOADMODELREQUEST']._serialized_end=239
-  _globals['_UNLOADMODELREQUEST']._serialized_start=241
-  _globals['_UNLOADMODELREQUEST']._serialized_end=276
-  _globals['_MODELSTATUS']._serialized_start=279
-  _globals['_MODELSTATUS']._serialized_end=599
-  _globals['_LOADREPORT']._serialized_start=601
-  _globals['_LOADREPORT']._serialized_end=712
-  _globals['_ATTEMPTRECORD']._serialized_start=715
-  _globals['_ATTEMPTRECORD']._serialized_end=967
-  _globals['_LOGSREQUEST']._serialized_start=969
-  _globals['_LOGSREQUEST']._serialized_end=1013
-  _globals['_LOGLINE']._serialized_start=1015
-  _globals['_LOGLINE']._serialized_end=1069
-  _globals['_LISTBACKENDSREQUEST']._serialized_start=1071
-  _globals['_LISTBACKENDSREQUEST']._serialized_end=1092
-  _globals['_LISTBACKENDSRESPONSE']._serialized_start=1094
-  _globals['_LISTBACKENDSRESPONSE']._serialized_end=1161
-  _globals['_BACKENDSTATUS']._serialized_start=1163
-  _globals['_BACKENDSTATUS']._serialized_end=1260
-  _globals['_MANAGER']._serialized_start=1527
-  _globals['_MANAGER']._serialized_end=2110
+  _globals['_LISTMODELSRESPONSE']._serialized_end=186
+  _globals['_LOADMODELREQUEST']._serialized_start=188
+  _globals['_LOADMODELREQUEST']._serialized_end=221
+  _globals['_UNLOADMODELREQUEST']._serialized_start=223
+  _globals['_UNLOADMODELREQUEST']._serialized_end=258
+  _globals['_MODELSTATUS']._serialized_start=261
+  _globals['_MODELSTATUS']._serialized_end=581
+  _globals['_LOADREPORT']._serialized_start=583
+  _globals['_LOADREPORT']._serialized_end=694
+  _globals['_ATTEMPTRECORD']._serialized_start=697
+  _globals['_ATTEMPTRECORD']._serialized_end=949
+  _globals['_LOGSREQUEST']._serialized_start=951
+  _globals['_LOGSREQUEST']._serialized_end=995
+  _globals['_LOGLINE']._serialized_start=997
+  _globals['_LOGLINE']._serialized_end=1051
+  _globals['_LISTBACKENDSREQUEST']._serialized_start=1053
+  _globals['_LISTBACKENDSREQUEST']._serialized_end=1074
+  _globals['_LISTBACKENDSRESPONSE']._serialized_start=1076
+  _globals['_LISTBACKENDSRESPONSE']._serialized_end=1143
+  _globals['_BACKENDSTATUS']._serialized_start=1145
+  _globals['_BACKENDSTATUS']._serialized_end=1242
+  _globals['_MANAGER']._serialized_start=1509
+  _globals['_MANAGER']._serialized_end=2092
 # @@protoc_insertion_point(module_scope)

@@ -90,20 +90,14 @@ class ListModelsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODELS_FIELD_NUMBER: builtins.int
-    PROBLEMS_FIELD_NUMBER: builtins.int
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ModelStatus]: ...
-    @property
-    def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Config files that could not be read, each with its file and line."""
-
     def __init__(
         self,
         *,
         models: collections.abc.Iterable[Global___ModelStatus] | None = ...,
-        problems: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["models", b"models", "problems", b"problems"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["models", b"models"]) -> None: ...
 
 Global___ListModelsResponse: typing_extensions.TypeAlias = ListModelsResponse
 
@@ -171,7 +165,7 @@ class ModelStatus(google.protobuf.message.Message):
     crashes: builtins.int
     """How often a process of this model has died or stalled."""
     error: builtins.str
-    """Why the state is FAILED."""
+    """Why its last load failed, or what is wrong with its config."""
     @property
     def loaded(self) -> hostler_sdk.v1.backend_pb2.Loaded:
         """What the backend said when it loaded."""
@@ -386,7 +380,7 @@ class BackendStatus(google.protobuf.message.Message):
     reason: builtins.str
     """Why it is not ready."""
     remedy: builtins.str
-    """What would make it ready."""
+    """What would make it ready, or faster."""
     def __init__(
         self,
         *,

@@ -1,0 +1,1 @@
+"""Which models exist: configs, format inspection and downloads."""

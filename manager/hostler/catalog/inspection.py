@@ -1,0 +1,126 @@
+"""Says what a model's files are, before any process starts. Content decides, never the suffix."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hostler.catalog import gguf_header
+from hostler.catalog.folders import inspect_folder, looks_like_safetensors
+from hostler.catalog.impostors import cut_short, explain, first_bytes, invalid
+from hostler.units import format_bytes
+from hostler_sdk import Backend, ModelFacts, Shape
+
+# general.file_type, for the mixtures that their commonest tensor type would misname.
+_MIXTURES = {10: "Q2_K", 11: "Q3_K_S", 12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M"}
+_MIXTURES |= {16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K"}
+
+
+def inspect(path: Path, backends: Iterable[Backend] = ()) -> ModelFacts:
+    """Raises model_invalid, with the cause and the remedy, for anything that is not a whole model."""
+    try:
+        if not path.exists():
+            if path.is_symlink():
+                raise invalid(f"{path} is a link to {path.readlink()}, which does not exist.")
+            raise invalid(f"{path} does not exist.")
+        if facts := recognised(path, backends):
+            return facts
+        if path.is_dir():
+            return inspect_folder(path)
+        head = first_bytes(path)
+        if not head.startswith(b"GGUF") and looks_like_safetensors(head):
+            if path.suffix == ".safetensors" and (path.parent / "config.json").exists():
+                return inspect_folder(path.parent)
+            raise invalid(
+                f"{path} holds safetensors weights only. Name a folder that has them as *.safetensors, "
+                "with the model's config.json and tokenizer."
+            )
+        return _inspect_gguf(path)
+    except OSError as error:
+        raise invalid(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+def recognised(path: Path, backends: Iterable[Backend]) -> ModelFacts | None:
+    for backend in backends:
+        try:
+            if facts := backend.recognise(path):
+                return facts
+        except Exception:  # to one plugin, another's file is only unreadable
+            continue
+    return None
+
+
+def describe(facts: ModelFacts) -> str:
+    parts = (facts.format, facts.architecture, facts.quantization, facts.size_bytes and format_bytes(facts.size_bytes))
+    return ", ".join(part for part in parts if part)
+
+
+def _read_part(path: Path) -> gguf_header.Header:
+    head = first_bytes(path)
+    if not head.startswith(b"GGUF"):
+        unknown = f"is not a model in a known format: it starts with {head[:12]!r}. Download it again."
+        raise invalid(f"{path} {explain(head) or unknown}")
+    try:
+        header = gguf_header.read_header(path)
+    except gguf_header.DamagedError as error:
+        raise invalid(f"{path} {error}. Download it again.") from None
+    if path.stat().st_size < header.expected_size:
+        raise cut_short(path, header.expected_size)
+    return header
+
+
+def _inspect_gguf(path: Path) -> ModelFacts:
+    parts = [path.with_name(name) for name in gguf_header.parts_of(path.name)]
+    if missing := [part.name for part in parts if not part.exists()]:
+        raise invalid(
+            f"{len(missing)} of the model's {len(parts)} parts missing from {path.parent}: "
+            f"{', '.join(missing[:5])}. Download every part into that folder."
+        )
+    headers = [_read_part(part) for part in parts]
+    metadata = headers[0].metadata
+    if (count := _number(metadata.get("split.count"))) > len(parts):
+        raise invalid(
+            f"{path} is one of {count} parts. Give the parts their original names, "
+            f"which end like -00001-of-{count:05}.gguf, and keep them in one folder."
+        )
+    bytes_by_type = sum((header.bytes_by_type for header in headers), Counter[str]())
+    if not any(header.parameters for header in headers):
+        raise invalid(f"{path} has no weights in it. Download the model's full GGUF.")
+    architecture = str(metadata.get("general.architecture", ""))
+    if architecture == "clip" or metadata.get("general.type") in ("mmproj", "adapter"):
+        raise invalid(f"{path} is an add-on (a projector or a LoRA), not a model. Name the model's own GGUF.")
+    commonest = max(bytes_by_type, key=bytes_by_type.__getitem__, default="")
+    return ModelFacts(
+        path=parts[0],
+        format="GGUF",
+        size_bytes=sum(part.stat().st_size for part in parts),
+        architecture=architecture,
+        quantization=_MIXTURES.get(_number(metadata.get("general.file_type")), commonest),
+        parameters=sum(header.parameters for header in headers),
+        trained_context=_number(metadata.get(f"{architecture}.context_length")),
+        shape=_shape(metadata, architecture),
+        metadata=metadata,
+    )
+
+
+def _number(value: Any) -> int:
+    """Some architectures give one value for each layer; their mean sizes the model."""
+    if isinstance(value, list) and value:
+        value = -(-sum(value) // len(value))
+    return max(0, value) if isinstance(value, int) else 0
+
+
+def _shape(metadata: dict[str, Any], architecture: str) -> Shape:
+    def number(key: str) -> int:
+        return _number(metadata.get(f"{architecture}.{key}"))
+
+    heads = number("attention.head_count")
+    return Shape(
+        layers=number("block_count"),
+        hidden_size=number("embedding_length"),
+        feed_forward_size=number("feed_forward_length"),
+        heads=heads,
+        kv_heads=number("attention.head_count_kv") or heads,
+        head_size=number("attention.key_length") or (heads and number("embedding_length") // heads),
+        vocab_size=_number(metadata.get("tokenizer.ggml.tokens")),
+    )

@@ -1,0 +1,115 @@
+"""Downloads a model into the store. Nothing appears under its name until it is whole."""
+
+import dataclasses
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from hostler.catalog.inspection import inspect
+from hostler.catalog.sources import HubSource, UrlSource, choose_files, ggufs_in, tag_of
+from hostler.catalog.store import Download, Store
+from hostler.catalog.url_download import download_url
+from hostler_sdk import HostlerError
+
+
+def pull(source: HubSource | UrlSource, store: Store) -> bool:
+    """False if the model was there already."""
+    try:
+        if _pulled(source, store):
+            return False
+        with store.staging(source.name) as staged:
+            if _pulled(source, store):  # by another process, while this one waited for the lock
+                return False
+            download = _from_hub(source, staged) if isinstance(source, HubSource) else download_url(source, staged)
+            _check(source, staged, download)
+            store.publish(source.name, staged, download)
+    except hub_errors.HfHubHTTPError as error:
+        raise _refusal(source.name, error) from None
+    except (httpx2.HTTPError, OSError, hub_errors.OfflineModeIsEnabled) as error:
+        raise _failure(source.name, store, error) from None
+    except hub_errors.HFValidationError as error:
+        raise HostlerError("invalid_request", f"Cannot pull {source.name}: {error}") from None
+    return True
+
+
+def _pulled(source: HubSource | UrlSource, store: Store) -> bool:
+    if source.name not in store.names():
+        return False
+    have = store.record(source.name)
+    if isinstance(source, HubSource) and source.file and source.file not in have.files:
+        raise HostlerError(
+            "invalid_request",
+            f"The name {source.name} is taken by {have.model}. "
+            f"Pull this file as {source.repository}:{Path(source.file).stem}",
+        )
+    return True
+
+
+def _from_hub(source: HubSource, staged: Path) -> Download:
+    api = hub.HfApi()
+    info = api.model_info(source.repository, revision=source.revision)
+    files = [each.rfilename for each in info.siblings or ()]
+    choice = choose_files(source, files)
+    if choice is None and source.tag and not source.revision and not ggufs_in(files):
+        try:  # EXL2 repositories keep each size on a branch
+            return _from_hub(dataclasses.replace(source, revision=source.tag), staged)
+        except hub_errors.HfHubHTTPError as error:
+            if error.response.status_code not in (403, 404):
+                raise
+    if choice is None:
+        raise HostlerError("model_not_found", _nothing_to_pull(source, files))
+    model, wanted = choice
+    for file in wanted:
+        hub.hf_hub_download(source.repository, file, revision=info.sha, local_dir=staged)
+    shutil.rmtree(staged / ".cache", ignore_errors=True)  # huggingface_hub's notes for resuming
+    return Download(source.repository, info.sha or "", model, wanted)
+
+
+def _nothing_to_pull(source: HubSource, files: list[str]) -> str:
+    if tags := sorted(set(map(tag_of, ggufs_in(files)))):
+        lacks = f"has no {source.tag}" if source.tag else "has several GGUF files"
+        return f"{source.repository} {lacks}. Pull {source.repository}:TAG with one of: {', '.join(tags)}"
+    if source.tag:
+        return (
+            f"{source.repository} has no GGUF files and no branch {source.tag}. Pull it without a tag; "
+            "quantization in a config chooses what it is converted to."
+        )
+    return f"{source.repository} has neither GGUF files nor safetensors with a config.json."
+
+
+def _check(source: HubSource | UrlSource, staged: Path, download: Download) -> None:
+    try:
+        inspect(staged / download.model)
+    except HostlerError as error:
+        shutil.rmtree(staged)
+        message = error.message.replace(f"{staged}{os.sep}", "").replace(str(staged), "the repository")
+        raise HostlerError(error.code, f"Cannot pull {source.name}: {message}") from None
+
+
+def _refusal(name: str, error: hub_errors.HfHubHTTPError) -> HostlerError:
+    status = error.response.status_code
+    if isinstance(error, hub_errors.GatedRepoError):
+        reason = "it is gated. Accept its terms on its page, and set HF_TOKEN to a token of that account."
+    elif status in (401, 403, 404):
+        reason = f"not found, or not open to you ({status}). Check the name; for a private or gated one, set HF_TOKEN."
+    else:
+        reason = f"the server answered {status}. Try again later."
+    return HostlerError("model_not_found", f"Cannot pull {name}: {reason}")
+
+
+def _failure(name: str, store: Store, error: Exception) -> HostlerError:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        reason = f"there is no room on the disk of {store.root.parent}. Free some space and pull again."
+    elif isinstance(error, OSError) and error.errno and error.filename:
+        reason = f"cannot write to {error.filename}: {error.strerror}. Choose another folder with --models."
+    else:
+        # A malformed token is quoted in the error about its header.
+        detail = str(error).splitlines()[0] if str(error) else type(error).__name__
+        detail = detail.replace(hub.get_token() or "\0", "[HF_TOKEN]")
+        reason = f"the download failed ({detail}). Check the connection and pull again."
+    return HostlerError("internal", f"Cannot pull {name}: {reason}")

@@ -1,0 +1,96 @@
+"""Where pulled models live: MODELS/.pulled/NAME/ holds pull.json and files/."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from hostler_sdk import HostlerError
+
+_FORMAT_VERSION = 1
+_MANIFEST = "pull.json"
+
+
+@dataclass(frozen=True)
+class Download:
+    """What a finished download consists of."""
+
+    source: str
+    revision: str
+    model: str  # the model's file within `files`, or "." for the folder
+    files: list[str]
+
+
+def cache_folder(cache: Path, model: Path) -> Path:
+    """Where backends keep what they derive from the model at this path."""
+    digest = hashlib.sha256(bytes(model.resolve())).hexdigest()
+    return cache / digest[:16]
+
+
+class Store:
+    def __init__(self, models: Path) -> None:
+        self.root = models / ".pulled"
+
+    def _folder(self, name: str) -> Path:
+        return self.root / quote(name, safe="")
+
+    def names(self) -> list[str]:
+        return sorted(unquote(manifest.parent.name) for manifest in self.root.glob(f"[!.]*/{_MANIFEST}"))
+
+    def path_of(self, name: str) -> Path:
+        return self._folder(name) / "files" / self.record(name).model
+
+    def record(self, name: str) -> Download:
+        manifest = self._folder(name) / _MANIFEST
+        try:
+            fields = json.loads(manifest.read_bytes())
+            if fields["format"] > _FORMAT_VERSION:
+                raise HostlerError("model_invalid", f"{name} was pulled by a newer hostler. Upgrade this one.")
+            return Download(fields["source"], fields["revision"], fields["model"], fields["files"])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            message = f"Cannot read {manifest}: {error}. Delete that folder and pull the model again."
+            raise HostlerError("model_invalid", message) from None
+
+    @contextlib.contextmanager
+    def staging(self, name: str) -> Iterator[Path]:
+        """A folder to download into. It outlives a failure, so that a retry keeps what has arrived."""
+        from filelock import FileLock
+
+        folder = self.root / ".unfinished" / self._folder(name).name
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            (folder / "files").mkdir(parents=True, exist_ok=True)
+            try:
+                yield folder / "files"
+            finally:
+                _remove_empty_folders(folder)
+
+    def publish(self, name: str, staged: Path, download: Download) -> None:
+        """One rename makes the model appear, whole."""
+        (staged.parent / _MANIFEST).write_text(json.dumps({"format": _FORMAT_VERSION, **vars(download)}, indent=2))
+        target = self._folder(name)
+        for kept in (target / "files").glob("*"):  # the user's own files, which rm left behind
+            kept.rename(staged / kept.name)
+        _remove_empty_folders(target)
+        staged.parent.rename(target)
+
+    def remove(self, name: str, cache: Path) -> None:
+        """Delete what pull fetched and what was derived from it, but nothing that the user added."""
+        folder = self._folder(name)
+        files = self.record(name).files
+        shutil.rmtree(cache_folder(cache, self.path_of(name)), ignore_errors=True)
+        for file in files:
+            if ".." not in Path(file).parts and not Path(file).is_absolute():
+                (folder / "files" / file).unlink(missing_ok=True)
+        (folder / _MANIFEST).unlink()
+        _remove_empty_folders(folder)
+
+
+def _remove_empty_folders(top: Path) -> None:
+    for path in [*sorted(top.rglob("*"), reverse=True), top]:
+        with contextlib.suppress(OSError):
+            path.rmdir()

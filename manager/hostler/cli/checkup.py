@@ -1,0 +1,79 @@
+"""The examinations behind doctor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import anyio
+
+from hostler import logs
+from hostler.catalog.catalog import Catalog, Entry
+from hostler.catalog.inspection import describe, inspect
+from hostler.planning.backends import backend_statuses
+from hostler.planning.planner import make_plan
+from hostler.plugins import Plugins
+from hostler.reports import attempt_lines, to_json
+from hostler.settings import SupervisorSettings
+from hostler.supervisor.launcher import Launcher
+from hostler.supervisor.supervisor import supervise
+from hostler.units import format_bytes
+from hostler_sdk import Attempt, Hardware, HostlerError
+
+
+def check_backends(plugins: Plugins, hardware: Hardware, timeout: float) -> list[dict[str, Any]]:
+    """Starts each backend that should work, since only that shows whether its engine imports."""
+    launcher = Launcher()
+    ready = {each.name for each in backend_statuses(plugins, hardware, {}).backends if each.state == "ready"}
+
+    async def start_all() -> None:
+        async with anyio.create_task_group() as group:
+            for backend in plugins.backends:
+                if backend.name in ready:
+                    group.start_soon(launcher.try_starting, backend, timeout)
+
+    anyio.run(start_all)
+    return [to_json(status) for status in backend_statuses(plugins, hardware, launcher.start_failures).backends]
+
+
+def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[str]:
+    if entry.error:
+        raise HostlerError("model_invalid", entry.error)
+    facts = inspect(entry.path, plugins.backends)
+    plan = make_plan(facts, entry.config.load, plugins, hardware)
+    yield f'Plan for "{entry.name}" ({describe(facts)}), with {plan.threads} threads:'
+    for number, candidate in enumerate(plan.candidates, 1):
+        first, *smaller = candidate.attempts
+        yield f"  {number}. {candidate.backend.name}: {_attempt(first)}"
+        yield from (f"       if memory or the GPU fails: {_attempt(attempt)}" for attempt in smaller)
+        yield from (f"       warning: {text}" for text in (*candidate.warnings, *first.warnings))
+    for name, skip in plan.skipped.items():
+        yield f"  -  {name} skipped: {skip.reason}. {skip.remedy}".rstrip()
+    yield from (f"  warning: {text}" for text in (*entry.config.warnings, *plan.warnings))
+    if not plan.candidates:
+        raise HostlerError("model_load_failed", f'No backend can run "{entry.name}" here.')
+
+
+def _attempt(attempt: Attempt) -> str:
+    settings = ", ".join(
+        f"{key} {value}" for key, value in {"context_size": attempt.context_size, **attempt.settings}.items()
+    )
+    vram = f" and {format_bytes(attempt.vram_bytes)} of VRAM" if attempt.vram_bytes else ""
+    estimate = (
+        f"; about {format_bytes(attempt.ram_bytes)} of RAM{vram} ({format_bytes(attempt.kv_cache_bytes)} KV cache)"
+    )
+    return settings + (estimate if attempt.ram_bytes else "")
+
+
+def load_lines(catalog: Catalog, plugins: Plugins, settings: SupervisorSettings, name: str) -> list[str]:
+    async def load() -> list[str]:
+        async with supervise(catalog, plugins, settings) as supervisor:
+            status = await supervisor.load(name)
+        summary = f"Placement: {status.loaded.placement}; resident memory: {format_bytes(status.memory_bytes)}"
+        return [
+            "Load:",
+            *attempt_lines(status.report),
+            summary,
+            *(f"warning: {text}" for text in status.loaded.warnings),
+        ]
+
+    logs.configure("critical", as_json=False)
+    return anyio.run(load)

@@ -1,0 +1,54 @@
+"""The models on this machine, as commands find them."""
+
+from pathlib import Path
+
+from hostler.catalog.catalog import Catalog
+from hostler.catalog.sources import HubSource, UrlSource, parse_source
+from hostler.cli.display import say
+from hostler.plugins import Plugins, discover
+from hostler.settings import default_models
+from hostler_sdk import HostlerError
+
+
+def open_catalog(folder: Path | None, *, must_exist: bool = False) -> tuple[Catalog, Plugins]:
+    if folder is not None:
+        folder = folder.expanduser()
+        if (must_exist or folder.exists()) and not folder.is_dir():
+            problem = "is not a folder" if folder.exists() else "does not exist"
+            raise HostlerError("invalid_request", f"--models: {folder} {problem}.")
+    plugins = discover()
+    return Catalog(folder or default_models(), plugins), plugins
+
+
+def resolve(catalog: Catalog, model: str, *, may_pull: bool = True) -> list[str]:
+    """The catalog's names for a name, a path, a Hugging Face id or a URL. Only a config can give several."""
+    if entry := catalog.find(model):
+        return [entry.name]
+    if model and _exists(path := Path(model)):
+        if names := catalog.add_path(path):
+            return names
+        raise HostlerError("model_invalid", f"{model} defines no model.")
+    source = parse_source(model)
+    looks_like_path = model.startswith(("/", ".", "~")) or (model.endswith((".gguf", ".yaml", ".yml")) and "/" in model)
+    if looks_like_path and (source is None or source.name == model):
+        raise HostlerError("model_not_found", f"{model} does not exist.")
+    if source is None:
+        return [catalog.get(model).name]
+    if may_pull:
+        fetch(catalog, source)
+    return [catalog.get(source.name).name]
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists() or path.is_symlink()
+    except OSError:  # such as a prompt given in the model's place, too long for a file name
+        return False
+
+
+def fetch(catalog: Catalog, source: HubSource | UrlSource) -> bool:
+    from hostler.catalog.pull import pull
+
+    if source.name not in catalog.store.names():
+        say(f"Pulling {source.name} into {catalog.folder}")
+    return pull(source, catalog.store)

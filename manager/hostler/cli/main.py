@@ -1,0 +1,53 @@
+"""The entry point: the list of commands, and how errors end the program."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from hostler.cli import doctor, models, remote, run, serve
+from hostler_sdk import HostlerError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(run.run)
+app.command()(serve.serve)
+app.command()(models.pull)
+app.command("list")(models.list_models)
+app.command()(models.rm)
+app.command()(remote.ps)
+app.command()(remote.load)
+app.command()(remote.unload)
+app.command()(remote.logs)
+app.command()(doctor.backends)
+app.command()(doctor.doctor)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"hostler {version('hostler')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _hostler(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A local model server. It finds an engine for your model, keeps it alive, and says why when it cannot."""
+
+
+def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("hostler needs unix sockets and process groups. On Windows, install and run it in WSL2.")
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="hostler")
+    except HostlerError as error:
+        sys.exit(f"error: {error.message}")
+    except BrokenPipeError:
+        os._exit(141)  # the reader has left, and even the final flush would fail
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")

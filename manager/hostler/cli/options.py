@@ -1,0 +1,55 @@
+"""Options that several commands share. Each is also an environment variable."""
+
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import typer
+
+from hostler.settings import Address
+from hostler.units import parse_duration
+
+
+def option(flag: str, text: str, **more: Any) -> Any:
+    variable = "HOSTLER_" + flag.removeprefix("--").replace("-", "_").upper()
+    return typer.Option(flag, envvar=variable, help=text, **more)
+
+
+def duration_option(flag: str, text: str, *, may_be_zero: bool = False) -> Any:
+    def parse(value: object) -> float:
+        try:
+            seconds = parse_duration(str(value))
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+        if not seconds and not may_be_zero:
+            raise typer.BadParameter("it must be more than 0.")
+        return seconds
+
+    return option(flag, text, parser=parse, metavar="DURATION")
+
+
+def parse_address(text: str, flag: str) -> Address:
+    try:
+        parts = urlsplit(f"//{text}")
+        if parts.hostname and parts.port is not None and not parts.path:
+            return Address(parts.hostname, parts.port)
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"{text!r} is not HOST:PORT, as in 127.0.0.1:8080 or [::1]:8080.", param_hint=flag)
+
+
+def split_commas(values: list[str] | None) -> tuple[str, ...]:
+    return tuple(part.strip() for value in values or () for part in value.split(",") if part.strip())
+
+
+Models = Annotated[Path | None, option("--models", "The models folder. Default: in the user's data folder.")]
+Cache = Annotated[Path | None, option("--cache", "Where converted models go. Default: the user's cache folder.")]
+Server = Annotated[
+    str | None, option("--server", "The server's HTTP address. Default: HOSTLER_HTTP, or 127.0.0.1:8080.")
+]
+Key = Annotated[str | None, option("--api-key", "The server's API key. Commands prefer HOSTLER_ADMIN_KEY, if set.")]
+StallTimeout = Annotated[
+    float, duration_option("--stall-timeout", "Replace a backend that makes no progress for this long.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A name from hostler list.")]

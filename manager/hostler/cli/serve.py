@@ -1,0 +1,84 @@
+"""serve."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from hostler.cli import options
+from hostler.cli.options import duration_option, option, parse_address, split_commas
+from hostler.settings import DEFAULT_GRPC, DEFAULT_HTTP, FrontSettings, SupervisorSettings, default_cache
+
+
+def serve(
+    preload: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="Names, paths or Hugging Face ids to load at the start and keep."),
+    ] = None,
+    models: options.Models = None,
+    cache: options.Cache = None,
+    http: Annotated[str, option("--http", "Where to listen for HTTP.", metavar="HOST:PORT")] = DEFAULT_HTTP,
+    grpc: Annotated[str, option("--grpc", "Where to listen for gRPC.", metavar="HOST:PORT")] = DEFAULT_GRPC,
+    max_loaded: Annotated[
+        int, option("--max-loaded", "The most models loaded at once; 0 leaves it to memory.", min=0)
+    ] = SupervisorSettings.max_loaded,
+    max_queue: Annotated[
+        int, option("--max-queue", "The most requests that may wait for one model.", min=1)
+    ] = SupervisorSettings.max_queue,
+    idle_timeout: Annotated[
+        float, duration_option("--idle-timeout", "Unload a model unused for this long; 0 never does.", may_be_zero=True)
+    ] = SupervisorSettings.idle_timeout,
+    stall_timeout: options.StallTimeout = SupervisorSettings.stall_timeout,
+    client_timeout: Annotated[
+        float, duration_option("--client-timeout", "Drop a client that stops sending or reading for this long.")
+    ] = FrontSettings.client_timeout,
+    shutdown_grace: Annotated[
+        float, duration_option("--shutdown-grace", "How long answers may go on after SIGTERM.", may_be_zero=True)
+    ] = FrontSettings.shutdown_grace,
+    api_key: Annotated[list[str] | None, option("--api-key", "A key that clients must send. Repeatable.")] = None,
+    admin_key: Annotated[str, option("--admin-key", "A separate key for /admin and its gRPC calls.")] = "",
+    allow_unauthenticated: Annotated[
+        bool, option("--allow-unauthenticated", "Listen beyond loopback with no API key.")
+    ] = False,
+    allowed_host: Annotated[list[str] | None, option("--allowed-host", "A Host header to accept. Repeatable.")] = None,
+    cors_origin: Annotated[
+        list[str] | None, option("--cors-origin", "An origin whose pages may call the server, or *. Repeatable.")
+    ] = None,
+    tls_cert: Annotated[Path | None, option("--tls-cert", "A PEM certificate chain, for both ports.")] = None,
+    tls_key: Annotated[Path | None, option("--tls-key", "Its PEM private key.")] = None,
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], option("--log-level", "What to log.")] = "info",
+    log_format: Annotated[Literal["console", "json"], option("--log-format", "How to log.")] = "console",
+) -> None:
+    """Serve the models folder over HTTP and gRPC. Durations are seconds, or like 90s and 5m."""
+    import anyio
+
+    from hostler import logs, server
+    from hostler.cli.local import open_catalog, resolve
+
+    if api_key and not split_commas(api_key):
+        raise typer.BadParameter("it is empty, which would leave the server open.", param_hint="--api-key")
+    fronts = FrontSettings(
+        http=parse_address(http, "--http"),
+        grpc=parse_address(grpc, "--grpc"),
+        api_keys=split_commas(api_key),
+        admin_key=admin_key.strip(),
+        allow_unauthenticated=allow_unauthenticated,
+        allowed_hosts=tuple(host.lower() for host in split_commas(allowed_host)),
+        cors_origins=tuple(origin.lower().rstrip("/") for origin in split_commas(cors_origin)),
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        client_timeout=client_timeout,
+        shutdown_grace=shutdown_grace,
+    )
+    settings = SupervisorSettings(
+        cache=(cache or default_cache()).absolute(),
+        max_loaded=max_loaded,
+        max_queue=max_queue,
+        idle_timeout=idle_timeout,
+        stall_timeout=stall_timeout,
+    )
+    server.check_exposure(fronts)
+    logs.configure(log_level, as_json=log_format == "json")
+    catalog, plugins = open_catalog(models, must_exist=not preload)
+    names = [name for model in preload or () for name in resolve(catalog, model)]
+    anyio.run(server.serve, catalog, plugins, settings, fronts, names)

@@ -1,0 +1,127 @@
+"""The two ways for `run` to get an answer: from a server, or from a supervisor of its own."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hostler.cli.client import Client
+from hostler.cli.display import say
+from hostler.settings import SupervisorSettings
+from hostler_sdk import HostlerError
+
+if TYPE_CHECKING:
+    from anyio.from_thread import BlockingPortal
+
+    from hostler.supervisor.supervisor import Supervisor
+    from hostler_sdk.v1.backend_pb2 import LoadProgress
+
+Pieces = Generator[str | dict[str, Any], None, None]  # text, then the totals
+Speaker = Callable[[dict[str, Any]], Pieces]  # takes the fields of an OpenAI request
+
+
+@contextlib.contextmanager
+def remote_speaker(client: Client, model: str) -> Iterator[Speaker]:
+    def speak(fields: dict[str, Any]) -> Pieces:
+        path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+        cut = False
+        for event in client.lines(
+            path, {"model": model, "stream": True, "stream_options": {"include_usage": True}, **fields}
+        ):
+            for choice in event["choices"]:
+                cut = choice.get("finish_reason") == "length"
+                yield choice.get("text") or choice.get("delta", {}).get("content") or ""
+            if event.get("usage"):
+                yield {**event["usage"], **event.get("timings", {}), "cut": cut}
+
+    yield speak
+
+
+@contextlib.contextmanager
+def local_speaker(model: str, folder: Path | None, settings: SupervisorSettings) -> Iterator[Speaker]:
+    import structlog
+    from anyio.from_thread import start_blocking_portal
+
+    from hostler.cli.local import open_catalog, resolve
+    from hostler.supervisor.supervisor import supervise
+
+    catalog, plugins = open_catalog(folder)
+    name, *others = resolve(catalog, model)
+    if others:
+        names = ", ".join([name, *others])
+        raise HostlerError(
+            "invalid_request", f"{model} defines several models: {names}. Name one, with --models set to its folder."
+        )
+    structlog.configure(processors=[_tell_user])
+    # The supervisor gets a thread of its own, so that this one can block on input and take Ctrl-C.
+    with (
+        start_blocking_portal() as portal,
+        contextlib.ExitStack() as progress_bar,
+        portal.wrap_async_context_manager(supervise(catalog, plugins, settings, _progress(progress_bar))) as supervisor,
+    ):
+        try:
+            portal.call(supervisor.load, name)
+        except HostlerError as error:
+            # With no server there is no `hostler logs` to point to.
+            message, _, _ = error.message.partition("\nFull output:")
+            raise HostlerError(error.code, message) from None
+        finally:
+            progress_bar.close()
+        yield lambda fields: _speak(portal, supervisor, name, fields)
+
+
+def _speak(portal: "BlockingPortal", supervisor: "Supervisor", name: str, fields: dict[str, Any]) -> Pieces:
+    from hostler.reports import to_json
+    from hostler_sdk.v1 import backend_pb2 as pb
+
+    request = pb.GenerateRequest(
+        model=name,
+        sampling=pb.Sampling(temperature=fields["temperature"], seed=fields["seed"]),
+        max_tokens=fields["max_tokens"],
+        truncate=fields.get("truncate", False),
+    )
+    if "messages" in fields:
+        request.chat.messages.extend(pb.Message(**message) for message in fields["messages"])
+    else:
+        request.prompt = fields["prompt"]
+    stack = contextlib.ExitStack()
+    answer = portal.call(stack.enter_context, supervisor.generate(request))
+    try:
+        while True:
+            chunk = portal.call(answer.__anext__)
+            yield chunk.text
+            if chunk.HasField("finish"):
+                finish = chunk.finish
+                yield {
+                    **to_json(finish.usage),
+                    **to_json(finish.timings),
+                    "cut": finish.reason == pb.FINISH_REASON_LENGTH,
+                }
+                return
+    finally:
+        portal.call(stack.close)
+
+
+def _tell_user(_: Any, level: str, event: Any) -> Any:
+    """Of the supervisor's log, what a person at a terminal needs. Errors reach them as exceptions."""
+    import structlog
+
+    if event["event"] == "model loaded":
+        say("\n".join([f"Loaded {event['model']} on {event['backend']} ({event['placement']})", *event["notes"]]))
+    elif level == "warning":
+        parts = (event.get("backend"), event["event"], event.get("reason"))
+        say(f"warning: {event.get('detail') or ': '.join(filter(None, parts))}")
+    raise structlog.DropEvent
+
+
+def _progress(stack: contextlib.ExitStack) -> Callable[["LoadProgress"], None]:
+    if not sys.stderr.isatty():
+        return lambda _: None
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+    task = bar.add_task("starting", total=1)
+    return lambda progress: bar.update(task, description=escape(progress.stage), completed=progress.fraction)

@@ -1,0 +1,30 @@
+"""Each installed backend's state on this machine."""
+
+from collections.abc import Mapping
+
+from hostler.planning.diagnosis import remedy_for
+from hostler.plugins import Plugins, describe_exception
+from hostler_sdk import Hardware
+from hostler_sdk.v1 import manager_pb2 as pb
+
+
+def backend_statuses(
+    plugins: Plugins, hardware: Hardware, start_failures: Mapping[str, str]
+) -> pb.ListBackendsResponse:
+    statuses = [
+        pb.BackendStatus(name=name, state="broken", reason=why, remedy="Reinstall or remove its plugin.")
+        for name, why in plugins.broken.items()
+    ]
+    for backend in plugins.backends:
+        status = pb.BackendStatus(name=backend.name, state="ready", description=backend.description)
+        try:
+            if skip := backend.check(hardware):
+                status.state, status.reason, status.remedy = "unavailable", skip.reason, skip.remedy
+            elif why := start_failures.get(backend.name):
+                status.state, status.reason, status.remedy = "broken", why, remedy_for(backend.name, why)
+            else:
+                status.remedy = backend.advice(hardware)
+        except Exception as error:
+            status.state, status.reason = "broken", describe_exception(error)
+        statuses.append(status)
+    return pb.ListBackendsResponse(backends=sorted(statuses, key=lambda status: status.name))

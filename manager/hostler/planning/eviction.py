@@ -1,0 +1,44 @@
+"""Which loaded models must go to make room for another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Footprint:
+    ram: int = 0
+    vram: int = 0
+
+
+@dataclass(frozen=True)
+class Resident:
+    name: str
+    footprint: Footprint
+    last_used: float = 0
+    pinned: bool = False
+    busy: bool = False
+    leaving: bool = False
+
+
+def choose_victims(
+    residents: Sequence[Resident], need: Footprint, capacity: Footprint, max_loaded: int
+) -> list[Resident] | None:
+    """The fewest, least recently used models whose leaving makes room; None if pinned ones are in the way."""
+
+    def fits_without(victims: list[Resident]) -> bool:
+        staying = [each.footprint for each in residents if each not in victims]
+        return (
+            (not max_loaded or len(staying) < max_loaded)
+            and sum(each.ram for each in staying) + need.ram <= capacity.ram
+            and (not need.vram or sum(each.vram for each in staying) + need.vram <= capacity.vram)
+        )
+
+    movable = (each for each in residents if each.leaving or not each.pinned)
+    victims = sorted(movable, key=lambda each: (not each.leaving, each.busy, each.last_used))
+    if not fits_without(victims):
+        return None
+    # Spare as many as possible, the most valuable first.
+    for victim in reversed(victims.copy()):
+        if fits_without([each for each in victims if each is not victim]):
+            victims.remove(victim)
+    return victims

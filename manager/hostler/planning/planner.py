@@ -1,0 +1,119 @@
+"""Model, plugins and hardware in; an ordered list of attempts out."""
+
+from dataclasses import dataclass, field
+
+from hostler.catalog.config import LoadSettings
+from hostler.plugins import Plugins, describe_exception
+from hostler.units import format_bytes
+from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
+
+_DEFAULT_CONTEXT = 8192
+_SMALLER_CONTEXTS = (4096, 2048)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A backend's attempts that fit. Those after the first are for when memory or the GPU fails."""
+
+    backend: Backend
+    attempts: tuple[Attempt, ...]
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    threads: int
+    context_size: int  # what the first choice would have
+    candidates: list[Candidate] = field(default_factory=list)
+    skipped: dict[str, Skip] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def make_plan(model: ModelFacts, settings: LoadSettings, plugins: Plugins, hardware: Hardware) -> Plan:
+    sizes = _context_sizes(model, settings)
+    plan = Plan(settings.threads or hardware.threads, sizes[0])
+    if 0 < model.trained_context < sizes[0]:
+        plan.warnings.append(
+            f"context_size is {sizes[0]}, but the model was trained on {model.trained_context} tokens. "
+            "Answers past that length degrade."
+        )
+    if settings.threads > hardware.threads:
+        plan.warnings.append(
+            f"threads is {settings.threads}, but this process has {hardware.threads} cores. More threads are slower."
+        )
+    preferred = _preferred(settings, plugins, plan)
+    for backend in plugins.backends:
+        if settings.backends and not settings.fallback and backend.name not in preferred:
+            outcome: Candidate | Skip = Skip("the config sets fallback: false")
+        else:
+            options = settings.options.get(backend.name, {})
+            request = PlanRequest(model=model, hardware=hardware, context_sizes=sizes, options=options)
+            outcome = _ask(backend, request, settings)
+        if isinstance(outcome, Skip):
+            plan.skipped[backend.name] = outcome
+        else:
+            plan.candidates.append(outcome)
+    plan.skipped.update({name: Skip(f"its plugin is broken: {why}") for name, why in plugins.broken.items()})
+
+    rank = {name: position for position, name in enumerate(preferred)}
+    plan.candidates.sort(key=lambda each: (rank.get(each.backend.name, len(rank)), -each.attempts[0].priority))
+    while not settings.fallback and not settings.backends and len(plan.candidates) > 1:
+        plan.skipped[plan.candidates.pop().backend.name] = Skip("the config sets fallback: false")
+    for name in preferred:
+        if name in plan.skipped and plan.candidates:
+            plan.warnings.append(f"The config asks for {name}, which was skipped: {plan.skipped[name].reason}.")
+    return plan
+
+
+def _context_sizes(model: ModelFacts, settings: LoadSettings) -> tuple[int, ...]:
+    trained = model.trained_context or _DEFAULT_CONTEXT
+    if settings.context_size:
+        return (settings.context_size if settings.context_size > 0 else trained,)
+    first = min(trained, _DEFAULT_CONTEXT)
+    return (first, *(size for size in _SMALLER_CONTEXTS if size < first))
+
+
+def _preferred(settings: LoadSettings, plugins: Plugins, plan: Plan) -> list[str]:
+    names = []
+    for name in settings.backends:
+        if backend := plugins.find(name):
+            names.append(backend.name)
+        elif settings.fallback:
+            plan.warnings.append(f"backend: {name} is not installed, so the compatible backends are tried.")
+        else:
+            plan.skipped[name] = Skip("not installed", "Install its plugin, or remove fallback: false.")
+    return list(dict.fromkeys(names))
+
+
+def _ask(backend: Backend, request: PlanRequest, settings: LoadSettings) -> Candidate | Skip:
+    if request.model.format not in backend.formats:
+        return Skip(f"does not read {request.model.format}")
+    try:
+        attempts = backend.check(request.hardware) or backend.plan(request)
+        if isinstance(attempts, Skip):
+            return attempts
+        fitting = [each for each in attempts if not settings.check_memory or not _shortfall(each, request.hardware)]
+        if not fitting:
+            return Skip(
+                _shortfall(attempts[-1], request.hardware),
+                "Lower context_size or use a smaller quantisation. check_memory: false tries it anyway.",
+            )
+    except Exception as error:
+        return Skip(f"its plugin failed: {describe_exception(error)}")
+    ignored = sorted(settings.shared_options - request.options.keys())
+    warnings = (f"{backend.name} has no use for {', '.join(ignored)}.",) if ignored else ()
+    return Candidate(backend, tuple(fitting), warnings)
+
+
+def _shortfall(attempt: Attempt, hardware: Hardware) -> str:
+    free_vram = sum(gpu.free_bytes for gpu in hardware.gpus)
+    for kind, need, free in (
+        ("RAM", attempt.ram_bytes, hardware.free_ram_bytes),
+        ("VRAM", attempt.vram_bytes, free_vram),
+    ):
+        if need > free:
+            return (
+                f"needs about {format_bytes(need)} of {kind}, with {format_bytes(attempt.kv_cache_bytes)} of KV cache "
+                f"for a context_size of {attempt.context_size}, and {format_bytes(free)} is free"
+            )
+    return ""

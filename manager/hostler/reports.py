@@ -1,0 +1,68 @@
+"""A load report, for people and as JSON."""
+
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from hostler_sdk.v1 import manager_pb2 as pb
+
+_TAIL_LINES = 4
+_LINE_CHARACTERS = 300
+
+
+def failure_message(report: pb.LoadReport) -> str:
+    lines = [f'Cannot load "{report.model}" ({report.description}).', *attempt_lines(report)]
+    if not report.attempts:
+        lines.append("  No backend is installed.")
+    if any(attempt.outcome == pb.OUTCOME_FAILED for attempt in report.attempts):
+        lines.append(f"Full output: hostler logs {report.model}")
+    return "\n".join(lines)
+
+
+def attempt_lines(report: pb.LoadReport) -> list[str]:
+    width = max((len(attempt.backend) for attempt in report.attempts), default=0)
+    lines = []
+    for attempt in report.attempts:
+        first, *rest = _attempt_text(attempt)
+        lines += [f"  {attempt.backend:<{width}}  {first}", *(f"  {'':<{width}}  {line}" for line in rest)]
+    return lines
+
+
+def _attempt_text(attempt: pb.AttemptRecord) -> list[str]:
+    if attempt.outcome == pb.OUTCOME_LOADED:
+        return [f"loaded in {attempt.seconds:.1f} s", *attempt.notes]
+    verb = "skipped" if attempt.outcome == pb.OUTCOME_SKIPPED else f"failed after {attempt.seconds:.1f} s"
+    lines = f"{verb}: {attempt.reason}".splitlines()
+    # An engine that reported its own failure has said what matters.
+    if attempt.signal or attempt.HasField("exit_code"):
+        # Indented lines are a traceback's frames.
+        tail = [line for line in attempt.stderr_tail.splitlines() if not line.startswith((" ", "Traceback"))]
+        lines += [line[:_LINE_CHARACTERS] for line in tail[-_TAIL_LINES:]]
+    return [*lines, attempt.remedy] if attempt.remedy else lines
+
+
+def fallback_summary(report: pb.LoadReport) -> str:
+    """The backends that failed before one loaded; empty if none did."""
+    return ", ".join(dict.fromkeys(each.backend for each in report.attempts if each.outcome == pb.OUTCOME_FAILED))
+
+
+def to_json(message: Message) -> dict[str, Any]:
+    """Like protobuf's JSON, but with short enum names and with numbers as numbers."""
+    result = MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)
+    for field in message.DESCRIPTOR.fields:
+        if field.name not in result:
+            continue
+        value = getattr(message, field.name)
+        repeated = isinstance(result[field.name], list)
+        items = list(value) if repeated else [value]
+        if field.enum_type is not None:
+            prefix = field.enum_type.values[0].name.removesuffix("UNSPECIFIED")
+            known = field.enum_type.values_by_number
+            items = [known[item].name.removeprefix(prefix).lower() for item in items if item in known]
+        elif field.message_type is not None:
+            if field.message_type.file.package != "hostler.v1":
+                continue
+            items = [to_json(item) for item in items]
+        result[field.name] = items if repeated else items[0]
+    return result

@@ -1,0 +1,1 @@
+"""The HTTP bridge. It translates and decides nothing."""

@@ -1,0 +1,124 @@
+"""The HTTP server: routes, access checks and errors."""
+
+import os
+import ssl
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from hostler import access
+from hostler.plugins import describe_exception
+from hostler.rest import admin, chat, models
+from hostler.rest.exchange import HEADERS, SETTINGS, SUPERVISOR, error_body, reply
+from hostler.settings import Address, FrontSettings
+from hostler.supervisor.supervisor import Supervisor
+from hostler_sdk import HostlerError
+from hostler_sdk._errors import STATUSES
+
+_HEALTH_PATHS = ("/healthz", "/readyz")
+
+log = structlog.get_logger()
+
+
+async def _healthy(_: web.Request) -> web.Response:
+    return reply({"status": "ok"})
+
+
+async def _ready(request: web.Request) -> web.Response:
+    return reply({"status": "ready"}) if request.app[SUPERVISOR].ready else reply({"status": "not ready"}, 503)
+
+
+def _admit(request: web.Request) -> web.Response | None:
+    """Raises if the caller is not allowed. Returns the reply to a browser's preflight."""
+    settings, headers = request.app[SETTINGS], request[HEADERS]
+    if request.path not in _HEALTH_PATHS or access.is_loopback(settings.http.host):  # probes come by address
+        access.check_host(settings, request.host)
+    if origin := request.headers.get("Origin"):
+        access.check_origin(settings, origin, request.host)
+        headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*", "Vary": "Origin"}
+        if request.method == "OPTIONS":
+            headers["Access-Control-Allow-Methods"] = "GET, POST"
+            headers["Access-Control-Allow-Headers"] = request.headers.get("Access-Control-Request-Headers", "")
+            return web.Response(status=204)
+    if request.path not in _HEALTH_PATHS:
+        keys = request.headers.get("Authorization", ""), request.headers.get("X-Api-Key", "")
+        access.check_key(settings, *keys, admin=request.path.startswith("/admin/"))
+    return None
+
+
+@web.middleware
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    request[HEADERS] = {}
+    try:
+        preflight = _admit(request)
+        return await handler(request) if preflight is None else preflight
+    except HostlerError as error:
+        return _error_reply(request, error, STATUSES[error.code].http)
+    except web.HTTPClientError as error:
+        message = f"{request.method} {request.path[:200]}: {error.reason}. The routes are under /v1 and /admin."
+        return _error_reply(request, HostlerError("invalid_request", message), error.status)
+    except ConnectionError:
+        return web.Response(status=499)  # the client has gone, so this is never sent
+    except Exception as error:
+        log.exception("unexpected error in a request", path=request.path)
+        return _error_reply(request, HostlerError("internal", describe_exception(error)), 500)
+
+
+def _error_reply(request: web.Request, error: HostlerError, status: int) -> web.Response:
+    response = reply(error_body(error), status)
+    if error.retry_after:
+        response.headers["Retry-After"] = str(error.retry_after)
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(request.get(HEADERS, {}))
+
+
+def make_app(supervisor: Supervisor, settings: FrontSettings) -> web.Application:
+    app = web.Application(middlewares=[_guard])
+    app[SUPERVISOR], app[SETTINGS] = supervisor, settings
+    app.on_response_prepare.append(_add_headers)
+    app.add_routes([web.get("/healthz", _healthy), web.get("/readyz", _ready)])
+    for module in (admin, chat, models):
+        app.add_routes(module.routes)
+    return app
+
+
+class HttpFront:
+    def __init__(self, supervisor: Supervisor, settings: FrontSettings, stop_grace: float) -> None:
+        self._settings = settings
+        # Without handler_cancellation, work would go on for a client that has left.
+        self._runner = web.AppRunner(
+            make_app(supervisor, settings), handler_cancellation=True, access_log=None, shutdown_timeout=stop_grace
+        )
+
+    async def start(self) -> Address:
+        address, tls = self._settings.http, self._tls()
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, address.host, address.port, ssl_context=tls, backlog=1024).start()
+        except OSError as error:
+            why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise HostlerError(
+                "invalid_request", f"Cannot listen on {address}: {why}. Choose another with --http."
+            ) from None
+        return address._replace(port=self._runner.addresses[0][1])
+
+    def _tls(self) -> ssl.SSLContext | None:
+        certificate, key = self._settings.tls_cert, self._settings.tls_key
+        if certificate is None:
+            return None
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(certificate, key, password="")
+        except OSError as error:
+            message = f"Cannot use {certificate} and {key} for TLS: {error}. Both must be PEM, the key unencrypted."
+            raise HostlerError("invalid_request", message) from None
+        return context
+
+    async def stop(self) -> None:
+        await self._runner.cleanup()

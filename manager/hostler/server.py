@@ -1,0 +1,90 @@
+"""hostler serve: both fronts over one supervisor, from start to signal."""
+
+import contextlib
+import gc
+import signal
+from collections.abc import AsyncIterator, Sequence
+
+import anyio
+import structlog
+
+from hostler.access import is_loopback
+from hostler.catalog.catalog import Catalog
+from hostler.plugins import Plugins
+from hostler.racing import first_of
+from hostler.rest.front import HttpFront
+from hostler.rpc.front import GrpcFront
+from hostler.settings import FrontSettings, SupervisorSettings
+from hostler.supervisor.supervisor import Supervisor, supervise
+from hostler_sdk import HostlerError
+
+# Once no request is left, this is for the last bytes to go out, and for log followers.
+_FRONT_GRACE_SECONDS = 0.25
+
+log = structlog.get_logger()
+
+
+def check_exposure(fronts: FrontSettings) -> None:
+    if bool(fronts.tls_cert) != bool(fronts.tls_key):
+        raise HostlerError("invalid_request", "TLS needs both --tls-cert and --tls-key.")
+    for address in (fronts.http, fronts.grpc):
+        if not is_loopback(address.host) and not fronts.api_keys and not fronts.allow_unauthenticated:
+            raise HostlerError(
+                "invalid_request",
+                f"Anyone who can reach {address} could use this server. Set --api-key, or --allow-unauthenticated.",
+            )
+
+
+async def serve(
+    catalog: Catalog, plugins: Plugins, settings: SupervisorSettings, fronts: FrontSettings, preload: Sequence[str]
+) -> None:
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with supervise(catalog, plugins, settings) as supervisor, _listening(supervisor, fronts) as grpc_front:
+
+            async def run() -> None:
+                await _prepare(supervisor, plugins, preload)
+                supervisor.ready = True
+                await grpc_front.set_ready(True)
+                log.info("ready")
+                await anyio.sleep_forever()
+
+            async def second_signal() -> None:
+                await anext(signals)
+                log.info("stopping at once")
+                supervisor.abort()
+
+            async def drain() -> None:
+                await grpc_front.set_ready(False)
+                await supervisor.drain(fronts.shutdown_grace)
+                await supervisor.stop_backends()
+
+            await first_of(run, lambda: anext(signals))
+            log.info("shutting down; a second signal stops at once", grace=fronts.shutdown_grace)
+            await first_of(drain, second_signal)
+
+
+@contextlib.asynccontextmanager
+async def _listening(supervisor: Supervisor, fronts: FrontSettings) -> AsyncIterator[GrpcFront]:
+    http_front, grpc_front = HttpFront(supervisor, fronts, _FRONT_GRACE_SECONDS), GrpcFront(supervisor, fronts)
+    try:
+        http_address, grpc_address = await http_front.start(), await grpc_front.start()
+        scheme = "https" if fronts.tls_cert else "http"
+        log.info(
+            "listening",
+            http=f"{scheme}://{http_address}",
+            grpc=str(grpc_address),
+            models=str(supervisor.catalog.folder),
+        )
+        yield grpc_front
+    finally:
+        await http_front.stop()
+        await grpc_front.stop(_FRONT_GRACE_SECONDS)
+
+
+async def _prepare(supervisor: Supervisor, plugins: Plugins, preload: Sequence[str]) -> None:
+    for name, why in plugins.broken.items():
+        log.warning("plugin is broken", plugin=name, reason=why)
+    supervisor.entries()  # logs what is wrong with the configs
+    gc.freeze()  # what start-up made stays for good, so the collector need not visit it again
+    for name in preload:
+        await supervisor.load(name, keep_when_idle=True)

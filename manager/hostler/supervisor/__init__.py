@@ -1,0 +1,1 @@
+"""Processes, each model's life cycle, and admission."""

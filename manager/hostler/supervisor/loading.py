@@ -1,0 +1,181 @@
+"""Walks a model's plan until an attempt loads, and keeps the record of each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import anyio
+import structlog
+
+from hostler.catalog.catalog import Entry
+from hostler.catalog.inspection import describe, inspect
+from hostler.catalog.store import cache_folder
+from hostler.planning.diagnosis import lacked_resources, remedy_for
+from hostler.planning.eviction import Footprint
+from hostler.planning.planner import Candidate, Plan, make_plan
+from hostler.plugins import Plugins
+from hostler.reports import failure_message
+from hostler.settings import SupervisorSettings
+from hostler.supervisor.instance import Instance, LoadFailedError
+from hostler.supervisor.launcher import Launcher
+from hostler.supervisor.output import ModelLog
+from hostler.supervisor.room import Room, Tenant
+from hostler_sdk import Attempt, HostlerError, ModelFacts
+from hostler_sdk.v1 import backend_pb2
+from hostler_sdk.v1 import manager_pb2 as pb
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Services:
+    """What all models share."""
+
+    settings: SupervisorSettings
+    plugins: Plugins
+    launcher: Launcher
+    room: Room
+    on_progress: Callable[[backend_pb2.LoadProgress], None]
+
+
+class Load:
+    """One walk through a plan. Its attributes show how far it has come."""
+
+    def __init__(self, entry: Entry, tenant: Tenant, services: Services, output: ModelLog) -> None:
+        self.entry = entry
+        self.report = pb.LoadReport(model=entry.name, warnings=entry.config.warnings)
+        self.progress = backend_pb2.LoadProgress()
+        self.instance: Instance | None = None
+        self.choice = ("", 0)  # the backend, and which of its attempts
+        self._tenant = tenant
+        self._services = services
+        self._output = output
+        self._log = log.bind(model=entry.name)
+
+    async def run(self, deposed: dict[tuple[str, int], pb.AttemptRecord]) -> Instance:
+        """`deposed` has the choices that loaded but kept crashing. They come last, as better than nothing."""
+        if self.entry.error:
+            raise HostlerError("model_invalid", self.entry.error)
+        plugins = self._services.plugins
+        facts = await anyio.to_thread.run_sync(inspect, self.entry.path, plugins.backends)
+        plan = make_plan(facts, self.entry.config.load, plugins, await self._services.room.available())
+        self.report.description = describe(facts)
+        self._warn(*plan.warnings)
+
+        instance = await self._walk(facts, plan, deposed)
+        if instance is None and deposed:
+            self._warn("Every backend that loads this model has kept crashing. The first is used again.")
+            instance = await self._walk(facts, plan, {})
+        for name, skip in plan.skipped.items():
+            self.report.attempts.add(backend=name, outcome=pb.OUTCOME_SKIPPED, reason=skip.reason, remedy=skip.remedy)
+        if instance is None:
+            raise HostlerError("model_load_failed", failure_message(self.report), report=self.report)
+        return instance
+
+    async def _walk(
+        self, facts: ModelFacts, plan: Plan, deposed: dict[tuple[str, int], pb.AttemptRecord]
+    ) -> Instance | None:
+        for candidate in plan.candidates:
+            for position, attempt in enumerate(candidate.attempts):
+                self.choice = (candidate.backend.name, position)
+                if record := deposed.get(self.choice):
+                    self.report.attempts.append(record)
+                    smaller_may_work = lacked_resources(f"{record.reason}\n{record.stderr_tail}")
+                else:
+                    try:
+                        return await self._try(facts, plan, candidate, attempt)
+                    except LoadFailedError as error:
+                        smaller_may_work = error.lacked_resources
+                if not smaller_may_work:
+                    break
+        return None
+
+    async def _try(self, facts: ModelFacts, plan: Plan, candidate: Candidate, attempt: Attempt) -> Instance:
+        services, name = self._services, candidate.backend.name
+        self._advance(backend_pb2.LoadProgress(stage="waiting for room"))
+        await services.room.reserve(self._tenant, Footprint(attempt.ram_bytes, attempt.vram_bytes))
+        self._advance(backend_pb2.LoadProgress(stage=f"starting {name}"))
+        request = backend_pb2.LoadRequest(
+            name=self.entry.name,
+            path=str(facts.path),
+            context_size=attempt.context_size,
+            threads=plan.threads,
+            chat_template=self.entry.config.load.chat_template,
+            cache_dir=str(cache_folder(services.settings.cache, facts.path) / name),
+        )
+        request.settings.update(attempt.settings)
+        record = pb.AttemptRecord(backend=name)
+        record.settings.update({**attempt.settings, "context_size": attempt.context_size, "threads": plan.threads})
+        started = anyio.current_time()
+        try:
+            instance = await self._start(candidate, request, record)
+        except LoadFailedError as error:
+            evidence = f"{error}\n{record.stderr_tail}"
+            error.lacked_resources |= lacked_resources(evidence)
+            record.outcome, record.reason, record.remedy = pb.OUTCOME_FAILED, str(error), remedy_for(name, evidence)
+            self._log.warning("backend failed to load", backend=name, reason=record.reason, remedy=record.remedy)
+            raise
+        finally:
+            record.seconds = anyio.current_time() - started
+            self.report.attempts.append(record)
+        self._accept(instance, plan, candidate, attempt)
+        return instance
+
+    async def _start(
+        self, candidate: Candidate, request: backend_pb2.LoadRequest, record: pb.AttemptRecord
+    ) -> Instance:
+        launcher, name = self._services.launcher, candidate.backend.name
+        try:
+            child = await launcher.launch(candidate.backend)
+        except OSError as error:
+            raise LoadFailedError(f"could not be started: {error}") from None
+        child.listen(lambda lines: self._output.add(name, lines))
+        self.instance = instance = Instance(name, child, self._services.settings.stall_timeout)
+        try:
+            await instance.load(request, self._advance)
+        except BaseException as error:
+            await instance.stop(gently=False)
+            self.instance = None
+            note_ending(record, instance)
+            if isinstance(error, LoadFailedError) and not instance.listening:
+                launcher.note_start_failure(name, str(error), child)
+            raise
+        launcher.start_failures.pop(name, None)
+        return instance
+
+    def _accept(self, instance: Instance, plan: Plan, candidate: Candidate, attempt: Attempt) -> None:
+        loaded, record = instance.loaded, self.report.attempts[-1]
+        record.outcome = pb.OUTCOME_LOADED
+        record.notes.extend(loaded.notes)
+        self._warn(*candidate.warnings, *attempt.warnings, *loaded.warnings)
+        if attempt.context_size < plan.context_size:
+            self._warn(f"The context holds {attempt.context_size} tokens, since {plan.context_size} did not fit.")
+        if lacking := sorted(self.entry.config.sampling.keys() - set(loaded.sampling_fields)):
+            self._warn(f"{instance.backend} has no use for the config's {', '.join(lacking)}.")
+        self._log.info(
+            "model loaded",
+            backend=instance.backend,
+            placement=loaded.placement,
+            context_size=loaded.context_size,
+            seconds=round(record.seconds, 2),
+            pid=instance.child.pid,
+            notes=list(loaded.notes),
+        )
+
+    def _advance(self, progress: backend_pb2.LoadProgress) -> None:
+        self.progress = progress
+        self._services.on_progress(progress)
+
+    def _warn(self, *warnings: str) -> None:
+        self.report.warnings.extend(warnings)
+        for warning in warnings:
+            self._log.warning("load warning", detail=warning)
+
+
+def note_ending(record: pb.AttemptRecord, instance: Instance) -> None:
+    """Add how a stopped process ended, unless it was the supervisor that ended it."""
+    child = instance.child
+    record.stderr_tail = child.tail
+    if child.ended_by_itself and child.signal_name:
+        record.signal = child.signal_name
+    elif child.ended_by_itself and child.returncode is not None:
+        record.exit_code = child.returncode

@@ -1,0 +1,249 @@
+"""One model's life: stopped, loading, ready, draining, failed. Only its owner task changes the state."""
+
+import contextlib
+import math
+from collections.abc import AsyncIterator, Callable
+
+import anyio
+import structlog
+
+from hostler.catalog.catalog import Entry
+from hostler.planning.crashes import CrashRecord, load_backoff
+from hostler.planning.diagnosis import remedy_for
+from hostler.planning.eviction import Footprint, Resident
+from hostler.plugins import describe_exception
+from hostler.racing import first_of
+from hostler.supervisor.instance import Instance
+from hostler.supervisor.leases import Lease, LeaseQueue
+from hostler.supervisor.loading import Load, Services, note_ending
+from hostler.supervisor.output import ModelLog
+from hostler_sdk import HostlerError
+from hostler_sdk.v1 import manager_pb2 as pb
+
+# After a failed load, a request sits out a back-off this short. In a longer one it gets the error at once.
+_BACKOFF_WORTH_WAITING = 2.0
+_RESTARTS_WITHOUT_DEMAND = 5
+
+log = structlog.get_logger()
+
+
+class Runner:
+    def __init__(self, entry: Entry, services: Services) -> None:
+        self.entry = entry
+        self.output = ModelLog(entry.name)
+        self.keep_when_idle = False
+        self.state = pb.MODEL_STATE_STOPPED
+        self._services = services
+        self._log = log.bind(model=entry.name)
+        self._changed = anyio.Event()
+        self._leases = LeaseQueue(self._notify)
+        self._load: Load | None = None
+        self._stop_reason = ""
+        self._stops = 0
+        self._last_used = anyio.current_time()
+        self._crashes = CrashRecord()
+        self._deposed: dict[tuple[str, int], pb.AttemptRecord] = {}
+        self._restart = False
+        self._failure: HostlerError | None = None
+        self._failed_loads = 0
+        self._not_before = 0.0
+
+    # What callers ask for.
+
+    def update(self, entry: Entry) -> None:
+        if entry is self.entry:
+            return
+        if not entry.needs_same_process(self.entry) or entry.error != self.entry.error:
+            self.forget_failures()
+            self.request_stop("its config or files changed")
+        self.entry = entry
+        self._notify()
+
+    def forget_failures(self) -> None:
+        self._failed_loads, self._not_before = 0, 0.0
+        self._notify()
+
+    @contextlib.asynccontextmanager
+    async def lease(self, lease: Lease, *, is_retry: bool = False) -> AsyncIterator[Load]:
+        self._leases.join(lease)
+        try:
+            limit = self._services.settings.max_queue
+            if len(self._leases.waiting) > limit and not is_retry and not lease.settled.is_set():
+                message = f'"{self.entry.name}" has {limit} requests waiting. Try again soon, or raise --max-queue.'
+                raise HostlerError("overloaded", message, retry_after=1)
+            await lease.settled.wait()
+            if lease.load is None:
+                raise _copy(lease.error)
+            yield lease.load
+        finally:
+            self._last_used = anyio.current_time()
+            self._leases.leave(lease)
+
+    def request_stop(self, reason: str) -> None:
+        self._restart = False
+        if self._alive and not self._stop_reason:
+            self._stop_reason = reason
+            self._leases.drain()
+            self._notify()
+
+    async def unload(self, reason: str) -> None:
+        stops = self._stops
+        self.request_stop(reason)
+        await self._until(lambda: self._stops != stops or not self._alive)
+
+    @property
+    def _alive(self) -> bool:
+        return self.state not in (pb.MODEL_STATE_STOPPED, pb.MODEL_STATE_FAILED)
+
+    @property
+    def _instance(self) -> Instance | None:
+        return self._load.instance if self._load and self._alive else None
+
+    def status(self) -> pb.ModelStatus:
+        status = pb.ModelStatus(
+            name=self.entry.name,
+            state=self.state,
+            active_requests=len(self._leases.held),
+            queued_requests=len(self._leases.waiting),
+            crashes=self._crashes.total,
+            report=self._load.report if self._load else None,
+            error=self._failure.message if self._failure else self.entry.error,
+        )
+        if self._load and self.state == pb.MODEL_STATE_LOADING:
+            status.progress.CopyFrom(self._load.progress)
+        if instance := self._instance:
+            status.backend, status.pid, status.memory_bytes = instance.backend, instance.child.pid, instance.memory()[0]
+            status.loaded.CopyFrom(instance.loaded)
+        return status
+
+    def as_resident(self, footprint: Footprint) -> Resident:
+        return Resident(
+            self.entry.name,
+            footprint,
+            last_used=self._last_used,
+            pinned=self.entry.config.pinned,
+            busy=bool(self._leases.held or self._leases.waiting),
+            leaving=bool(self._stop_reason),
+        )
+
+    def private_memory(self) -> int:
+        return self._instance.memory()[1] if self._instance else 0
+
+    # The owner task.
+
+    async def run(self) -> None:
+        while True:
+            await self._until(lambda: bool(self._leases.waiting) or self._restart)
+            if (wait := self._not_before - anyio.current_time()) > 0:
+                await self._back_off(wait)
+                continue
+            self._restart = False
+            try:
+                await self._live()
+            finally:
+                self.state = pb.MODEL_STATE_FAILED if self._failure else pb.MODEL_STATE_STOPPED
+                self._stop_reason = ""
+                self._stops += 1
+                self._leases.close()
+                self._services.room.release(self)
+                self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self._changed.is_set():
+                self._changed = anyio.Event()
+            await self._changed.wait()
+
+    async def _back_off(self, wait: float) -> None:
+        if self._failure and wait > _BACKOFF_WORTH_WAITING:
+            self._failure.retry_after = math.ceil(wait)
+            self._leases.refuse(self._failure)
+            self._restart = False
+        else:
+            with anyio.move_on_after(wait):
+                await self._until(lambda: not self._not_before)
+
+    async def _live(self) -> None:
+        self.state, self._failure = pb.MODEL_STATE_LOADING, None
+        self._load = load = Load(self.entry, self, self._services, self.output)
+        try:
+            if instance := await self._try_loading(load):
+                self.state, self._failed_loads = pb.MODEL_STATE_READY, 0
+                await self._serve(load, instance)
+        finally:
+            if load.instance is not None and not load.instance.stopped.is_set():
+                await load.instance.stop(gently=True)
+
+    async def _try_loading(self, load: Load) -> Instance | None:
+        async def unwanted() -> None:
+            await self._until(lambda: bool(self._stop_reason) and not self._leases.may_be_served())
+
+        try:
+            instance: Instance | None = await first_of(lambda: load.run(self._deposed), unwanted)
+            return instance
+        except HostlerError as error:
+            self._failure = error
+        except Exception as error:  # a fault here must not take the other models down
+            self._log.exception("unexpected error in a load")
+            self._failure = HostlerError("internal", f'Loading "{self.entry.name}" failed: {describe_exception(error)}')
+        self._log.error("model failed to load", detail=self._failure.message)
+        # Looking at files again costs nothing, so only failures that started a process back off.
+        if any(attempt.outcome == pb.OUTCOME_FAILED for attempt in load.report.attempts) and not self._stop_reason:
+            self._failed_loads += 1
+            self._not_before = anyio.current_time() + load_backoff(self._failed_loads)
+        self._leases.refuse(self._failure)
+        return None
+
+    async def _serve(self, load: Load, instance: Instance) -> None:
+        started = self._last_used = anyio.current_time()
+        self._leases.open(load)
+        await first_of(instance.watch, lambda: self._serve_until_drained(instance))
+        await instance.stop(gently=not instance.failure)
+        if instance.failure:
+            self._note_crash(load, instance, anyio.current_time() - started)
+        else:
+            self._log.info("model unloaded", because=self._stop_reason)
+            self._crashes.note_clean_stop()
+            self._deposed.clear()
+
+    async def _serve_until_drained(self, instance: Instance) -> None:
+        while not self._stop_reason:
+            with anyio.move_on_after(self._idle_seconds_left()):
+                await self._until(lambda: bool(self._stop_reason))
+            if self._idle_seconds_left() <= 0:
+                self.request_stop("it was idle")
+        self.state = pb.MODEL_STATE_DRAINING
+        await self._until(lambda: not self._leases.held and not self._leases.may_be_served())
+        if instance.suspect.is_set():
+            await anyio.sleep_forever()  # the watch is about to say what happened
+
+    def _idle_seconds_left(self) -> float:
+        timeout = self._services.settings.idle_timeout or math.inf
+        if self._leases.held or self._leases.waiting or self.keep_when_idle or self.entry.config.pinned:
+            return timeout
+        return self._last_used + timeout - anyio.current_time()
+
+    def _note_crash(self, load: Load, instance: Instance, uptime: float) -> None:
+        crashes = self._crashes
+        crashes.note_crash(uptime=uptime, spoke=instance.spoke, answered=instance.answered)
+        self._log.warning("backend died", backend=instance.backend, reason=instance.failure, restart_in=crashes.backoff)
+        if crashes.take_verdict():
+            reason = f"it kept crashing, the last time: {instance.failure}"
+            record = pb.AttemptRecord(
+                backend=instance.backend, outcome=pb.OUTCOME_FAILED, reason=reason, seconds=uptime
+            )
+            note_ending(record, instance)
+            record.remedy = remedy_for(instance.backend, f"{reason}\n{record.stderr_tail}")
+            self._deposed[load.choice] = record
+            self._log.warning("backend keeps crashing and gives way to the next attempt", backend=instance.backend)
+        self._not_before = anyio.current_time() + crashes.backoff
+        self._restart = not self._stop_reason and crashes.in_a_row < _RESTARTS_WITHOUT_DEMAND
+
+
+def _copy(error: HostlerError | None) -> HostlerError:
+    """One exception object raised for many requests would collect all their tracebacks."""
+    assert error is not None
+    return HostlerError(error.code, error.message, retry_after=error.retry_after, report=error.report)

@@ -1,0 +1,205 @@
+"""What the fronts call. It finds each model's runner and keeps count of the requests in flight."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+
+from hostler import hardware
+from hostler.catalog.catalog import Catalog, Entry
+from hostler.planning.backends import backend_statuses
+from hostler.plugins import Plugins, describe_exception
+from hostler.settings import SupervisorSettings
+from hostler.supervisor.answers import Answer, Origin, with_retries
+from hostler.supervisor.instance import Instance
+from hostler.supervisor.launcher import Launcher
+from hostler.supervisor.loading import Load, Services
+from hostler.supervisor.requests import invalid, require, validate
+from hostler.supervisor.room import Room
+from hostler.supervisor.runner import Runner
+from hostler_sdk import HostlerError
+from hostler_sdk.v1 import backend_pb2
+from hostler_sdk.v1 import manager_pb2 as pb
+
+log = structlog.get_logger()
+
+
+@contextlib.asynccontextmanager
+async def supervise(
+    catalog: Catalog,
+    plugins: Plugins,
+    settings: SupervisorSettings,
+    on_progress: Callable[[backend_pb2.LoadProgress], None] = lambda _: None,
+) -> AsyncIterator["Supervisor"]:
+    """When this block ends, so has every backend process."""
+    services = Services(settings, plugins, Launcher(), Room(hardware.probe, settings.max_loaded), on_progress)
+    failure = None
+    async with anyio.create_task_group() as tasks:
+        try:
+            yield Supervisor(catalog, services, tasks)
+        except Exception as error:  # raised below, so that it comes out as itself and not in a group
+            failure = error
+        tasks.cancel_scope.cancel()
+    if failure is not None:
+        raise failure
+
+
+class Supervisor:
+    def __init__(self, catalog: Catalog, services: Services, tasks: TaskGroup) -> None:
+        self.catalog = catalog
+        self.ready = False
+        self._services = services
+        self._tasks = tasks
+        self._runners: dict[str, Runner] = {}
+        self._said: set[str] = set()
+        self._accepting = True
+        self._in_flight: set[Callable[[HostlerError], None]] = set()
+        self._quiet = anyio.Event()
+
+    # Inference.
+
+    @contextlib.contextmanager
+    def generate(self, request: backend_pb2.GenerateRequest) -> Iterator[Answer]:
+        """Leaving the block stops the work."""
+        validate(request)
+        answer = Answer(self._runner(request.model), request)
+        with self._tracked(answer.end):
+            self._tasks.start_soon(self._pump, answer)
+            try:
+                yield answer
+            finally:
+                answer.end()
+
+    async def _pump(self, answer: Answer) -> None:
+        try:
+            await answer.pump()
+        except Exception as error:  # a fault in one request must not end the server
+            log.exception("unexpected error in a request")
+            answer.end(HostlerError("internal", describe_exception(error)))
+
+    async def tokenize(self, request: backend_pb2.TokenizeRequest, origin: Origin) -> backend_pb2.TokenizeResponse:
+        reply: backend_pb2.TokenizeResponse = await self._call("Tokenize", request, origin)
+        return reply
+
+    async def detokenize(
+        self, request: backend_pb2.DetokenizeRequest, origin: Origin
+    ) -> backend_pb2.DetokenizeResponse:
+        reply: backend_pb2.DetokenizeResponse = await self._call("Detokenize", request, origin)
+        return reply
+
+    async def _call(self, method: str, request: Any, origin: Origin) -> Any:
+        async def work(load: Load, instance: Instance) -> Any:
+            require(instance, backend_pb2.CAPABILITY_TOKENS, "token ids")
+            origin.note(load, instance)
+            return await instance.call(method, request)
+
+        with self._interruptible():
+            return await with_retries(self._runner(request.model), work, takes_place=False)
+
+    # Administration.
+
+    def list_models(self) -> pb.ListModelsResponse:
+        statuses = {name: runner.status() for name, runner in self._runners.items()}
+        listing = pb.ListModelsResponse()
+        for entry in self.entries():
+            idle = pb.ModelStatus(name=entry.name, state=pb.MODEL_STATE_STOPPED, error=entry.error)
+            listing.models.append(statuses.pop(entry.name, idle))
+        listing.models.extend(status for status in statuses.values() if status.pid)  # their files are gone
+        return listing
+
+    def entries(self) -> list[Entry]:
+        entries = self.catalog.entries()
+        for entry in entries:
+            self._say_once(entry)
+        return entries
+
+    async def load(self, name: str, *, keep_when_idle: bool = False) -> pb.ModelStatus:
+        async def nothing(load: Load, instance: Instance) -> None:
+            pass
+
+        runner = self._runner(name)
+        runner.keep_when_idle |= keep_when_idle
+        runner.forget_failures()
+        with self._interruptible():
+            await with_retries(runner, nothing, takes_place=False)
+        return runner.status()
+
+    async def unload(self, name: str) -> pb.ModelStatus:
+        runner = self._runners.get(name) or self._runner(name)
+        await runner.unload("it was asked to")
+        return runner.status()
+
+    def logs(self, name: str, *, follow: bool) -> AsyncIterator[pb.LogLine]:
+        return (self._runners.get(name) or self._runner(name)).output.lines(follow=follow)
+
+    def list_backends(self) -> pb.ListBackendsResponse:
+        services = self._services
+        return backend_statuses(services.plugins, hardware.probe(), services.launcher.start_failures)
+
+    # Shutdown.
+
+    async def drain(self, grace: float) -> None:
+        """Refuse new requests, and give those in flight `grace` seconds to finish."""
+        self.ready = self._accepting = False
+        with anyio.move_on_after(grace):
+            if self._in_flight:
+                await self._quiet.wait()
+        self._interrupt_all()
+
+    async def stop_backends(self) -> None:
+        async with anyio.create_task_group() as stopping:
+            for runner in self._runners.values():
+                stopping.start_soon(runner.unload, "the server is shutting down")
+
+    def abort(self) -> None:
+        self.ready = self._accepting = False
+        self._interrupt_all()
+        self._services.launcher.kill_all()
+
+    def _interrupt_all(self) -> None:
+        for interrupt in list(self._in_flight):
+            interrupt(_shutting_down())
+        self._quiet.set()
+
+    @contextlib.contextmanager
+    def _tracked(self, interrupt: Callable[[HostlerError], None]) -> Iterator[None]:
+        if not self._accepting:
+            raise _shutting_down()
+        self._in_flight.add(interrupt)
+        try:
+            yield
+        finally:
+            self._in_flight.remove(interrupt)
+            if not self._accepting and not self._in_flight:
+                self._quiet.set()
+
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        with anyio.CancelScope() as scope, self._tracked(lambda _: scope.cancel()):
+            yield
+        if scope.cancelled_caught:
+            raise _shutting_down()
+
+    def _runner(self, name: str) -> Runner:
+        if not name:
+            raise invalid("model", "is missing. Name one of those at /v1/models.")
+        entry = self.catalog.get(name)
+        self._say_once(entry)
+        if (runner := self._runners.get(entry.name)) is None:
+            runner = self._runners[entry.name] = Runner(entry, self._services)
+            self._tasks.start_soon(runner.run)
+        runner.update(entry)
+        return runner
+
+    def _say_once(self, entry: Entry) -> None:
+        for text in (*entry.config.warnings, entry.error):
+            if text and text not in self._said:
+                self._said.add(text)
+                log.warning("config problem", model=entry.name, detail=text)
+
+
+def _shutting_down() -> HostlerError:
+    return HostlerError("shutting_down", "The server is shutting down.", retry_after=1)
