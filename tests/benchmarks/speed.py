@@ -1,0 +1,126 @@
+"""Runs the workloads against OpenAI-compatible servers in turn, and prints hostler's ratio to each.
+
+python -m tests.benchmarks.speed --gguf MODEL.gguf --llama-server PATH [--ollama PATH]
+python -m tests.benchmarks.speed --server ours=http://127.0.0.1:8080,NAME --server theirs=URL,NAME
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import secrets
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+from random import Random
+
+import aiohttp
+
+from tests.benchmarks import servers
+from tests.benchmarks.workloads import SECONDS, WORKLOADS, Target
+
+_BETWEEN_TURNS = 0.2  # compute threads spin for a moment after their last step
+_BEFORE_COLD = 3.0  # "up and idle"
+
+
+def parse_arguments(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--gguf", type=Path, help="start hostler, and the peers below, with this model")
+    parser.add_argument("--llama-server", type=Path, help="its binary; run stock and tuned")
+    parser.add_argument("--ollama", type=Path, help="its binary")
+    parser.add_argument("--server", action="append", default=[], metavar="LABEL=URL,MODEL", help="a running server")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--seed", default=secrets.token_hex(4), help="for the prompts; random by default")
+    parser.add_argument("--json", type=Path, help="also write every round's figures here")
+    options = parser.parse_args(arguments)
+    if not options.gguf and (options.llama_server or options.ollama or not options.server):
+        parser.error("give --gguf, or only --server")
+    return options
+
+
+def starters(options):
+    found = {"hostler": partial(servers.hostler, options.gguf)} if options.gguf else {}
+    if options.llama_server:
+        found["stock"] = partial(servers.llama_server, options.llama_server, [], options.gguf)
+        found["tuned"] = partial(servers.llama_server, options.llama_server, servers.TUNED, options.gguf)
+    if options.ollama:
+        found["ollama"] = partial(servers.ollama, options.ollama, options.gguf)
+    return found
+
+
+async def measure(options):
+    """{workload: {server: [one figure for each round]}}"""
+    results = {name: {} for name in options.workloads}
+    # No keep-alive: a peer may close an idle connection just as its turn comes.
+    connector = aiohttp.TCPConnector(force_close=True)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=1800)) as session:
+
+        async def take_turn(name, number, label, target):
+            figure = await WORKLOADS[name](target, Random(f"{options.seed} {name} {number}"))
+            results[name].setdefault(label, []).append(figure)
+            print(f"round {number + 1} {name} {label}: {figure:.3f}", file=sys.stderr)
+
+        with contextlib.ExitStack() as running:
+            targets = {
+                label: Target(session, running.enter_context(start(cold=False)), servers.MODEL)
+                for label, start in starters(options).items()
+            }
+            for server in options.server:
+                label, _, place = server.partition("=")
+                url, _, model = place.partition(",")
+                targets[label] = Target(session, url.rstrip("/").removesuffix("/v1"), model or servers.MODEL)
+            for name in (name for name in options.workloads if name != "cold"):
+                for target in targets.values():
+                    await target.chat("Say hello.", 8)  # loads the model, or loads it again after an idle spell
+                for number in range(options.rounds):
+                    for label in _rotated(list(targets), number):
+                        await asyncio.sleep(_BETWEEN_TURNS)
+                        await take_turn(name, number, label, targets[label])
+
+        for number in range(options.rounds if "cold" in results else 0):
+            for label, start in starters(options).items():
+                with start(cold=True) as url:
+                    await asyncio.sleep(_BEFORE_COLD)
+                    await take_turn("cold", number, label, Target(session, url, servers.MODEL))
+    return {name: figures for name, figures in results.items() if figures}
+
+
+def _rotated(items, by):
+    by %= len(items)
+    return items[by:] + items[:by]
+
+
+def ratios(name, ours, theirs):
+    """One for each round, since both had the same prompts in it. Above 1, ours is faster."""
+    return [b / a if name in SECONDS else a / b for a, b in zip(ours, theirs, strict=True)]
+
+
+def table(results):
+    first, *others = next(iter(results.values()))
+    headings = ["Workload", first, *others, *(f"vs {label} (range)" for label in others)]
+    rows = [headings, ["---"] * len(headings)]
+    for name, figures in results.items():
+        unit = "{:.3f} s" if name in SECONDS else "{:.1f} tok/s"
+        row = [name, *(unit.format(statistics.median(figures[x])) if x in figures else "" for x in (first, *others))]
+        for label in others:
+            each = ratios(name, figures[first], figures[label]) if label in figures else None
+            row.append(f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})" if each else "")
+        rows.append(row)
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main(arguments=None):
+    options = parse_arguments(arguments)
+    results = asyncio.run(measure(options))
+    if not results:
+        sys.exit("The cold workload needs --gguf, because it starts the servers afresh.")
+    print(f"Medians of {options.rounds} rounds, seed {options.seed}. A ratio above 1 means faster than that peer.\n")
+    print(table(results))
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
