@@ -55,14 +55,7 @@ class LlamaCppEngine(BatchEngine):
         self._scheduler.cancel(sequence)
 
     def step(self) -> None:
-        if not (batch := self._scheduler.schedule()):
-            return
-        logits = self._context.decode(batch)
-        if logits is None:
-            self._scheduler.make_room()
-            return
-        for work, rows in zip(batch, logits, strict=True):
-            self._scheduler.complete(work, rows)
+        self._scheduler.step()
 
 
 def _chunk(tokens: int, limit: int) -> int:

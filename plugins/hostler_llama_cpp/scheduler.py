@@ -16,6 +16,7 @@ class Pool(Protocol):
 
     def truncate(self, slot: int, length: int) -> bool: ...
     def share(self, source: int, target: int, length: int) -> None: ...
+    def decode(self, batch: "list[Work]") -> list[Any] | None: ...
 
 
 @dataclass(eq=False)
@@ -56,6 +57,7 @@ class Scheduler:
         self._running: dict[Sequence, Slot] = {}  # oldest first
         self._idle = [Slot(number) for number in range(pool.slots)]  # least recently used first
         self._paused: set[Sequence] = set()
+        self._following: set[Sequence] = set()
         self._pool_full = False
 
     def add(self, sequence: Sequence) -> None:
@@ -63,15 +65,25 @@ class Scheduler:
 
     def cancel(self, sequence: Sequence) -> None:
         self._paused.discard(sequence)
+        self._following.discard(sequence)
         if sequence in self._running:
             self._idle.append(self._running.pop(sequence))
             self._pool_full = False
         else:
             self._waiting.remove(sequence)
 
-    def schedule(self) -> list[Work]:
-        """Sequences that are answering go first; pieces of prompts fill the rest."""
+    def step(self) -> None:
         self._admit()
+        if not (batch := self._schedule()):
+            return
+        if (logits := self._pool.decode(batch)) is None:
+            self._make_room()
+            return
+        for work, rows in zip(batch, logits, strict=True):
+            self._complete(work, rows)
+
+    def _schedule(self) -> list[Work]:
+        """Sequences that are answering go first; pieces of prompts fill the rest."""
         batch, reading = [], []
         for sequence, slot in self._running.items():
             if sequence.finished:
@@ -89,7 +101,7 @@ class Scheduler:
                 budget -= len(piece)
         return batch
 
-    def complete(self, work: Work, logits: Any) -> None:
+    def _complete(self, work: Work, logits: Any) -> None:
         """Record a decoded piece of work, given its rows of logits."""
         slot = work.slot
         slot.tokens += work.tokens
@@ -98,7 +110,7 @@ class Scheduler:
                 slot.prompt_length, slot.prompt_logits = len(slot.tokens), logits[-1].copy()
             work.sequence.advance(logits[-1])
 
-    def make_room(self) -> None:
+    def _make_room(self) -> None:
         """The pool is full: drop an idle prefix, or else pause the newest sequence and recompute it later."""
         if idle := next((slot for slot in self._idle if slot.tokens), None):
             self._truncate(idle, 0)
@@ -117,7 +129,7 @@ class Scheduler:
             if self._pool_full or not self._idle:
                 return
             source, shared = self._best_prefix(sequence.tokens)
-            if not sequence.finished and not self._coming_soon(sequence.tokens, shared):
+            if not sequence.finished and not self._waits_for_prefix(sequence, shared):
                 self._waiting.remove(sequence)
                 self._start(sequence, source, shared)
 
@@ -129,11 +141,13 @@ class Scheduler:
         matches = [(slot, common_length(slot.tokens, tokens)) for slot in (*self._idle, *self._running.values())]
         return max(matches, key=lambda match: (match[1], match[0].prompt_length == len(tokens)))
 
-    def _coming_soon(self, tokens: list[int], shared: int) -> bool:
-        """Whether a running sequence is about to compute a good deal more of this prompt."""
-        return not self._pool.recurrent and any(
-            common_length(other.tokens, tokens) >= shared + _WORTH_WAITING for other in self._running
-        )
+    def _waits_for_prefix(self, sequence: Sequence, shared: int) -> bool:
+        """Whether a running sequence is about to compute more of this prompt. Once begun, the wait is seen out."""
+        wanted = shared + (1 if sequence in self._following else _WORTH_WAITING)
+        if self._pool.recurrent or all(common_length(other.tokens, sequence.tokens) < wanted for other in self._running):
+            return False
+        self._following.add(sequence)
+        return True
 
     def _start(self, sequence: Sequence, source: Slot, shared: int) -> None:
         repeated = shared == len(sequence.tokens) == source.prompt_length

@@ -1,0 +1,70 @@
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import models
+from tests.support.server import Server, run_cli
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return models.download()
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session")
+def gguf(smol, cache, tmp_path_factory):
+    """SmolLM2 as hostler converts it."""
+    result = run_cli(tmp_path_factory.mktemp("empty"), "run", smol, "Hi", "--max-tokens", 1, HOSTLER_CACHE=cache)
+    assert result.returncode == 0, result.stderr
+    (path,) = cache.glob("*/llama-cpp/q8_0-*.gguf")
+    return path
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory, smol, gguf, cache):
+    folder = tmp_path_factory.mktemp("models")
+    models.link(gguf, folder / "smol.gguf")
+    models.link(smol, folder / "smol-folder")
+    with Server(folder, HOSTLER_CACHE=cache) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """One server with default flags for all tests. It has "smol" (GGUF) and "smol-folder"."""
+    yield shared_server
+    for status in shared_server.http.get("/admin/models").json()["models"]:
+        if status["pid"] and not status["name"].startswith("smol"):
+            shared_server.admin("unload", status["name"])
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a server of this test's own, on the models folder `tmp_path`."""
+    with contextlib.ExitStack() as servers:
+        yield lambda *flags, **variables: servers.enter_context(Server(tmp_path, *flags, **variables))
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    """Reference files that are not ours to ship."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the outside reference data is not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def openai_schemas(outside_data):
+    return json.loads((outside_data / "openai-schemas.json").read_text())

@@ -1,0 +1,123 @@
+"""Conversion to GGUF, against transformers."""
+
+import json
+
+import gguf as gguf_package
+import numpy as np
+import pytest
+
+from hostler_llama_cpp.convert.support import why_not_convertible
+from hostler_sdk import LoadError
+from tests.support import models
+from tests.support.engines import load_spec, logits_from, reference_logits
+from tests.support.server import text_of
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TOKENS = list(range(3, 303, 3))
+
+
+def load(folder, cache, **settings):
+    from hostler_llama_cpp.engine import LlamaCppEngine
+
+    return LlamaCppEngine(load_spec(folder, cache, **settings))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}}),
+        ("mistral", {"head_dim": 64}),
+        ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 64, "rope_theta": 1e6}),
+    ],
+)
+def test_logits_equal_those_of_transformers(tmp_path, kind, changes):
+    model = models.tiny_model(tmp_path / "model", kind, **changes)
+    engine = load(tmp_path / "model", tmp_path / "cache", quantization="none")
+    assert np.abs(logits_from(engine, TOKENS, 20) - reference_logits(model, TOKENS, 20)).max() < 0.05
+
+
+@pytest.mark.parametrize(("quantization", "stored"), [(None, "Q8_0"), ("q4_k_m", "Q4_K"), ("bf16", "BF16")])
+def test_quantisation(tmp_path, quantization, stored):
+    model = models.tiny_model(tmp_path / "model", hidden_size=256, initializer_range=0.05)
+    engine = load(tmp_path / "model", tmp_path / "cache", **({"quantization": quantization} if quantization else {}))
+    (file,) = (tmp_path / "cache").glob("*.gguf")
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf_package.GGUFReader(file).tensors}
+    assert types["blk.0.attn_q.weight"] == stored
+    assert np.corrcoef(logits_from(engine, TOKENS, 20).ravel(), reference_logits(model, TOKENS, 20).ravel())[0, 1] > 0.95
+
+
+def test_it_converts_once_and_again_when_the_weights_change(tmp_path):
+    def conversions():
+        load(tmp_path / "model", tmp_path / "cache")
+        return {(file.name, file.stat().st_mtime_ns) for file in (tmp_path / "cache").rglob("*.gguf")}
+
+    models.tiny_model(tmp_path / "model")
+    (tmp_path / "cache/unfinished").mkdir(parents=True)
+    (tmp_path / "cache/unfinished/model.gguf").write_text("left by a process that was killed")
+    first = conversions()
+    assert conversions() == first
+    models.tiny_model(tmp_path / "model", num_hidden_layers=1)
+    second = conversions()
+    assert len(first) == len(second) == 1
+    assert first != second
+
+
+def test_a_tokenizer_that_llama_cpp_cannot_match_is_declined(tmp_path):
+    models.tiny_model(tmp_path / "model")
+    file = tmp_path / "model/tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "Lowercase"}}))
+    with pytest.raises(LoadError, match="tokenize text differently"):
+        load(tmp_path / "model", tmp_path / "cache")
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+
+def test_a_sliding_window_shorter_than_the_context_is_declined(tmp_path):
+    models.tiny_model(tmp_path / "model", "mistral", sliding_window=16)
+    with pytest.raises(LoadError, match="context_size to 16"):
+        load(tmp_path / "model", tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "gpt2"}, "architecture is gpt2"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
+    ],
+)
+def test_what_would_not_convert_faithfully_is_declined(changes, reason):
+    assert reason in why_not_convertible({"model_type": "llama"} | changes)
+
+
+def test_the_real_model_matches_transformers(server, smol):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from hostler_sdk.v1.backend_pb2 import TokenizeRequest
+
+    messages = [{"role": "user", "content": "Tell me about the 3 largest rivers of Europe."}]
+    tokenizer = AutoTokenizer.from_pretrained(smol)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    output = AutoModelForCausalLM.from_pretrained(smol, dtype="float32").generate(**prompt, max_new_tokens=16, do_sample=False)
+    ids = prompt["input_ids"][0].tolist()
+    assert len(output[0]) == len(ids) + 16
+
+    (server.folder / "exact.yaml").write_text("parameters: {model: smol-folder}\nquantization: none")
+    reply = server.chat("exact", messages, temperature=0, max_tokens=16)
+    assert text_of(reply) == tokenizer.decode(output[0][len(ids) :])
+    assert reply.json()["usage"]["prompt_tokens"] == len(ids)
+    for model in ("exact", "smol"):  # the folder's tokenizer, and the one written into the GGUF
+        assert list(server.manager.Tokenize(TokenizeRequest(model=model, text=tokenizer.decode(ids))).tokens) == ids
+
+
+def test_the_load_report_states_the_default_quantisation(server):
+    attempt = server.admin("load", "smol-folder").json()["report"]["attempts"][0]
+    assert (attempt["backend"], attempt["outcome"]) == ("llama-cpp", "loaded")
+    assert "Q8_0" in attempt["notes"][0]

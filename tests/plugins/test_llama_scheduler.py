@@ -1,0 +1,149 @@
+"""The scheduler, over a pool that computes each "logit" from exactly the tokens that it holds."""
+
+import itertools
+import zlib
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hostler_llama_cpp.scheduler import Scheduler, common_length
+from hostler_sdk import Sequence
+
+
+def next_token(tokens):
+    """Repetitive enough to be guessed at times, yet dependent on every token before."""
+    digest = zlib.crc32(bytes(tokens))
+    return digest % 5 if digest % 7 == 0 or len(tokens) < 4 else tokens[-4]
+
+
+class Request(Sequence):
+    def __init__(self, prompt, answer_length):
+        self.tokens, self.max_length, self.finished = list(prompt), len(prompt) + answer_length, False
+
+    def advance(self, logits):
+        assert not self.finished
+        self.tokens.append(logits[0])
+        self.finished = len(self.tokens) == self.max_length
+        return logits[0]
+
+
+class Pool:
+    def __init__(self, size=10_000, slots=8, recurrent=False):
+        self.size, self.slots, self.recurrent = size, slots, recurrent
+        self.cells = [[] for _ in range(slots)]  # (a number for the cell, its token)
+        self.numbers = itertools.count()
+        self.batches = []
+
+    def truncate(self, slot, length):
+        if self.recurrent and 0 < length < len(self.cells[slot]):
+            return False
+        del self.cells[slot][length:]
+        return True
+
+    def share(self, source, target, length):
+        assert not self.recurrent
+        assert not self.cells[target]
+        self.cells[target] = self.cells[source][:length]
+
+    def decode(self, batch):
+        sizes = [len(work.tokens) for work in batch]
+        if len({cell for cells in self.cells for cell in cells}) + sum(sizes) > self.size:
+            return None
+        self.batches.append(sizes)
+        rows = []
+        for work in batch:
+            cells = self.cells[work.slot.id]
+            assert [token for _, token in cells] == work.slot.tokens
+            cells += [(next(self.numbers), token) for token in work.tokens]
+            held = [token for _, token in cells]
+            rows.append([[next_token(held[: end + 1])] for end in range(len(held) - work.outputs, len(held))])
+        return rows
+
+    @property
+    def computed(self):
+        return sum(map(sum, self.batches))
+
+
+def make(pool):
+    return Scheduler(pool, chunk_alone=32, chunk_beside_streams=8)
+
+
+def run(scheduler, *requests):
+    live = list(requests)
+    for request in live:
+        scheduler.add(request)
+    for _ in range(5000):
+        scheduler.step()
+        for request in [request for request in live if request.finished]:
+            live.remove(request)
+            scheduler.cancel(request)
+        if not live:
+            return
+    raise AssertionError("the scheduler is stuck")
+
+
+def uninterrupted(prompt, answer_length):
+    tokens = list(prompt)
+    for _ in range(answer_length):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+prompts = st.builds(lambda stem, rest: [stem] * 20 * stem + rest, st.integers(0, 2), st.lists(st.integers(0, 4), min_size=1, max_size=9))
+waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 30)), min_size=1, max_size=6), min_size=1, max_size=3)
+
+
+@given(waves, st.sampled_from([80, 120, 10_000]), st.integers(1, 8), st.booleans())
+def test_sharing_pausing_and_batching_never_change_an_answer(waves, size, slots, recurrent):
+    pool = Pool(size, slots, recurrent)
+    scheduler = make(pool)
+    for wave in waves:
+        requests = [Request(*each) for each in wave]
+        run(scheduler, *requests)
+        assert [request.tokens for request in requests] == [uninterrupted(*each) for each in wave]
+
+
+def test_concurrent_requests_share_each_decode():
+    pool = Pool()
+    run(make(pool), *(Request([n, 9], 3) for n in range(4)))
+    assert pool.batches == [[2] * 4, [1] * 4, [1] * 4]
+
+
+def test_a_long_prompt_goes_in_chunks_beside_a_stream():
+    pool = Pool()
+    run(make(pool), Request(range(100, 154), 1), Request([1, 2], 4))
+    assert pool.batches == [[2, 30], [1, 8], [1, 8], [1, 8]]
+
+
+def test_a_prefix_that_arrives_together_is_computed_once():
+    pool = Pool()
+    requests = [Request([*range(100), n], 1) for n in range(5)]
+    run(make(pool), *requests)
+    assert pool.computed == 100 + 5
+    assert [request.cached_tokens for request in requests] == [0, 100, 100, 100, 100]
+
+
+def test_interleaved_conversations_each_stay_cached():
+    pool = Pool()
+    scheduler = make(pool)
+    chats = [[7] * 10 + [n] * 10 for n in range(4)]
+    for turn in range(3):
+        for chat in chats:
+            request = Request([*chat, 9], 2)
+            run(scheduler, request)
+            assert turn == 0 or request.cached_tokens == len(chat) - 1
+            chat[:] = request.tokens
+
+
+def test_a_repeated_prompt_computes_nothing():
+    pool = Pool()
+    scheduler = make(pool)
+    run(scheduler, Request(range(40), 1))
+    run(scheduler, again := Request(range(40), 1))
+    assert (pool.computed, again.cached_tokens) == (40, 40)
+
+
+@given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
+def test_common_length(first, second):
+    pairs = zip(first, second, strict=False)
+    assert common_length(first, second) == len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))

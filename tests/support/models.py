@@ -1,0 +1,104 @@
+"""The real small model, and tiny random ones made for a test."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+SPM_TEMPLATE = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
+
+
+@functools.cache
+def download(repository=SMOL):
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def copy_with_config(source, target, **changes):
+    """The same weights, linked, under a changed config.json."""
+    target.mkdir()
+    for file in source.iterdir():
+        if file.name != "config.json":
+            (target / file.name).symlink_to(file.resolve())
+    (target / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | changes))
+    return target
+
+
+def write_sentencepiece_tokenizer(folder):
+    """A tokenizer.json in the style of Llama 2 and Mistral, trained on a few sentences. It adds a BOS."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    corpus = ["the quick brown fox jumps over the lazy dog, and then the dog sleeps", "Hello world 좋은 세계"]
+    trained.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=70, show_progress=False))
+    learned = json.loads(trained.to_str())["model"]
+    texts = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    merges = [tuple(merge) for merge in learned["merges"]]
+    vocab = {text: token for token, text in enumerate(texts)}
+
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    tokenizer.add_special_tokens(texts[:3])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    folder.mkdir(exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": SPM_TEMPLATE, **named}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return tokenizer
+
+
+def tiny_model(folder, kind="llama", **changes):
+    """Random weights, large enough that attention matters, with the SentencePiece-style tokenizer."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shape |= {"num_key_value_heads": 2, "head_dim": 32, "vocab_size": 352, "max_position_embeddings": 512}
+    settings = shape | {"initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2} | changes
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings)).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.dim() == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
+                weight += 0.3 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    write_sentencepiece_tokenizer(folder)
+    return model
+
+
+def reciting_model(folder, text):
+    """A model wired so that each token of `text` follows the one before it, after a chat prompt."""
+    import torch
+
+    model = tiny_model(folder, num_hidden_layers=1)
+    tokenizer = write_sentencepiece_tokenizer(folder)
+    answer = tokenizer.encode(text, add_special_tokens=False).ids
+    chain = [tokenizer.encode("[/INST]").ids[-1], *answer, 2]
+    assert len(set(chain)) == len(chain), "no token may repeat"
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_(1 if "norm" in name else 0)
+        for position, token in enumerate(chain[:-1]):
+            model.model.embed_tokens.weight[token, position] = 1
+            model.lm_head.weight[chain[position + 1], position] = 3
+    model.save_pretrained(folder)
+    return tokenizer.decode(answer), len(answer)
+
+
+def link(source, target):
+    target.symlink_to(source.resolve())
+    return target
+
+
+def cut_copy(source, target, length):
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer)
+        writer.truncate(length)
+    return target
