@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from hostler_sdk import Sequence
+from hostler_sdk import Sequence, common_length
 
 # A shared prefix shorter than this is cheaper to compute again than to wait a step for.
 _WORTH_WAITING = 16
@@ -35,17 +35,6 @@ class Work:
     slot: Slot
     tokens: list[int]
     outputs: int  # how many of the last tokens need logits
-
-
-def common_length(first: list[int], second: list[int]) -> int:
-    low, high = 0, min(len(first), len(second))
-    while low < high:  # comparing slices is far quicker than a loop over tokens
-        middle = (low + high + 1) // 2
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
 
 
 class Scheduler:
@@ -144,7 +133,9 @@ class Scheduler:
     def _waits_for_prefix(self, sequence: Sequence, shared: int) -> bool:
         """Whether a running sequence is about to compute more of this prompt. Once begun, the wait is seen out."""
         wanted = shared + (1 if sequence in self._following else _WORTH_WAITING)
-        if self._pool.recurrent or all(common_length(other.tokens, sequence.tokens) < wanted for other in self._running):
+        if self._pool.recurrent or all(
+            common_length(other.tokens, sequence.tokens) < wanted for other in self._running
+        ):
             return False
         self._following.add(sequence)
         return True

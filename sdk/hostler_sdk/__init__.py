@@ -9,6 +9,7 @@ from hostler_sdk._engine import (
     TextEngine,
     TextRequest,
     Tokenizer,
+    common_length,
 )
 from hostler_sdk._errors import HostlerError, LoadError
 from hostler_sdk._huggingface import HuggingFaceTokenizer
@@ -44,5 +45,6 @@ __all__ = [
     "TextEngine",
     "TextRequest",
     "Tokenizer",
+    "common_length",
     "hookimpl",
 ]

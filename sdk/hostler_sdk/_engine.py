@@ -129,6 +129,18 @@ class Sequence(ABC):
         """
 
 
+def common_length(first: list[int], second: list[int]) -> int:
+    """How many tokens two sequences share at their start: what a cached prefix saves."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:  # comparing slices is far quicker than a loop over tokens
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
 class BatchEngine(Engine, ABC):
     """The large engine: it computes logits for many sequences, and the runtime does the rest."""
 

@@ -48,7 +48,9 @@ def test_quantisation(tmp_path, quantization, stored):
     (file,) = (tmp_path / "cache").glob("*.gguf")
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf_package.GGUFReader(file).tensors}
     assert types["blk.0.attn_q.weight"] == stored
-    assert np.corrcoef(logits_from(engine, TOKENS, 20).ravel(), reference_logits(model, TOKENS, 20).ravel())[0, 1] > 0.95
+    assert (
+        np.corrcoef(logits_from(engine, TOKENS, 20).ravel(), reference_logits(model, TOKENS, 20).ravel())[0, 1] > 0.95
+    )
 
 
 def test_it_converts_once_and_again_when_the_weights_change(tmp_path):
@@ -105,7 +107,9 @@ def test_the_real_model_matches_transformers(server, smol):
     messages = [{"role": "user", "content": "Tell me about the 3 largest rivers of Europe."}]
     tokenizer = AutoTokenizer.from_pretrained(smol)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    output = AutoModelForCausalLM.from_pretrained(smol, dtype="float32").generate(**prompt, max_new_tokens=16, do_sample=False)
+    output = AutoModelForCausalLM.from_pretrained(smol, dtype="float32").generate(
+        **prompt, max_new_tokens=16, do_sample=False
+    )
     ids = prompt["input_ids"][0].tolist()
     assert len(output[0]) == len(ids) + 16
 

@@ -6,8 +6,8 @@ import zlib
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_llama_cpp.scheduler import Scheduler, common_length
-from hostler_sdk import Sequence
+from hostler_llama_cpp.scheduler import Scheduler
+from hostler_sdk import Sequence, common_length
 
 
 def next_token(tokens):
@@ -89,7 +89,9 @@ def uninterrupted(prompt, answer_length):
     return tokens
 
 
-prompts = st.builds(lambda stem, rest: [stem] * 20 * stem + rest, st.integers(0, 2), st.lists(st.integers(0, 4), min_size=1, max_size=9))
+prompts = st.builds(
+    lambda stem, rest: [stem] * 20 * stem + rest, st.integers(0, 2), st.lists(st.integers(0, 4), min_size=1, max_size=9)
+)
 waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 30)), min_size=1, max_size=6), min_size=1, max_size=3)
 
 

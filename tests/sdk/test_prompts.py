@@ -21,13 +21,18 @@ CHAT = [
 
 def chat_ids(folder, messages):
     tokenizer = HuggingFaceTokenizer(folder)
-    return PromptEncoder(tokenizer, 8192).chat(ChatTemplate(tokenizer.chat_template, tokenizer.template_tokens), messages)
+    return PromptEncoder(tokenizer, 8192).chat(
+        ChatTemplate(tokenizer.chat_template, tokenizer.template_tokens), messages
+    )
 
 
 def reference_ids(folder, messages):
-    from transformers import AutoTokenizer
+    # This class takes tokenizer.json as it is. AutoTokenizer drops SmolLM2's rule for digits.
+    from transformers import PreTrainedTokenizerFast
 
-    return AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    return PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)[
+        "input_ids"
+    ]
 
 
 def test_a_template_and_a_tokenizer_that_both_add_bos_give_exactly_one(tmp_path):
@@ -86,7 +91,10 @@ def test_strftime_now():
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
         ("{{ 'a' * 99999999999 }}", "too much text"),
         ("{{ 9 ** 99999999999 }}", "too large"),
-        ("{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "too much text"),
+        (
+            "{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "too much text",
+        ),
     ],
 )
 def test_templates_that_refuse_or_misbehave(source, complaint):

@@ -14,7 +14,12 @@ def test_a_character_split_over_tokens_is_the_same_streamed_or_not(server):
 
 @pytest.mark.parametrize(
     ("pieces", "stop", "expected"),
-    [(["?\n", "more"], "\n", "?"), ([" Alice", "!"], "Alice:", " Alice!"), (["EN"], "END", "EN"), (["a", "<s>", "b"], "<s>", "a")],
+    [
+        (["?\n", "more"], "\n", "?"),
+        ([" Alice", "!"], "Alice:", " Alice!"),
+        (["EN"], "END", "EN"),
+        (["a", "<s>", "b"], "<s>", "a"),
+    ],
 )
 def test_stop_strings(server, pieces, stop, expected):
     model = server.script(first={"say": pieces})
@@ -47,7 +52,9 @@ def test_zero_is_a_value_and_no_seed_varies_across_reloads(server):
 
     def after_reload():
         server.admin("unload", model)
-        return [text_of(server.chat(model, max_tokens=24, **fields)) for fields in ({"temperature": 0}, {"seed": 0}, {})]
+        return [
+            text_of(server.chat(model, max_tokens=24, **fields)) for fields in ({"temperature": 0}, {"seed": 0}, {})
+        ]
 
     before, after = after_reload(), after_reload()
     assert before[:2] == after[:2]

@@ -23,7 +23,8 @@ def copy_with_config(source, target, **changes):
     for file in source.iterdir():
         if file.name != "config.json":
             (target / file.name).symlink_to(file.resolve())
-    (target / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | changes))
+    config = json.loads((source / "config.json").read_text()) | changes
+    (target / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
     return target
 
 

@@ -120,7 +120,9 @@ class Server:
 
     def chat(self, model, content="hi", **fields):
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        return self.http.post("/v1/chat/completions", json={"model": model, "messages": messages, "max_tokens": 8, **fields})
+        return self.http.post(
+            "/v1/chat/completions", json={"model": model, "messages": messages, "max_tokens": 8, **fields}
+        )
 
     def complete(self, model, prompt="hi", **fields):
         return self.http.post("/v1/completions", json={"model": model, "prompt": prompt, "max_tokens": 8, **fields})
@@ -128,7 +130,9 @@ class Server:
     def stream(self, model, content="hi", **fields):
         messages = [{"role": "user", "content": content}]
         options = {"include_usage": True}
-        return self.openai.chat.completions.create(model=model, messages=messages, stream=True, stream_options=options, **fields)
+        return self.openai.chat.completions.create(
+            model=model, messages=messages, stream=True, stream_options=options, **fields
+        )
 
     def status(self, model):
         return next(each for each in self.http.get("/admin/models").json()["models"] if each["name"] == model)

@@ -23,7 +23,12 @@ class Scripted(Backend):
         if script is None:
             return Skip("the script does not name it")
         return [
-            Attempt(context_size=size, settings={**script, **request.options}, priority=self._priority, ram_bytes=script.get("ram", 0))
+            Attempt(
+                context_size=size,
+                settings={**script, **request.options},
+                priority=self._priority,
+                ram_bytes=script.get("ram", 0),
+            )
             for size in request.context_sizes
         ]
 

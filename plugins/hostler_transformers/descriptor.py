@@ -1,0 +1,94 @@
+"""What transformers would try for a model. Imports no engine."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
+
+_INSTALL = "pip install 'transformers>=5.27,<6' accelerate torch"
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_PROCESS_BYTES = 700 * 2**20  # torch, transformers, and the activations of one piece of a prompt
+_GPU_RUNTIME_BYTES = 2**30
+
+
+class TransformersBackend(Backend):
+    name = "transformers"
+    aliases = ("huggingface", "sentencetransformers", "sentence-transformers", "rerankers", "autogptq")
+    description = "safetensors of any causal architecture, GGUF, GPTQ and AWQ, on CPU, CUDA or MPS"
+    engine = "hostler_transformers.engine:TransformersEngine"
+    formats = ("safetensors", "GGUF", "GPTQ", "AWQ", "pickle")
+    options: ClassVar[Mapping[str, Any]] = {
+        "device": Literal["cpu", "cuda", "mps"],
+        "dtype": Literal["float32", "float16", "bfloat16"],
+        "trust_remote_code": bool,
+        "allow_pickle": bool,
+    }
+
+    def check(self, hardware: Hardware) -> Skip | None:
+        if missing := [name for name in ("transformers", "torch", "accelerate") if find_spec(name) is None]:
+            return Skip(f"{missing[0]} is not installed", _INSTALL)
+        return None
+
+    def advice(self, hardware: Hardware) -> str:
+        if hardware.gpus and not _accelerator(hardware):
+            return "This torch is CPU-only, so the GPU is not used: pip install --force-reinstall torch"
+        return ""
+
+    def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
+        return _obstacle(request.model, request.options) or plan_attempts(request, _accelerator(request.hardware))
+
+
+def _accelerator(hardware: Hardware) -> str | None:
+    kinds = {gpu.kind for gpu in hardware.gpus}
+    spec = find_spec("torch")
+    has_cuda = spec is not None and spec.origin and (Path(spec.origin).parent / "lib/libtorch_cuda.so").exists()
+    return "mps" if "metal" in kinds else "cuda" if "cuda" in kinds and has_cuda else None
+
+
+def _obstacle(model: ModelFacts, options: Mapping[str, Any]) -> Skip | None:
+    if model.format == "pickle" and not options.get("allow_pickle"):
+        return Skip("its weights are pickled, which can run code", "If you trust them, set allow_pickle: true.")
+    if model.format in ("GPTQ", "AWQ") and find_spec("gptqmodel") is None:
+        return Skip(f"{model.format} needs the gptqmodel package", "pip install gptqmodel")
+    if model.metadata.get("split.count", 0) > 1:
+        return Skip("does not read a split GGUF")
+    classes = model.metadata.get("architectures") or _GENERATORS
+    if model.metadata.get("is_encoder_decoder") or not any(str(name).endswith(_GENERATORS) for name in classes):
+        return Skip(f"{classes[0]} is not a causal language model")
+    return None
+
+
+def plan_attempts(request: PlanRequest, accelerator: str | None) -> list[Attempt]:
+    """The GPU, then a smaller context, then the CPU. The config's values stay."""
+    options, contexts = request.options, request.context_sizes
+    device = options.get("device", accelerator or "cpu")
+    choices = [(device, options.get("dtype", "auto"), size) for size in contexts] if device != "cpu" else []
+    if device == "cpu" or "device" not in options:
+        # Most CPUs compute bfloat16 several times slower than float32, so it is only a way to fit.
+        choices += [("cpu", options.get("dtype", "float32"), contexts[0])]
+        choices += [("cpu", options.get("dtype", "bfloat16"), size) for size in contexts]
+    return [_attempt(request, *choice, gpu_expected=device != "cpu") for choice in dict.fromkeys(choices)]
+
+
+def _attempt(request: PlanRequest, device: str, dtype: str, context_size: int, *, gpu_expected: bool) -> Attempt:
+    model = request.model
+    width = 4 if dtype == "float32" or (dtype == "auto" and model.quantization == "F32") else 2
+    weights = model.parameters * width if model.format in ("safetensors", "GGUF") else model.size_bytes
+    if model.format == "pickle":
+        weights = weights * width // 2
+    kv_cache = 2 * model.shape.kv_values_per_token * context_size * width  # growing it makes a copy
+    unpacking = model.parameters * 4 if model.format == "GGUF" else 0  # a GGUF goes through float32
+    on_cuda = device == "cuda" and bool(request.hardware.gpus)
+    warnings = ["transformers unpacks a GGUF: it is slower than llama-cpp and takes more memory."] * bool(unpacking)
+    warnings += ["The GPU could not take the model, so it runs at CPU speed."] * (gpu_expected and device == "cpu")
+    return Attempt(
+        context_size=context_size,
+        settings={**request.options, "device": device, "dtype": dtype},
+        priority=20 if model.format == "GGUF" else 40 if device == "cpu" else 50,
+        ram_bytes=_PROCESS_BYTES + unpacking + (0 if on_cuda else weights + kv_cache),
+        vram_bytes=weights + kv_cache + _GPU_RUNTIME_BYTES if on_cuda else 0,
+        kv_cache_bytes=kv_cache,
+        warnings=tuple(warnings),
+    )

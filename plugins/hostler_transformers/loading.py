@@ -1,0 +1,69 @@
+"""Loads a model and its tokenizer with transformers, from local files only."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from hostler_sdk import HuggingFaceTokenizer, LoadError, LoadSpec
+
+_OWN_CODE = "it needs to run Python code from its own folder. If you trust that, set trust_remote_code: true."
+
+
+def _source(spec: LoadSpec) -> tuple[Path, dict[str, Any]]:
+    options = {"local_files_only": True, "trust_remote_code": spec.settings.get("trust_remote_code", False)}
+    return (spec.path, options) if spec.path.is_dir() else (spec.path.parent, options | {"gguf_file": spec.path.name})
+
+
+def load_model(spec: LoadSpec, auto_class: Any) -> Any:
+    spec.progress("loading weights", None)
+    torch.set_num_threads(spec.threads)
+    folder, options = _source(spec)
+    if spec.path.is_dir() and not spec.settings.get("allow_pickle"):
+        options["use_safetensors"] = True
+    device = spec.settings["device"]
+    try:
+        model, report = auto_class.from_pretrained(
+            folder,
+            dtype=spec.settings["dtype"],
+            device_map="auto" if device == "cuda" else device,
+            use_kernels=False,  # they would be fetched from the network
+            output_loading_info=True,
+            **options,
+        )
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise LoadError(_OWN_CODE) from None
+        raise
+    # transformers fills in what is missing with random numbers, and the model would answer nonsense.
+    if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+        raise LoadError(f"{len(missing)} of its weights are missing from its files, such as {missing[0]}")
+    return model.eval()
+
+
+def load_tokenizer(spec: LoadSpec, model: Any) -> HuggingFaceTokenizer:
+    if (spec.path / "tokenizer.json").is_file():
+        return HuggingFaceTokenizer(spec.path)
+    # A GGUF's vocabulary, or an older kind of tokenizer: transformers can write it as tokenizer.json.
+    spec.progress("converting the tokenizer", None)
+    folder, options = _source(spec)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise LoadError(f"{folder} has no tokenizer. Download the model's tokenizer.json into it.")
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        if generation := getattr(model, "generation_config", None):
+            generation.to_json_file(Path(scratch, "generation_config.json"))
+        return HuggingFaceTokenizer(Path(scratch))
+
+
+def placement_of(model: Any) -> str:
+    sizes: dict[str, int] = {}
+    for weight in model.parameters():
+        # accelerate marks what it keeps off the GPU as "meta".
+        place = "CPU" if weight.device.type in ("cpu", "meta") else str(weight.device)
+        sizes[place] = sizes.get(place, 0) + weight.numel()
+    shares = (f"{size / sum(sizes.values()):.0%} on {place}" for place, size in sizes.items())
+    return next(iter(sizes)) if len(sizes) == 1 else ", ".join(shares)

@@ -1,0 +1,101 @@
+"""One suite for all three plugins, each as a real process behind a real server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import models
+from tests.support.gpu import PRETEND_GPU, needs_gpu
+from tests.support.server import Server, collect, error_of, text_of
+
+ENDLESS = {"logit_bias": {"2": -100}, "temperature": 0}
+KOREAN = "좋은 날씨"  # its last two characters are not in the vocabulary
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(("llama-cpp", []), id="llama-cpp"),
+        pytest.param(("transformers", []), id="transformers"),
+        pytest.param(("exllamav2", [PRETEND_GPU]), id="exllamav2-cpu-double"),
+        pytest.param(("exllamav2", []), id="exllamav2-gpu", marks=needs_gpu),
+    ],
+)
+def served(request, tmp_path_factory, smol, gguf, cache):
+    backend, python_path = request.param
+    folder = tmp_path_factory.mktemp(backend)
+    pin = f"backend: {backend}\nfallback: false\n"
+    (folder / "smol.yaml").write_text(f"{pin}context_size: 512\nparameters: {{model: {smol}}}")
+    (folder / "reciter.yaml").write_text(pin)
+    with Server(folder, HOSTLER_CACHE=cache, PYTHONPATH=python_path) as server:
+        server.backend = backend
+        yield server
+
+
+def test_it_answers_with_true_usage_streamed_or_not(served):
+    reply = served.chat("smol", models.FRANCE, temperature=0, stop=".")
+    assert text_of(reply) == "The capital of France is Paris"
+    assert reply.headers["X-Hostler-Backend"] == served.backend
+    text, reason, usage = collect(served.stream("smol", models.FRANCE[0]["content"], temperature=0, stop="."))
+    assert (text, reason, usage.prompt_tokens, usage.completion_tokens) == (text_of(reply), "stop", 37, 7)
+
+
+def test_limits_and_stops(served):
+    assert collect(served.stream("smol", models.FRANCE[0]["content"], temperature=0, max_tokens=3))[:2] == (
+        "The capital of",
+        "length",
+    )
+    assert text_of(served.chat("smol", models.FRANCE, temperature=0, stop="nce is")) == "The capital of Fra"
+    assert "512" in error_of(served.chat("smol", "word " * 600), 400, "context_length_exceeded")["message"]
+
+
+def test_a_seed_repeats_an_answer(served):
+    def sample(seed):
+        return text_of(served.complete("smol", "Once upon a time", temperature=1.5, seed=seed, max_tokens=6))
+
+    assert sample(0) == sample(0) != sample(1)
+
+
+def test_concurrent_requests_each_get_their_own_answer(served):
+    capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid"}
+    with ThreadPoolExecutor(4) as pool:
+        replies = pool.map(
+            lambda name: served.chat("smol", f"What is the capital of {name}?", temperature=0, max_tokens=7), capitals
+        )
+        assert list(map(text_of, replies)) == [f"The capital of {name} is {city}." for name, city in capitals.items()]
+
+
+def test_a_short_request_overtakes_a_long_one_which_then_is_cancelled(served):
+    pid = served.admin("load", "smol").json()["pid"]
+    with served.stream("smol", "Count.", **ENDLESS) as long_answer:
+        next(long_answer)
+        assert "Paris" in text_of(served.chat("smol", models.FRANCE, temperature=0))
+        assert served.status("smol")["active_requests"] == 1
+    assert served.wait_for_status("smol", active_requests=0)["pid"] == pid
+    assert "Paris" in text_of(served.chat("smol", models.FRANCE, temperature=0))
+
+
+def test_a_follow_up_reuses_its_prefix(served):
+    chat = [{"role": "user", "content": "Name a colour."}]
+    first = served.chat("smol", chat, temperature=0, max_tokens=3)
+    chat += [{"role": "assistant", "content": text_of(first)}, {"role": "user", "content": "Another."}]
+    usage = served.chat("smol", chat, max_tokens=1).json()["usage"]
+    assert (
+        first.json()["usage"]["prompt_tokens"]
+        <= usage["prompt_tokens_details"]["cached_tokens"]
+        < usage["prompt_tokens"]
+    )
+
+
+def test_odd_characters_in_a_prompt_do_no_harm(served):
+    assert served.chat("smol", "".join(map(chr, range(32))) + "\U0010ffff <|im_end|>", max_tokens=1).status_code == 200
+    assert served.status("smol")["crashes"] == 0
+
+
+def test_byte_fallback_korean_from_a_folder_with_only_tokenizer_json(served):
+    text, tokens = models.reciting_model(served.folder / "weights", KOREAN)
+    (served.folder / "reciter").symlink_to(served.folder / "weights")
+    streamed, reason, usage = collect(served.stream("reciter", "the dog", temperature=0))
+    assert (streamed, reason, usage.completion_tokens) == (KOREAN, "stop", tokens + 1)
+    assert streamed == text
+    assert text_of(served.complete("reciter", "[/INST]", temperature=0, max_tokens=40)) == f" {KOREAN}"

@@ -1,0 +1,64 @@
+"""The transformers engine's batching, against one plain forward pass."""
+
+import json
+
+import numpy as np
+import pytest
+
+from hostler_sdk import LoadError
+from tests.support import models
+from tests.support.engines import Dictated, load_spec, reference_logits, run_together
+
+ON_CPU = {"device": "cpu", "dtype": "float32"}
+
+
+def load(folder, **settings):
+    from hostler_transformers.engine import TransformersEngine
+
+    return TransformersEngine(load_spec(folder, folder / "cache", **ON_CPU, **settings))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        ("gpt2", {}),
+        ("mistral", {"sliding_window": 16}),
+        ("gemma2", {"sliding_window": 16}),
+        ("mamba", {}),
+    ],
+)
+def test_batched_paused_and_cached_logits_equal_a_plain_pass(tmp_path, kind, changes):
+    model = models.tiny_model(tmp_path, kind, **changes)
+    engine = load(tmp_path)
+    shapes = ((7, 290, 5), (11, 40, 30), (13, 190, 60), (7, 150, 40), (5, 2, 1))
+    prompts = [([3 + (n * stride) % 340 for n in range(length)], steps) for stride, length, steps in shapes]
+    run_together(engine, sequences := [Dictated(*prompt) for prompt in prompts])
+    for sequence, prompt in zip(sequences, prompts, strict=True):
+        assert np.abs(np.array(sequence.logits) - reference_logits(model, *prompt)).max() < 2e-3
+
+
+def test_remote_code_runs_only_when_the_config_allows_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, ran = tmp_path / "model", tmp_path / "ran"
+    models.tiny_model(folder)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(
+        f"open({str(ran)!r}, 'w').close()\n"
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    with pytest.raises(LoadError, match="trust_remote_code: true"):
+        load(folder)
+    assert not ran.exists()
+    load(folder, trust_remote_code=True)
+    assert ran.exists()
+
+
+def test_missing_weights_are_not_made_up(tmp_path):
+    models.tiny_model(tmp_path / "two")
+    with pytest.raises(LoadError, match="weights are missing"):
+        load(models.copy_with_config(tmp_path / "two", tmp_path / "three", num_hidden_layers=3))
