@@ -103,3 +103,31 @@ def cut_copy(source, target, length):
         shutil.copyfileobj(reader, writer)
         writer.truncate(length)
     return target
+
+
+def fake_gguf(path, architecture="llama", parts=1, fill=0):
+    """A well-formed GGUF that no engine could run. Returns its files."""
+    import gguf
+    import numpy as np
+
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=0 if parts == 1 else 1)
+    writer.add_block_count(parts)
+    for number in range(parts):
+        writer.add_tensor(f"blk.{number}.attn_q.weight", np.full((256, 256), fill, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)
+
+
+def fake_folder(folder, shapes, file="model.safetensors", **config):
+    """A model folder with empty tensors of these names and shapes."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    folder.mkdir(exist_ok=True)
+    save_file({name: np.zeros(shape, np.float16) for name, shape in shapes.items()}, folder / file)
+    basics = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(basics | config))
+    return folder

@@ -39,7 +39,7 @@ def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[s
         raise HostlerError("model_invalid", entry.error)
     facts = inspect(entry.path, plugins.backends)
     plan = make_plan(facts, entry.config.load, plugins, hardware)
-    yield f'Plan for "{entry.name}" ({describe(facts)}), with {plan.threads} threads:'
+    yield f'Plan for "{entry.name}" ({describe(facts)}), with threads: {plan.threads}'
     for number, candidate in enumerate(plan.candidates, 1):
         first, *smaller = candidate.attempts
         yield f"  {number}. {candidate.backend.name}: {_attempt(first)}"

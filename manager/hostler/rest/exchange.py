@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import pydantic
 import pydantic_core
+import structlog
 from aiohttp import web
 
 from hostler.reports import to_json
@@ -23,6 +24,8 @@ HEADERS = web.RequestKey("headers", dict[str, str])  # added to whatever reply t
 
 _MAX_IGNORED_HEADER = 1000
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+log = structlog.get_logger()
 
 
 class Body(pydantic.BaseModel):
@@ -164,6 +167,7 @@ class Stream:
             async with asyncio.timeout(self._request.app[SETTINGS].client_timeout):
                 await self.response.write(data)
         except TimeoutError:
+            log.warning("dropped a client that stopped reading")
             if self._request.transport is not None:
                 self._request.transport.abort()
             raise ConnectionResetError("the client stopped reading") from None

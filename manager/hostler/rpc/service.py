@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+import structlog
 
 from hostler.supervisor.answers import Origin
 from hostler.supervisor.supervisor import Supervisor
@@ -39,6 +40,7 @@ class ManagerService:
             async with asyncio.timeout(self._client_timeout):
                 await context.write(message)
         except TimeoutError:
+            structlog.get_logger().warning("dropped a client that stopped reading")
             # A status would queue up behind the unread messages. Cancelling the handler resets the stream.
             raise asyncio.CancelledError from None
 

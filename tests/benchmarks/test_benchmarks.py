@@ -1,0 +1,22 @@
+"""The benchmark commands work. Their speeds are not judged here."""
+
+from tests.benchmarks import chaos, speed
+
+
+def test_a_short_chaos_run_breaks_no_promise():
+    report = chaos.run(chaos.parse_arguments(["--requests", "400", "--clients", "32"]))
+    assert report["faults"]
+    assert chaos.broken_promises(report) == [], report
+
+
+def test_the_speed_benchmark_compares_running_servers(server, capsys):
+    servers = [f"--server={label}={server.url},{server.script()}" for label in ("ours", "theirs")]
+    speed.main([*servers, "--rounds", "1", "--workloads", "solo", "crowd"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    assert [row[0] for row in rows] == ["| Workload", "| ---", "| solo", "| crowd"]
+    assert float(rows[2][3].split()[0]) > 0
+
+
+def test_a_ratio_above_one_means_faster():
+    assert speed.ratios("solo", [120], [100]) == [1.2]
+    assert speed.ratios("cold", [0.5], [1.0]) == [2.0]

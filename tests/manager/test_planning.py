@@ -1,0 +1,230 @@
+"""Plans, eviction and limits, for described hardware."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from hostler import hardware
+from hostler.catalog.config import LoadSettings
+from hostler.planning.crashes import CrashRecord
+from hostler.planning.eviction import Footprint, Resident, choose_victims
+from hostler.planning.planner import make_plan
+from hostler.plugins import discover
+from hostler_sdk import Gpu, Hardware, ModelFacts, Shape
+from tests.support.server import run_cli
+
+GIB = 2**30
+PLUGINS = discover()
+SHAPE = Shape(
+    layers=40, hidden_size=5120, feed_forward_size=13824, heads=40, kv_heads=8, head_size=128, vocab_size=32000
+)
+CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+
+
+def machine(ram=128, vram=0):
+    gpus = (Gpu(name="Card", kind="cuda", total_bytes=vram * GIB, free_bytes=vram * GIB),) if vram else ()
+    return Hardware(threads=8, total_ram_bytes=ram * GIB, free_ram_bytes=ram * GIB, gpus=gpus)
+
+
+def plan(kind="GGUF", on=None, quantization="F16", metadata=CONFIG, **settings):
+    model = ModelFacts(
+        path=Path("model"), format=kind, size_bytes=8 * GIB, parameters=13 * 10**9, quantization=quantization,
+        trained_context=131072, shape=SHAPE, metadata=metadata,
+    )  # fmt: skip
+    return make_plan(model, LoadSettings(**settings), PLUGINS, on or machine())
+
+
+def order(result):
+    return [candidate.backend.name for candidate in result.candidates]
+
+
+def steps(result):
+    return [(each.settings["gpu_layers"], each.context_size) for each in result.candidates[0].attempts]
+
+
+@pytest.fixture
+def gpu_builds(monkeypatch):
+    monkeypatch.setattr("hostler_llama_cpp.descriptor.has_gpu_build", lambda: True)
+    monkeypatch.setattr("hostler_transformers.descriptor._accelerator", lambda found: "cuda" if found.gpus else None)
+
+
+@pytest.fixture
+def cpu_builds(monkeypatch):
+    monkeypatch.setattr("hostler_llama_cpp.descriptor.has_gpu_build", lambda: False)
+
+
+@pytest.mark.usefixtures("gpu_builds")
+@pytest.mark.parametrize(
+    ("kind", "vram", "expected"),
+    [
+        ("GGUF", 0, ["llama-cpp", "transformers"]),
+        ("safetensors", 0, ["llama-cpp", "transformers"]),
+        ("safetensors", 80, ["llama-cpp", "exllamav2", "transformers"]),
+        ("EXL2", 24, ["exllamav2"]),
+        ("EXL2", 0, []),
+        ("EXL3", 24, []),
+    ],
+)
+def test_only_compatible_backends_are_tried_best_first(kind, vram, expected):
+    assert order(plan(kind, machine(vram=vram))) == expected
+
+
+@pytest.mark.usefixtures("cpu_builds")
+def test_a_gpu_engine_goes_before_a_cpu_only_llama_cpp():
+    assert order(plan("safetensors", machine(vram=80)))[0] == "exllamav2"
+
+
+def test_skips_give_their_reasons():
+    assert {name: skip.reason for name, skip in plan("EXL2").skipped.items()} == {
+        "exllamav2": "no CUDA device",
+        "llama-cpp": "does not read EXL2",
+        "transformers": "does not read EXL2",
+    }
+    eight_bit = plan("GPTQ", machine(vram=24), "8-bit").skipped
+    assert "4-bit" in eight_bit["exllamav2"].reason
+    assert eight_bit["transformers"].remedy == "pip install gptqmodel"
+    assert "allow_pickle" in plan("pickle").skipped["transformers"].remedy
+    assert order(plan("pickle", options={"transformers": {"allow_pickle": True}})) == ["transformers"]
+    assert (
+        "NewForCausalLM"
+        in plan("EXL2", machine(vram=24), metadata={"architectures": ["NewForCausalLM"]}).skipped["exllamav2"].reason
+    )
+
+
+def test_the_configs_backend_goes_first_and_fallback_false_pins_it():
+    assert order(plan(backends=("transformers",))) == ["transformers", "llama-cpp"]
+    assert order(plan(backends=("transformers",), fallback=False)) == ["transformers"]
+    assert order(plan(backends=("vllm",), fallback=False)) == []
+    assert order(plan(fallback=False)) == ["llama-cpp"]
+
+
+def test_a_backend_that_is_not_installed_is_a_warning():
+    result = plan(backends=("vllm", "llama"))
+    assert order(result) == ["llama-cpp", "transformers"]
+    assert "vllm is not installed" in result.warnings[0]
+
+
+@pytest.mark.usefixtures("gpu_builds")
+def test_steps_down_to_fewer_layers_then_a_smaller_context_then_the_cpu():
+    assert steps(plan(on=machine(vram=24))) == [(-1, 8192), (20, 8192), (20, 4096), (0, 8192), (0, 4096), (0, 2048)]
+    (layers, context), *_ = steps(small := plan(on=machine(vram=6)))
+    assert (20 < layers < 27, context) == (True, 8192)
+    assert 5.7 * GIB < small.candidates[0].attempts[0].vram_bytes <= 6 * GIB
+
+
+@pytest.mark.usefixtures("gpu_builds")
+def test_the_configs_values_are_never_stepped_down():
+    options = {"llama-cpp": {"gpu_layers": 30}}
+    assert steps(plan(on=machine(vram=24), context_size=6000, options=options)) == [(30, 6000)]
+
+
+def warning_for(layers, **more):
+    return " ".join(plan(options={"llama-cpp": {"gpu_layers": layers}}, **more).candidates[0].attempts[0].warnings)
+
+
+@pytest.mark.usefixtures("gpu_builds")
+def test_one_gpu_layer_of_41_warns():
+    assert all(part in warning_for(1, on=machine(vram=24)) for part in ("1 of 41", "CPU speed", "Remove gpu_layers"))
+    assert warning_for(41, on=machine(vram=24)) == ""
+
+
+@pytest.mark.usefixtures("cpu_builds")
+def test_gpu_layers_on_a_cpu_only_build_warns():
+    assert all(part in warning_for(22) for part in ("gpu_layers: 22", "CPU speed", "GGML_CUDA"))
+
+
+def test_an_absurd_context_is_refused_with_the_figures_unless_overridden():
+    skip = plan(context_size=10**7).skipped["llama-cpp"]
+    assert all(part in skip.reason for part in ("1.5 TiB of KV cache", "10000000", "128.0 GiB is free"))
+    assert "check_memory: false" in skip.remedy
+    assert order(plan(context_size=10**7, check_memory=False))[0] == "llama-cpp"
+
+
+def cgroup(root, line, files):
+    for name, text in {
+        "proc/self/cgroup": line,
+        **{f"sys/fs/cgroup/{key}": value for key, value in files.items()},
+    }.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return hardware.probe(root)
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "threads"),
+    [
+        ("0::/pod/box", {"pod/box/cpu.max": "150000 100000"}, 1),
+        ("0::/pod/box", {"pod/box/cpu.max": "max 100000", "pod/cpu.max": "400000 100000"}, 4),
+        ("3:cpu,cpuacct:/box", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_cpu_quota_limits_threads_on_a_large_host(tmp_path, monkeypatch, line, files, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    assert cgroup(tmp_path, line, files).threads == threads
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_affinity_limits_threads(tmp_path, gguf):
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert "with threads: 1\n" in run_cli(tmp_path, "doctor", gguf).stdout
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def test_file_cache_in_a_cgroup_is_not_use(tmp_path, gguf):
+    from hostler.catalog.inspection import inspect
+
+    def backends(cache):
+        files = {
+            "memory.max": str(GIB),
+            "memory.current": str(950 * 2**20),
+            "memory.stat": f"inactive_file {cache * 2**20}",
+        }
+        return order(make_plan(inspect(gguf), LoadSettings(), PLUGINS, cgroup(tmp_path, "0::/", files)))
+
+    assert (backends(800), backends(0)) == (["llama-cpp"], [])
+
+
+def test_cuda_visible_devices():
+    found = {"GPU-aa": "first", "GPU-bb": "second"}
+    settings = (None, "1", "GPU-b,0", "", "-1", "0,7,1")
+    expected = [("first", "second"), ("second",), ("second", "first"), (), (), ("first",)]
+    assert [hardware.visible_gpus(found, setting) for setting in settings] == expected
+
+
+def resident(name, ram, last_used, **more):
+    return Resident(name, Footprint(ram), last_used, **more)
+
+
+@pytest.mark.parametrize(
+    ("residents", "need", "max_loaded", "expected"),
+    [
+        ([resident("a", 4, 1), resident("b", 4, 2)], 2, 0, ""),
+        ([resident("a", 4, 2), resident("b", 4, 1)], 4, 0, "b"),
+        ([resident("a", 1, 2), resident("b", 1, 1)], 1, 2, "b"),
+        ([resident("a", 1, 1), resident("b", 8, 2)], 5, 0, "b"),
+        ([resident("a", 4, 1), resident("b", 4, 2)], 9, 0, "ab"),
+        ([resident("a", 4, 1, pinned=True), resident("b", 4, 2)], 4, 0, "b"),
+        ([resident("a", 4, 1, busy=True), resident("b", 4, 2)], 4, 0, "b"),
+        ([resident("a", 4, 1), resident("b", 4, 2, leaving=True)], 4, 0, "b"),
+        ([resident("a", 1, 1, pinned=True)], 1, 1, None),
+    ],
+)
+def test_eviction(residents, need, max_loaded, expected):
+    victims = choose_victims(residents, Footprint(need), Footprint(10), max_loaded)
+    assert (victims if victims is None else "".join(each.name for each in victims)) == expected
+
+
+def verdicts(count, **crash):
+    record = CrashRecord()
+    return [record.note_crash(**crash) or record.take_verdict() for _ in range(count)]
+
+
+def test_when_a_crashing_backend_gives_way():
+    assert verdicts(4, uptime=1, spoke=True, answered=False) == [False, False, False, True]
+    assert verdicts(2, uptime=1, spoke=False, answered=False) == [False, True]
+    assert not any(verdicts(9, uptime=3600, spoke=True, answered=True))
