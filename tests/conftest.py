@@ -2,6 +2,7 @@ import contextlib
 import json
 from pathlib import Path
 
+import jsonschema
 import pytest
 from hypothesis import settings
 
@@ -36,16 +37,18 @@ def shared_server(tmp_path_factory, smol, gguf, cache):
     folder = tmp_path_factory.mktemp("models")
     models.link(gguf, folder / "smol.gguf")
     models.link(smol, folder / "smol-folder")
+    models.link(models.download(models.EMBEDDER), folder / "embedder")
+    models.link(models.download(models.RERANKER), folder / "reranker")
     with Server(folder, HOSTLER_CACHE=cache) as server:
         yield server
 
 
 @pytest.fixture
 def server(shared_server):
-    """One server with default flags for all tests. It has "smol" (GGUF) and "smol-folder"."""
+    """One server with default flags for all tests. It has "smol" (GGUF), "smol-folder", "embedder" and "reranker"."""
     yield shared_server
     for status in shared_server.http.get("/admin/models").json()["models"]:
-        if status["pid"] and not status["name"].startswith("smol"):
+        if status["pid"] and not status["name"].startswith(("smol", "embedder", "reranker")):
             shared_server.admin("unload", status["name"])
 
 
@@ -67,4 +70,6 @@ def outside_data():
 
 @pytest.fixture(scope="session")
 def openai_schemas(outside_data):
-    return json.loads((outside_data / "openai-schemas.json").read_text())
+    """Validates a reply against the named one of OpenAI's schemas."""
+    document = json.loads((outside_data / "openai-schemas.json").read_text())
+    return lambda name, reply: jsonschema.validate(reply, {**document, "$ref": f"#/components/schemas/{name}"})

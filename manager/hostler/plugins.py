@@ -6,13 +6,14 @@ from importlib.metadata import EntryPoint, entry_points
 
 import pluggy
 
-from hostler_sdk import Backend, _plugin
+from hostler_sdk import Backend, ToolFormat, _plugin
 
 
 @dataclass(frozen=True)
 class Plugins:
     backends: tuple[Backend, ...] = ()
     broken: dict[str, str] = field(default_factory=dict)  # why, by entry point name
+    tool_formats: tuple[ToolFormat, ...] = ()
 
     def find(self, name: str) -> Backend | None:
         wanted = _normal(name)
@@ -30,6 +31,7 @@ def describe_exception(error: BaseException) -> str:
 def discover(points: Iterable[EntryPoint] | None = None) -> Plugins:
     backends: dict[str, Backend] = {}
     broken = {}
+    tool_formats: list[ToolFormat] = []
     for point in sorted(entry_points(group="hostler") if points is None else points, key=lambda each: each.name):
         # A manager for each plugin, so that one's exception cannot cut short the others' hooks.
         manager = pluggy.PluginManager("hostler")
@@ -38,16 +40,20 @@ def discover(points: Iterable[EntryPoint] | None = None) -> Plugins:
             manager.register(point.load(), point.name)
             manager.check_pending()
             found = [backend for result in manager.hook.hostler_backends() for backend in result]
-            _check(found, backends)
+            formats = [each for result in manager.hook.hostler_tool_formats() for each in result]
+            _check(found, formats, backends)
         except (Exception, SystemExit) as error:
             broken[point.name] = describe_exception(error)
         else:
             backends |= {backend.name: backend for backend in found}
-    return Plugins(tuple(backends.values()), broken)
+            tool_formats += formats
+    return Plugins(tuple(backends.values()), broken, tuple(tool_formats))
 
 
-def _check(found: list[Backend], known: dict[str, Backend]) -> None:
-    if not found:
+def _check(found: list[Backend], formats: list[ToolFormat], known: dict[str, Backend]) -> None:
+    if not all(isinstance(each, ToolFormat) for each in formats):
+        raise TypeError("hostler_tool_formats() must return instances of hostler_sdk.ToolFormat")
+    if not found and not formats:
         raise ValueError("it has no hostler_backends() marked with @hookimpl that returns a backend")
     for backend in found:
         if not isinstance(backend, Backend):

@@ -44,7 +44,9 @@ def _attempt_text(attempt: pb.AttemptRecord) -> list[str]:
 
 def fallback_summary(report: pb.LoadReport) -> str:
     """The backends that failed before one loaded; empty if none did."""
-    return ", ".join(dict.fromkeys(each.backend for each in report.attempts if each.outcome == pb.OUTCOME_FAILED))
+    serving = {each.backend for each in report.attempts if each.outcome == pb.OUTCOME_LOADED}
+    failed = (each.backend for each in report.attempts if each.outcome == pb.OUTCOME_FAILED)
+    return ", ".join(dict.fromkeys(name for name in failed if name not in serving))
 
 
 def to_json(message: Message) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class SupervisorSettings:
     cache: Path = field(default_factory=default_cache)
     max_loaded: int = 0
     max_queue: int = 256
+    spare: bool = False  # serve turns it on
     idle_timeout: float = 600
     # Generous, because one step of a large model on a busy CPU can take many seconds.
     stall_timeout: float = 120

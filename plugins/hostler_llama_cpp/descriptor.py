@@ -1,18 +1,21 @@
 """What llama.cpp would try for a model. Imports no engine."""
 
 import importlib.util
+import platform
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from hostler_llama_cpp import sizes
-from hostler_llama_cpp.convert.support import why_not_convertible
-from hostler_sdk import Attempt, Backend, Hardware, PlanRequest, Skip
+from hostler_llama_cpp.convert.support import why_not_an_embedder, why_not_convertible
+from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
 
 _REQUIREMENT = "'llama-cpp-python>=0.3.38,<0.3.39'"
 _GPU_BUILD = f'CMAKE_ARGS="-DGGML_CUDA=on" pip install --force-reinstall --no-cache-dir --no-deps {_REQUIREMENT}'
 _GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 _GPU_RUNTIME_BYTES = 512 * sizes.MIB  # the driver's own context, on each device
+_REPACKED = ("Q2_K", "Q3_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
 ALL_LAYERS = -1
 
 
@@ -20,7 +23,8 @@ class LlamaCppBackend(Backend):
     name = "llama-cpp"
     aliases = ("llama", "llama.cpp", "llamacpp", "llama-cpp-python")
     description = "GGUF, and safetensors by conversion, on CPU or GPU"
-    engine = "hostler_llama_cpp.engine:LlamaCppEngine"
+    engine = "hostler_llama_cpp.engine:open_engine"
+    tasks = ("generate", "embed")
     formats = ("GGUF", "safetensors")
     options: ClassVar[Mapping[str, Any]] = {
         "gpu_layers": int,
@@ -47,8 +51,17 @@ class LlamaCppBackend(Backend):
         return ""
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
-        if request.model.format != "GGUF" and (reason := why_not_convertible(request.model.metadata)):
-            return Skip(f"cannot convert it to GGUF: {reason}")
+        model = request.model
+        if model.format != "GGUF":
+            embeds = model.task == "embed"
+            if (
+                reason := why_not_an_embedder(model.metadata, model.head)
+                if embeds
+                else why_not_convertible(model.metadata)
+            ):
+                return Skip(f"cannot convert it to GGUF: {reason}")
+            if embeds:  # they are small, and a vector shows rounding that a chosen token does not
+                request = replace(request, options={"quantization": "none", **request.options})
         return plan_attempts(request, gpu_build=has_gpu_build())
 
 
@@ -103,13 +116,33 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
     leaves_gpu_idle = bool(request.hardware.gpus) and not gpu_build
     return Attempt(
         context_size=context_size,
-        settings={**request.options, "gpu_layers": gpu_layers},
+        settings={
+            **_mapping(request, gpu_layers, ram),
+            **request.options,
+            "gpu_layers": gpu_layers,
+            **_head(request.model),
+        },
         priority=80 if request.model.format == "GGUF" else 30 if leaves_gpu_idle else 60,
         ram_bytes=ram,
         vram_bytes=vram,
         kv_cache_bytes=sizes.kv_cache_bytes(request.model, context_size, request.options),
         warnings=tuple(_warnings(request, gpu_layers, gpu_build)),
     )
+
+
+def _mapping(request: PlanRequest, gpu_layers: int, ram: int) -> dict[str, bool]:
+    """llama.cpp copies some types into a faster layout for the CPU. A mapped file would then be in memory twice."""
+    model = request.model
+    quantization = model.quantization if model.format == "GGUF" else request.options.get("quantization", "")
+    repacked = quantization.upper().startswith(_REPACKED) or platform.machine() == "aarch64"
+    return {"mmap": False} if repacked and gpu_layers == 0 and ram <= request.hardware.free_ram_bytes else {}
+
+
+def _head(model: ModelFacts) -> dict[str, Any]:
+    if model.task != "embed":
+        return {}
+    pooling = {2: "cls", 3: "lasttoken"}.get(model.metadata.get(f"{model.architecture}.pooling_type", 0), "mean")
+    return {"head": model.head or {"pooling": [pooling], "normalize": True}}
 
 
 def _warnings(request: PlanRequest, gpu_layers: int, gpu_build: bool) -> list[str]:

@@ -1,9 +1,12 @@
 """Continuous batching on llama.cpp: all sequences share each decode."""
 
+from pathlib import Path
+
 import llama_cpp
 
 from hostler_llama_cpp import sizes
-from hostler_llama_cpp.native import Context, load_model
+from hostler_llama_cpp.embedder import LlamaCppEmbedder
+from hostler_llama_cpp.native import Context, load_model, placement
 from hostler_llama_cpp.native_log import LOG
 from hostler_llama_cpp.scheduler import Scheduler
 from hostler_llama_cpp.tokenizer import GgufTokenizer
@@ -14,32 +17,32 @@ _WEIGHTS_PER_THREAD_SECOND = 30e9
 _SMALLEST_EFFICIENT_CHUNK = 64
 
 
-class LlamaCppEngine(BatchEngine):
-    def __init__(self, spec: LoadSpec) -> None:
-        super().__init__(spec)
-        path = spec.path
-        if path.is_dir():
-            from hostler_llama_cpp.convert.cache import converted
+def open_engine(spec: LoadSpec) -> "LlamaCppEmbedder | LlamaCppEngine":
+    path, tokenizer = spec.path, None
+    if path.is_dir():
+        from hostler_llama_cpp.convert.cache import converted
 
-            # The folder's own tokenizer and template, so that prompts are the same on every backend.
-            self.tokenizer = tokenizer = HuggingFaceTokenizer(path)
-            path = converted(spec, tokenizer)
+        # The folder's own tokenizer and template, so that prompts are the same on every backend.
+        tokenizer = HuggingFaceTokenizer(path)
+        path = converted(spec, tokenizer)
+    return (LlamaCppEmbedder if "head" in spec.settings else LlamaCppEngine)(spec, path, tokenizer)
+
+
+class LlamaCppEngine(BatchEngine):
+    scores_prompts = True
+
+    def __init__(self, spec: LoadSpec, path: Path, tokenizer: HuggingFaceTokenizer | None) -> None:
+        super().__init__(spec)
         model = load_model(path, spec.settings, lambda fraction: spec.progress("loading weights", fraction))
         if not llama_cpp.llama_model_has_decoder(model) or llama_cpp.llama_model_has_encoder(model):
             raise LoadError("it is an encoder-decoder model, and only decoder models are supported")
-        if not spec.path.is_dir():
-            self.tokenizer = GgufTokenizer(model)
-
-        offloaded, layers = LOG.gpu_layers
-        if offloaded:
-            self.placement = f"{offloaded} of {layers} layers on GPU"
-        elif spec.settings.get("gpu_layers"):
-            spec.warn("llama.cpp found no GPU that it can use, so the model runs at CPU speed. Check the driver.")
-
+        self.tokenizer = tokenizer or GgufTokenizer(model)
+        self.placement = placement(spec)
         self._context = Context(model, spec)
         self.concurrency = min(sizes.ACTIVE_SEQUENCES, self._context.slots)
         # A step should take about a second at most, since cancellation acts between steps.
         per_second = int(spec.threads * _WEIGHTS_PER_THREAD_SECOND / llama_cpp.llama_model_n_params(model))
+        offloaded, layers = LOG.gpu_layers
         if offloaded and offloaded == layers:
             per_second = 4 * sizes.BATCH_TOKENS
         self._scheduler = Scheduler(

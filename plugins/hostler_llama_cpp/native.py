@@ -58,6 +58,36 @@ def load_model(
     return model
 
 
+def placement(spec: LoadSpec) -> str:
+    """Where the layers of the model that was just loaded really are."""
+    offloaded, layers = LOG.gpu_layers
+    if not offloaded and spec.settings.get("gpu_layers"):
+        spec.warn("llama.cpp found no GPU that it can use, so the model runs at CPU speed. Check the driver.")
+    return f"{offloaded} of {layers} layers on GPU" if offloaded else "CPU"
+
+
+class Batch:
+    def __init__(self, capacity: int) -> None:
+        self._native: Any = llama_cpp.llama_batch_init(capacity, 0, 1)
+
+    def decode(self, context: Any, runs: list[tuple[int, int, list[int], int]]) -> bool:
+        """A run is a slot, a first position, tokens, and how many of the last have output. False: the pool is full."""
+        native, row = self._native, 0
+        for slot, start, tokens, outputs in runs:
+            for offset, token in enumerate(tokens):
+                native.token[row] = token
+                native.pos[row] = start + offset
+                native.n_seq_id[row] = 1
+                native.seq_id[row][0] = slot
+                native.logits[row] = offset >= len(tokens) - outputs
+                row += 1
+        native.n_tokens = row
+        result = llama_cpp.llama_decode(context, native)
+        if result not in (0, _POOL_FULL):
+            raise RuntimeError(f"llama_decode returned {result}: {LOG.failure()}")
+        return not result
+
+
 class Context:
     """One KV pool that all sequences share."""
 
@@ -85,7 +115,7 @@ class Context:
         self._context = context
         self._memory: Any = llama_cpp.llama_get_memory(context)
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        self._batch: Any = llama_cpp.llama_batch_init(sizes.BATCH_TOKENS, 0, 1)
+        self._batch = Batch(sizes.BATCH_TOKENS)
 
     def truncate(self, slot: int, length: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1))
@@ -95,22 +125,9 @@ class Context:
 
     def decode(self, batch: list[Work]) -> list[NDArray[np.float32]] | None:
         """Each work's rows of logits, valid until the next decode; or None if the pool is full."""
-        native, row = self._batch, 0
-        for work in batch:
-            first_output = len(work.tokens) - work.outputs
-            for offset, token in enumerate(work.tokens):
-                native.token[row] = token
-                native.pos[row] = len(work.slot.tokens) + offset
-                native.n_seq_id[row] = 1
-                native.seq_id[row][0] = work.slot.id
-                native.logits[row] = offset >= first_output
-                row += 1
-        native.n_tokens = row
-        result = llama_cpp.llama_decode(self._context, native)
-        if result == _POOL_FULL:
+        runs = [(work.slot.id, len(work.slot.tokens), work.tokens, work.outputs) for work in batch]
+        if not self._batch.decode(self._context, runs):
             return None
-        if result != 0:
-            raise RuntimeError(f"llama_decode returned {result}: {LOG.failure()}")
         ends = np.cumsum([work.outputs for work in batch])
         if ends[-1] == 0:
             logits = np.empty((0, self._vocab_size), np.float32)

@@ -4,10 +4,14 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from hostler_llama_cpp.sizes import MAX_OUTPUTS
 from hostler_sdk import Sequence, common_length
 
 # A shared prefix shorter than this is cheaper to compute again than to wait a step for.
 _WORTH_WAITING = 16
+# With more sequences than this, a pass over the weights is well used already and wrong guesses only cost.
+_MOST_WHO_GUESS = 2
+_MAX_GUESS = 31
 
 
 class Pool(Protocol):
@@ -47,7 +51,8 @@ class Scheduler:
         self._idle = [Slot(number) for number in range(pool.slots)]  # least recently used first
         self._paused: set[Sequence] = set()
         self._following: set[Sequence] = set()
-        self._pool_full = False
+        self._pool_full = False  # no sequence starts until one ends
+        self._tight = False  # the next batch goes without guesses
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -68,41 +73,55 @@ class Scheduler:
         if (logits := self._pool.decode(batch)) is None:
             self._make_room()
             return
+        self._tight = False
         for work, rows in zip(batch, logits, strict=True):
             self._complete(work, rows)
 
     def _schedule(self) -> list[Work]:
-        """Sequences that are answering go first; pieces of prompts fill the rest."""
-        batch, reading = [], []
-        for sequence, slot in self._running.items():
-            if sequence.finished:
-                continue
-            if len(sequence.tokens) - len(slot.tokens) == 1:
-                batch.append(Work(sequence, slot, sequence.tokens[-1:], outputs=1))
-            else:
-                reading.append((sequence, slot))
+        """Sequences that are answering go first, with their guesses; pieces of prompts fill the rest."""
+        live = [(sequence, slot) for sequence, slot in self._running.items() if not sequence.finished]
+        answering = [pair for pair in live if len(pair[0].tokens) - len(pair[1].tokens) == 1]
+        batch = []
+        for sequence, slot in answering:
+            # A recurrent model cannot take back a wrong guess, and a full pool has no room for one.
+            room = 0 if self._pool.recurrent or self._tight else min(_MAX_GUESS, MAX_OUTPUTS // len(live) - 1)
+            guess = sequence.guess(room, forced_only=len(live) > _MOST_WHO_GUESS)
+            batch.append(Work(sequence, slot, sequence.tokens[-1:] + guess, outputs=1 + len(guess)))
         budget = self._chunk_beside_streams if batch else self._chunk_alone
+        reading = [pair for pair in live if pair not in answering]
         # The shortest first, so that a long prompt does not hold up a question that came after it.
         for sequence, slot in sorted(reading, key=lambda pair: len(pair[0].tokens) - len(pair[1].tokens)):
-            start = len(slot.tokens)
-            if piece := sequence.tokens[start : start + budget]:
-                batch.append(Work(sequence, slot, piece, outputs=int(start + len(piece) == len(sequence.tokens))))
+            rows = MAX_OUTPUTS - sum(work.outputs for work in batch)
+            start, size = len(slot.tokens), min(budget, rows) if sequence.wants_prompt_logits else budget
+            if rows and (piece := sequence.tokens[start : start + size]):
+                outputs = (
+                    len(piece) if sequence.wants_prompt_logits else int(start + len(piece) == len(sequence.tokens))
+                )
+                batch.append(Work(sequence, slot, piece, outputs))
                 budget -= len(piece)
         return batch
 
-    def _complete(self, work: Work, logits: Any) -> None:
-        """Record a decoded piece of work, given its rows of logits."""
-        slot = work.slot
+    def _complete(self, work: Work, rows: Any) -> None:
+        sequence, slot = work.sequence, work.slot
         slot.tokens += work.tokens
-        if work.outputs:
+        for position, logits in enumerate(rows, len(slot.tokens) - work.outputs):
+            if position < len(sequence.tokens) - 1:
+                sequence.score(position, logits)
+                continue
             if slot.prompt_logits is None:
-                slot.prompt_length, slot.prompt_logits = len(slot.tokens), logits[-1].copy()
-            work.sequence.advance(logits[-1])
+                slot.prompt_length, slot.prompt_logits = position + 1, logits.copy()
+            # Each guess is held against the token really chosen, so guessing never changes the distribution.
+            if [sequence.advance(logits)] != slot.tokens[position + 1 : position + 2] or sequence.finished:
+                self._truncate(slot, position + 1)
+                return
 
     def _make_room(self) -> None:
-        """The pool is full: drop an idle prefix, or else pause the newest sequence and recompute it later."""
+        """The pool is full: drop an idle prefix, else the guesses, else pause the newest sequence."""
         if idle := next((slot for slot in self._idle if slot.tokens), None):
             self._truncate(idle, 0)
+            return
+        if not self._tight:
+            self._tight = True
             return
         if len(self._running) < 2:
             raise RuntimeError("The KV cache has no room for a single sequence.")
@@ -117,8 +136,8 @@ class Scheduler:
         for sequence in list(self._waiting):
             if self._pool_full or not self._idle:
                 return
-            source, shared = self._best_prefix(sequence.tokens)
-            if not sequence.finished and not self._waits_for_prefix(sequence, shared):
+            source, shared = self._best_prefix([] if sequence.wants_prompt_logits else sequence.tokens)
+            if not sequence.finished and (sequence.wants_prompt_logits or not self._waits_for_prefix(sequence, shared)):
                 self._waiting.remove(sequence)
                 self._start(sequence, source, shared)
 

@@ -46,7 +46,7 @@ CACHE_BITS = {
     "iq4_nl": 4.5,
 }
 DEFAULT_QUANTIZATION = "q8_0"
-_PROCESS_BYTES = 150 * MIB  # Python, gRPC, numpy and the libraries
+_PROCESS_BYTES = 120 * MIB  # Python, gRPC, numpy and the libraries
 
 
 def weight_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
@@ -75,4 +75,5 @@ def compute_bytes(model: ModelFacts, context_size: int) -> int:
 
 def process_bytes(model: ModelFacts) -> int:
     """What stays in RAM wherever the layers are: the vocabulary, and logits kept for each slot."""
-    return _PROCESS_BYTES + model.shape.vocab_size * (600 + 4 * (SLOTS + MAX_OUTPUTS))
+    vocabulary = 600 if model.format == "GGUF" else 2000  # a folder's own tokenizer is loaded as well
+    return _PROCESS_BYTES + model.shape.vocab_size * (vocabulary + 4 * (SLOTS + MAX_OUTPUTS))

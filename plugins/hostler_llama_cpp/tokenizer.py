@@ -5,7 +5,7 @@ from typing import Any
 
 import llama_cpp
 
-from hostler_sdk import Sampling, Tokenizer
+from hostler_sdk import EncoderInput, Sampling, Tokenizer
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SAMPLING_KEYS: dict[str, tuple[str, Any]] = {
@@ -36,8 +36,8 @@ class GgufTokenizer(Tokenizer):
         self.template_tokens = {"bos_token": self._spelling(start), "eos_token": self._spelling(end)}
         self.strips_leading_space = b"".join(map(self.piece, self.encode("a", control=False))) == b" a"
 
-        template = llama_cpp.llama_model_chat_template(model, None)
-        self.chat_template = template.decode(errors="replace") if template else None
+        templates = (llama_cpp.llama_model_chat_template(model, name) for name in (None, b"tool_use"))
+        self.chat_template, self.tool_template = (each.decode(errors="replace") if each else None for each in templates)
         defaults = {
             name: parse(value)
             for name, (key, parse) in _SAMPLING_KEYS.items()
@@ -49,11 +49,21 @@ class GgufTokenizer(Tokenizer):
         return self.piece(token).decode(errors="replace") if token >= 0 else ""
 
     def encode(self, text: str, *, control: bool) -> list[int]:
+        return self._tokenize(text, control=control, framed=False)
+
+    def encoder_input(self, text: str, second: None, limit: int | None) -> EncoderInput:
+        tokens = self._tokenize(text, control=False, framed=True)
+        if limit is not None and len(tokens) > limit:
+            ends_specially = tokens[-1] in self.control_tokens.values()
+            tokens = tokens[: limit - 1] + tokens[-1:] if ends_specially else tokens[:limit]
+        return EncoderInput(tokens)
+
+    def _tokenize(self, text: str, *, control: bool, framed: bool) -> list[int]:
         data = text.encode()
         capacity = len(data) + 8
         while True:
             buffer = (llama_cpp.llama_token * capacity)()
-            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, capacity, False, control)
+            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, capacity, framed, control)
             if count >= 0:
                 return list(buffer[:count])
             capacity = -count

@@ -16,8 +16,9 @@ _GPU_RUNTIME_BYTES = 2**30
 class TransformersBackend(Backend):
     name = "transformers"
     aliases = ("huggingface", "sentencetransformers", "sentence-transformers", "rerankers", "autogptq")
-    description = "safetensors of any causal architecture, GGUF, GPTQ and AWQ, on CPU, CUDA or MPS"
-    engine = "hostler_transformers.engine:TransformersEngine"
+    description = "any causal architecture, embeddings and reranking, on CPU, CUDA or MPS"
+    engine = "hostler_transformers.engine:open_engine"
+    tasks = ("generate", "embed", "rerank")
     formats = ("safetensors", "GGUF", "GPTQ", "AWQ", "pickle")
     options: ClassVar[Mapping[str, Any]] = {
         "device": Literal["cpu", "cuda", "mps"],
@@ -52,6 +53,8 @@ def _obstacle(model: ModelFacts, options: Mapping[str, Any]) -> Skip | None:
         return Skip("its weights are pickled, which can run code", "If you trust them, set allow_pickle: true.")
     if model.format in ("GPTQ", "AWQ") and find_spec("gptqmodel") is None:
         return Skip(f"{model.format} needs the gptqmodel package", "pip install gptqmodel")
+    if model.task != "generate":
+        return Skip(f"cannot {model.task} with a GGUF") if model.format == "GGUF" else None
     if model.metadata.get("split.count", 0) > 1:
         return Skip("does not read a split GGUF")
     classes = model.metadata.get("architectures") or _GENERATORS
@@ -80,12 +83,13 @@ def _attempt(request: PlanRequest, device: str, dtype: str, context_size: int, *
         weights = weights * width // 2
     kv_cache = 2 * model.shape.kv_values_per_token * context_size * width  # growing it makes a copy
     unpacking = model.parameters * 4 if model.format == "GGUF" else 0  # a GGUF goes through float32
+    encoding = {} if model.task == "generate" else {"task": model.task, "head": model.head}
     on_cuda = device == "cuda" and bool(request.hardware.gpus)
     warnings = ["transformers unpacks a GGUF: it is slower than llama-cpp and takes more memory."] * bool(unpacking)
     warnings += ["The GPU could not take the model, so it runs at CPU speed."] * (gpu_expected and device == "cpu")
     return Attempt(
         context_size=context_size,
-        settings={**request.options, "device": device, "dtype": dtype},
+        settings={**request.options, "device": device, "dtype": dtype, **encoding},
         priority=20 if model.format == "GGUF" else 40 if device == "cpu" else 50,
         ram_bytes=_PROCESS_BYTES + unpacking + (0 if on_cuda else weights + kv_cache),
         vram_bytes=weights + kv_cache + _GPU_RUNTIME_BYTES if on_cuda else 0,

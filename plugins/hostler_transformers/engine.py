@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from hostler_sdk import BatchEngine, LoadSpec, Sequence, common_length
 from hostler_transformers.caches import Forward, State
+from hostler_transformers.encoder import TransformersEncoder
 from hostler_transformers.loading import load_model, load_tokenizer, placement_of
 
 _CPU_CHUNK_TOKENS = 256
@@ -14,8 +15,13 @@ _GPU_CHUNK_TOKENS = 1024
 _KEPT_CONVERSATIONS = 8
 
 
+def open_engine(spec: LoadSpec) -> "TransformersEncoder | TransformersEngine":
+    return TransformersEncoder(spec) if "task" in spec.settings else TransformersEngine(spec)
+
+
 class TransformersEngine(BatchEngine):
     concurrency = 8
+    scores_prompts = True
 
     def __init__(self, spec: LoadSpec) -> None:
         super().__init__(spec)
@@ -65,9 +71,17 @@ class TransformersEngine(BatchEngine):
             if len(piece) > budget:
                 break
             budget -= len(piece)
-            logits = self._forward.read(state, piece)
-            if state.length == len(sequence.tokens):
-                sequence.advance(logits[-1].float().cpu().numpy())
+            rows = (
+                self._forward.read(state, piece, len(piece) if sequence.wants_prompt_logits else 1)
+                .float()
+                .cpu()
+                .numpy()
+            )
+            for position, row in enumerate(rows, state.length - len(rows)):
+                if position == len(sequence.tokens) - 1:
+                    sequence.advance(row)
+                elif sequence.wants_prompt_logits:
+                    sequence.score(position, row)
 
     def _share_the_cache(self) -> None:
         """Keep all caches within one context's worth: drop finished ones, then pause the newest sequence."""
@@ -81,7 +95,9 @@ class TransformersEngine(BatchEngine):
             self._waiting.appendleft(self._running.popitem()[0])
         while self._waiting and (not self._running or padded_size(self._waiting[0]) <= self.context_size):
             sequence = self._waiting.popleft()
-            self._running[sequence] = state = self._cached_prefix(sequence.tokens[:-1])
+            self._running[sequence] = state = self._cached_prefix(
+                [] if sequence.wants_prompt_logits else sequence.tokens[:-1]
+            )
             sequence.cached_tokens = state.length
         while self._finished and padded_size() + sum(state.length for _, state in self._finished) > self.context_size:
             self._finished.popleft()

@@ -3,6 +3,8 @@
 from hostler_sdk._engine import (
     BatchEngine,
     ChatMessage,
+    EncoderEngine,
+    EncoderInput,
     LoadSpec,
     Sampling,
     Sequence,
@@ -22,6 +24,7 @@ from hostler_sdk._plugin import (
     PlanRequest,
     Shape,
     Skip,
+    ToolFormat,
     hookimpl,
 )
 
@@ -30,6 +33,8 @@ __all__ = [
     "Backend",
     "BatchEngine",
     "ChatMessage",
+    "EncoderEngine",
+    "EncoderInput",
     "Gpu",
     "Hardware",
     "HostlerError",
@@ -45,6 +50,7 @@ __all__ = [
     "TextEngine",
     "TextRequest",
     "Tokenizer",
+    "ToolFormat",
     "common_length",
     "hookimpl",
 ]

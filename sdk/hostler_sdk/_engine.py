@@ -58,6 +58,7 @@ class Tokenizer(ABC):
     start_tokens: tuple[int, ...] = ()  # what the model expects before a plain prompt
     template_tokens: Mapping[str, str] = {}  # bos_token, eos_token and the like
     chat_template: str | None = None
+    tool_template: str | None = None  # some models have a second template for chats with tools
     sampling_defaults: Sampling = Sampling()
     # SentencePiece vocabularies put a space before the first word, and decoding takes it off again.
     strips_leading_space: bool = False
@@ -72,7 +73,7 @@ class Tokenizer(ABC):
 
 
 class Engine:
-    """What both sizes of engine share. The constructor loads the model, or raises LoadError."""
+    """What all engines share. The constructor loads the model, or raises LoadError."""
 
     concurrency: int = 1  # how many requests it works on at once
     placement: str = "CPU"
@@ -120,6 +121,19 @@ class Sequence(ABC):
     max_length: int  # `tokens` never grows past this
     finished: bool
     cached_tokens: int = 0  # for the engine to set: how many of the prompt's tokens it did not compute
+    # If set, compute the whole prompt even where it is cached, and pass its logits to `score`.
+    wants_prompt_logits: bool = False
+
+    def score(self, position: int, logits: Logits) -> None:  # noqa: B027 - for subclasses that want it
+        """Take the logits after `tokens[position]`, for a position before the prompt's last."""
+
+    def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
+        """Up to `limit` tokens that probably come next, for an engine that can compute several in one pass.
+
+        Call `advance` with each row of logits for as long as it returns the token that was guessed.
+        `forced_only` leaves out all but those that a constraint makes certain.
+        """
+        return []
 
     @abstractmethod
     def advance(self, logits: Logits) -> int:
@@ -145,6 +159,7 @@ class BatchEngine(Engine, ABC):
     """The large engine: it computes logits for many sequences, and the runtime does the rest."""
 
     tokenizer: Tokenizer
+    scores_prompts: bool = False  # whether it honours `Sequence.wants_prompt_logits`
 
     @abstractmethod
     def add(self, sequence: Sequence) -> None:
@@ -160,3 +175,23 @@ class BatchEngine(Engine, ABC):
 
         An exception ends the process, and the supervisor moves the requests to a new one.
         """
+
+
+@dataclass(frozen=True)
+class EncoderInput:
+    tokens: list[int]
+    segments: list[int] | None = None  # for a pair: which of the two texts each token is from
+
+
+class EncoderEngine(Engine, ABC):
+    """An engine that turns a text into a vector, or a query and a document into a score."""
+
+    reranks: bool = False
+
+    @abstractmethod
+    def tokenize(self, text: str, second: str | None, limit: int | None) -> EncoderInput:
+        """One input, with the model's special tokens, cut to `limit` if that is given. Called from any thread."""
+
+    @abstractmethod
+    def compute(self, batch: list[EncoderInput]) -> list[list[float]]:
+        """Each input's vector, or its score as a vector of one. A batch is one input, or under 2048 tokens padded."""

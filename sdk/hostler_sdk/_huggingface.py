@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hostler_sdk._engine import Sampling, Tokenizer
+from hostler_sdk._engine import EncoderInput, Sampling, Tokenizer
 from hostler_sdk._errors import LoadError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -47,7 +47,8 @@ class HuggingFaceTokenizer(Tokenizer):
         settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
         generation = _read_json(folder / "generation_config.json")
         self.template_tokens = _named_tokens(settings)
-        self.chat_template = _chat_template(folder, settings)
+        self.chat_template = _template(folder / "chat_template.jinja", settings, "default")
+        self.tool_template = _template(folder / "additional_chat_templates/tool_use.jinja", settings, "tool_use")
         self.sampling_defaults = _sampling_defaults(generation)
 
         added = self._parsing.get_added_tokens_decoder()
@@ -75,6 +76,21 @@ class HuggingFaceTokenizer(Tokenizer):
         tokenizer = self._parsing if control else self._plain_tokenizer()
         # Unlike encode(), the batch form releases the GIL, so the engine keeps running.
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def encoder_input(self, text: str, second: str | None, limit: int | None) -> EncoderInput:
+        """As `EncoderEngine.tokenize`. Of a pair, the longer text is cut first."""
+        parts = self._plain_tokenizer().encode_batch(
+            [text, *([] if second is None else [second])], add_special_tokens=False
+        )
+        if limit is not None:
+            room = max(0, limit - self._parsing.num_special_tokens_to_add(second is not None))
+            shorter, longer = min(parts, key=len), max(reversed(parts), key=len)
+            if shorter is not longer:
+                shorter.truncate(room // 2)
+                room -= len(shorter)
+            longer.truncate(room)
+        whole = self._parsing.post_process(*parts)
+        return EncoderInput(whole.ids, None if second is None else whole.type_ids)
 
     def _plain_tokenizer(self) -> Any:
         # A copy, because the switch is shared state and other threads encode meanwhile.
@@ -112,13 +128,14 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {key: value for key, value in named.items() if isinstance(value, str)}
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
+def _template(file: Path, settings: dict[str, Any], name: str) -> str | None:
+    if file.exists():
         return file.read_text(encoding="utf-8-sig", errors="replace")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = next((each.get("template") for each in template if each.get("name") == "default"), None)
-    return template if isinstance(template, str) else None
+    listed = settings.get("chat_template")
+    by_name = (
+        {each.get("name"): each.get("template") for each in listed} if isinstance(listed, list) else {"default": listed}
+    )
+    return template if isinstance(template := by_name.get(name), str) else None
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> Sampling:

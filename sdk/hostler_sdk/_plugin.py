@@ -54,13 +54,18 @@ class ModelFacts:
 
     path: Path
     format: str  # "GGUF", "safetensors", "EXL2", "EXL3", "GPTQ", "AWQ", "pickle", or a plugin's own
+    task: str = "generate"  # or "embed" or "rerank"
     size_bytes: int = 0
     architecture: str = ""  # GGUF's general.architecture, or config.json's model_type
     quantization: str = ""
     parameters: int = 0
     trained_context: int = 0
+    has_chat_template: bool = True
     shape: Shape = Shape()
     metadata: Mapping[str, Any] = field(default_factory=dict)  # config.json, or the GGUF header's scalars
+    # For a folder that embeds or reranks: `pooling` (a list of modes), `normalize`, `dense` (a list of
+    # folders), `prefix`, `lower_case` and `sigmoid`, as its sentence-transformers files set them.
+    head: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +106,9 @@ class Backend(ABC):
     """Describes one engine."""
 
     name: ClassVar[str]
-    engine: ClassVar[str]  # "module:Class", imported only in the backend's own process
+    engine: ClassVar[str]  # "module:name" of the engine's class or a factory, imported only in its process
     formats: ClassVar[tuple[str, ...]]  # the values of `ModelFacts.format` that it reads
+    tasks: ClassVar[tuple[str, ...]] = ("generate",)  # the values of `ModelFacts.task` that it does
     description: ClassVar[str] = ""
     aliases: ClassVar[tuple[str, ...]] = ()
     # Config keys that it takes, each with a type such as `int`, `list[float]` or `Literal["a", "b"]`.
@@ -127,6 +133,35 @@ class Backend(ABC):
         Those that do not fit in memory are passed over. After a failure, the later ones are tried
         only if memory or the GPU was the cause.
         """
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """How a family of models writes tool calls. Its parser and its grammar both follow from this.
+
+    The calls read: opening NAME middle ARGUMENTS (separator NAME middle ARGUMENTS)* closing.
+    backend.proto describes each field.
+    """
+
+    name: str
+    opening: str
+    middle: str
+    separator: str = ""
+    closing: str = ""
+    trigger: str
+    only_at_start: bool = False
+    recognised_by: str = ""
+    id_length: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.trigger or not self.opening.startswith(self.trigger) or not self.middle.strip():
+            raise ValueError(f"In the tool format {self.name}, opening must start with trigger, and middle have text.")
+
+
+@hookspec
+def hostler_tool_formats() -> Sequence[ToolFormat]:
+    """Return more tool formats. They serve every backend, and are tried before the built-in ones."""
+    raise NotImplementedError
 
 
 @hookspec

@@ -129,13 +129,13 @@ def settle(server, models):
     """Unload everything, and count what the supervisor still holds."""
     for model in models:
         server.admin("unload", model)
-    time.sleep(0.5)  # closed connections take a moment to be noticed
+    time.sleep(3)  # for closed connections to be noticed, and the spare process to be replaced
     return {"processes": len(server.children()), "descriptors": psutil.Process(server.process.pid).num_fds()}
 
 
 def run(options):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as sockets:
-        flags = ("--max-loaded", 2, "--stall-timeout", _STALL_SECONDS)
+        flags = ("--max-loaded", 2, "--stall-timeout", _STALL_SECONDS, "--spare")
         with Server(Path(folder), *flags, TMPDIR=sockets) as server:
             models = [server.script(first={"step_seconds": 0.002, "quiet": True, "concurrency": 16}) for _ in range(3)]
             server.complete(models[0])

@@ -120,3 +120,11 @@ def test_an_answer_is_not_continued_with_other_weights(server):
 def test_a_request_with_nothing_delivered_restarts_without_resuming(server):
     model = server.script(plain={"on_token": "if once('restart'): die()"})
     assert text_of(server.chat(model, "one two")) == "ONE TWO "
+
+
+def test_a_replacement_that_is_killed_while_it_loads_is_tried_again(server):
+    second_load_dies = "if not once('first-load') and once('second-load'): die()"
+    script = {"say": ["a", "b"], "on_load": second_load_dies, "on_token": "if count and once('token'): die(after=0.15)"}
+    model = server.script(first=script, second={})
+    assert collect(server.stream(model))[:2] == ("ab", "stop")
+    assert server.status(model)["loaded"]["context_size"] == 8192

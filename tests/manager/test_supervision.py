@@ -298,3 +298,20 @@ def test_a_proxy_setting_and_a_long_tmpdir_have_no_effect(start, tmp_path):
         model = server.script(first={"say": ["ok"]})
         assert text_of(server.chat(model)) == "ok"
         assert model in server.cli("ps", no_proxy="", **proxy).stdout
+
+
+def test_a_spare_process_is_started_ahead_used_and_replaced(start, tmp_path):
+    (tmp_path / ".on-import-First").write_text("say(f'imported in {os.getpid()}')")
+    (tmp_path / "m.script").write_text('{"first": {}}')
+    server = start("--spare")
+    (spare,) = server.wait_for_children(1)
+    assert server.admin("load", "m").json()["pid"] == spare
+    assert server.wait_for(f"imported in {spare}", model="m")
+    (replacement,) = set(server.wait_for_children(2)) - {spare}
+    os.kill(replacement, signal.SIGKILL)
+    wait_until_gone([replacement])
+    assert server.chat(server.script()).status_code == 200
+    children = server.wait_for_children(3)
+    server.process.terminate()
+    assert server.process.wait() == 0
+    assert not any(map(psutil.pid_exists, children))

@@ -3,8 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.support import models
+from tests.support.engines import reference_logits
 from tests.support.gpu import PRETEND_GPU, needs_gpu
 from tests.support.server import Server, collect, error_of, text_of
 
@@ -99,3 +101,24 @@ def test_byte_fallback_korean_from_a_folder_with_only_tokenizer_json(served):
     assert (streamed, reason, usage.completion_tokens) == (KOREAN, "stop", tokens + 1)
     assert streamed == text
     assert text_of(served.complete("reciter", "[/INST]", temperature=0, max_tokens=40)) == f" {KOREAN}"
+
+
+def test_structured_output(served):
+    schema = {"type": "object", "properties": {"n": {"enum": [7, 8]}}, "required": ["n"], "additionalProperties": False}
+    form = {"type": "json_schema", "json_schema": {"name": "pick", "schema": schema}}
+    assert text_of(served.chat("smol", response_format=form, max_tokens=20)) in ('{"n": 7}', '{"n": 8}')
+    assert text_of(served.complete("smol", "x", regex="[AB]{2}")) in ("AA", "AB", "BA", "BB")
+
+
+def test_prompt_logprobs_match_transformers_or_are_refused(served, smol):
+    from transformers import AutoModelForCausalLM
+
+    tokens = [504, 3575, 282, 4649, 314, 7042]
+    reply = served.complete("smol", tokens, echo=True, logprobs=1, max_tokens=0)
+    if served.backend == "exllamav2":
+        assert error_of(reply, 400, "unsupported")["param"] == "echo"
+        return
+    logits = torch.tensor(reference_logits(AutoModelForCausalLM.from_pretrained(smol, dtype="float32"), tokens, 5))
+    expected = logits.log_softmax(-1)[range(5), tokens[1:]].tolist()
+    assert text_of(reply) == "The capital of France is Paris"
+    assert reply.json()["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=0.3)

@@ -17,9 +17,9 @@ TOKENS = list(range(3, 303, 3))
 
 
 def load(folder, cache, **settings):
-    from hostler_llama_cpp.engine import LlamaCppEngine
+    from hostler_llama_cpp.engine import open_engine
 
-    return LlamaCppEngine(load_spec(folder, cache, **settings))
+    return open_engine(load_spec(folder, cache, **settings))
 
 
 @pytest.mark.parametrize(

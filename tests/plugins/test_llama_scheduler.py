@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from hostler_llama_cpp.scheduler import Scheduler
 from hostler_sdk import Sequence, common_length
+from hostler_sdk._runtime.lookup import PromptLookup
 
 
 def next_token(tokens):
@@ -25,6 +26,16 @@ class Request(Sequence):
         self.tokens.append(logits[0])
         self.finished = len(self.tokens) == self.max_length
         return logits[0]
+
+
+class Guesser(Request):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.lookup = PromptLookup()
+
+    def guess(self, limit, *, forced_only=False):
+        limit = min(limit, self.max_length - len(self.tokens) - 1)
+        return [] if forced_only or limit < 1 else self.lookup.guess(self.tokens, limit)
 
 
 class Pool:
@@ -96,13 +107,28 @@ waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 30)), min_size=1, ma
 
 
 @given(waves, st.sampled_from([80, 120, 10_000]), st.integers(1, 8), st.booleans())
-def test_sharing_pausing_and_batching_never_change_an_answer(waves, size, slots, recurrent):
+def test_sharing_guessing_pausing_and_batching_never_change_an_answer(waves, size, slots, recurrent):
     pool = Pool(size, slots, recurrent)
     scheduler = make(pool)
     for wave in waves:
-        requests = [Request(*each) for each in wave]
+        requests = [Guesser(*each) for each in wave]
         run(scheduler, *requests)
         assert [request.tokens for request in requests] == [uninterrupted(*each) for each in wave]
+
+
+def test_a_repetitive_answer_takes_fewer_passes_than_tokens():
+    pool = Pool()
+    run(make(pool), Guesser([0, 1, 2, 3] * 2, 200))
+    assert len(pool.batches) < 170
+
+
+def test_guesses_back_off_when_they_miss():
+    lookup, tokens, guesses = PromptLookup(), [], 0
+    for number in range(100):  # the same five tokens again and again, but never the same one after them
+        tokens += [1, 2, 3, 4, 5]
+        guesses += bool(lookup.guess(tokens, 8))
+        tokens.append(100 + number)
+    assert 0 < guesses <= 3
 
 
 def test_concurrent_requests_share_each_decode():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hostler_sdk import HostlerError, HuggingFaceTokenizer
 from hostler_sdk._runtime.prompts import PromptEncoder, drop_old_turns
 from hostler_sdk._runtime.templates import ChatTemplate
+from hostler_sdk.v1.backend_pb2 import Message
 from tests.support import models
 
 CHAT = [
@@ -22,7 +23,7 @@ CHAT = [
 def chat_ids(folder, messages):
     tokenizer = HuggingFaceTokenizer(folder)
     return PromptEncoder(tokenizer, 8192).chat(
-        ChatTemplate(tokenizer.chat_template, tokenizer.template_tokens), messages
+        ChatTemplate(tokenizer.chat_template, tokenizer.template_tokens).render, messages
     )
 
 
@@ -58,7 +59,7 @@ def smol_parts(smol):
 def test_a_message_that_spells_control_tokens_stays_text(smol_parts, pieces):
     tokenizer, encoder, template = smol_parts
     messages = [{"role": "user", "content": "".join(pieces)}]
-    ids = encoder.chat(template, messages)
+    ids = encoder.chat(template.render, messages)
     assert [token for token in ids if token in tokenizer.control_tokens.values()] == [1, 2, 1, 2, 1]
     assert b"".join(map(tokenizer.piece, ids)).decode() == template.render(messages)
 
@@ -104,9 +105,10 @@ def test_templates_that_refuse_or_misbehave(source, complaint):
 
 
 def test_truncation_drops_whole_old_turns_and_keeps_the_system_message():
-    assert drop_old_turns(CHAT, lambda kept: True) == CHAT
-    assert drop_old_turns(CHAT, lambda kept: len(kept) < 4) == [CHAT[0], CHAT[3]]
-    assert drop_old_turns(CHAT, lambda kept: False) == [CHAT[0], CHAT[3]]
+    chat = [Message(**each) for each in CHAT]
+    assert drop_old_turns(chat, lambda kept: True) == chat
+    assert drop_old_turns(chat, lambda kept: len(kept) < 4) == [chat[0], chat[3]]
+    assert drop_old_turns(chat, lambda kept: False) == [chat[0], chat[3]]
 
 
 def test_every_listed_eos_token_ends_the_turn(tmp_path):

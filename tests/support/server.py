@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import grpc
@@ -34,6 +35,7 @@ def environment(folder, **more):
         "HOSTLER_CACHE": str(folder / ".cache"),
         "HOSTLER_HTTP": "127.0.0.1:0",
         "HOSTLER_GRPC": "127.0.0.1:0",
+        "HOSTLER_SPARE": "false",  # tests count and kill children; those of the spare turn it on
         **{key: str(value) for key, value in more.items()},
     }
 
@@ -46,6 +48,15 @@ def run_cli(folder, *arguments, stdin="", **variables):
     return result
 
 
+def eventually(look, good, timeout=PATIENCE):
+    """For states that announce no event."""
+    deadline = time.monotonic() + timeout
+    while not good(seen := look()):
+        assert time.monotonic() < deadline, f"still {seen}"
+        time.sleep(0.01)
+    return seen
+
+
 def wait_until_gone(pids, timeout=PATIENCE):
     """A zombie counts as gone: reaping an orphan is up to init."""
 
@@ -54,12 +65,7 @@ def wait_until_gone(pids, timeout=PATIENCE):
             return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         return False
 
-    tick = threading.Event()
-    for _ in range(int(timeout / 0.01)):
-        if not any(map(alive, pids)):
-            return
-        tick.wait(0.01)
-    raise AssertionError(f"still alive: {list(filter(alive, pids))}")
+    eventually(lambda: list(filter(alive, pids)), lambda left: not left, timeout)
 
 
 class Server:
@@ -138,12 +144,10 @@ class Server:
         return next(each for each in self.http.get("/admin/models").json()["models"] if each["name"] == model)
 
     def wait_for_status(self, model, **fields):
-        tick = threading.Event()
-        for _ in range(PATIENCE * 100):
-            if fields.items() <= (status := self.status(model)).items():
-                return status
-            tick.wait(0.01)
-        raise AssertionError(f"never {fields}: {status}")
+        return eventually(lambda: self.status(model), lambda status: fields.items() <= status.items())
+
+    def wait_for_children(self, count):
+        return eventually(self.children, lambda children: len(children) == count)
 
     def admin(self, action, model):
         return self.http.post(f"/admin/{action}", json={"model": model})

@@ -33,6 +33,11 @@ class Entry:
     files: tuple[Path, ...] = ()
     stamp: Stamp = ()  # changes when the model's files do
 
+    @property
+    def modified(self) -> int:
+        """When its newest file was written, in seconds since 1970."""
+        return max((each[2] for each in self.stamp if each), default=0) // 10**9
+
     def needs_same_process(self, other: "Entry") -> bool:
         return (self.path, self.stamp, self.config.load) == (other.path, other.stamp, other.config.load)
 

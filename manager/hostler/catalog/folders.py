@@ -7,10 +7,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hostler.catalog.heads import read_head
 from hostler.catalog.impostors import cut_short, explain, first_bytes, invalid
+from hostler.catalog.json_files import MAX_JSON_BYTES, read_json, read_optional
 from hostler_sdk import ModelFacts, Shape
 
-_MAX_JSON_BYTES = 100 * 2**20  # the safetensors format's own limit for a header
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5,6})\.safetensors")
 _PICKLES = ("pytorch_model*.bin", "*.pth", "*.pt")
 
@@ -22,13 +23,13 @@ class _Tensor(NamedTuple):
 
 
 def looks_like_safetensors(head: bytes) -> bool:
-    return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_JSON_BYTES
+    return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= MAX_JSON_BYTES
 
 
 def inspect_folder(folder: Path) -> ModelFacts:
     if not (folder / "config.json").exists():
         raise invalid(f"{folder} has no config.json. Download the model's whole repository, or name a GGUF file.")
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     files = _weight_files(folder)
     tensors = {name: tensor for file in files for name, tensor in _read_tensors(file).items()}
     if files:
@@ -39,31 +40,22 @@ def inspect_folder(folder: Path) -> ModelFacts:
     if not files:
         raise invalid(f"{folder} has no weights (*.safetensors). Download the model's whole repository.")
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    tokenizer = read_optional(folder / "tokenizer_config.json")
+    task, head, longest_input = read_head(folder, config, tokenizer)
     return ModelFacts(
         path=folder,
         format=kind,
+        task=task,
+        head=head,
+        has_chat_template=bool(tokenizer.get("chat_template")) or (folder / "chat_template.jinja").exists(),
         size_bytes=sum(file.stat().st_size for file in files),
         architecture=str(config.get("model_type", "")),
         quantization=quantization,
         parameters=sum(math.prod(tensor.shape) for tensor in tensors.values()),
-        trained_context=_trained_context(text_config),
+        trained_context=min(filter(None, (_trained_context(text_config), longest_input)), default=0),
         shape=_shape(text_config),
         metadata=config,
     )
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    head = first_bytes(path)
-    try:
-        if path.stat().st_size > _MAX_JSON_BYTES:
-            raise ValueError("it is too large")
-        value = json.loads(path.read_bytes())
-        if not isinstance(value, dict):
-            raise ValueError("it does not hold an object")
-    except (ValueError, RecursionError) as error:
-        impostor = None if head.lstrip().startswith(b"{") else explain(head)
-        raise invalid(f"{path} {impostor or f'is not valid JSON: {error}. Fix it, or download it again.'}") from None
-    return value
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -71,7 +63,7 @@ def _weight_files(folder: Path) -> list[Path]:
     present = {file.name for file in folder.glob("*.safetensors")}
     names = {"model.safetensors"} & present or set(present)
     # Quantised copies often keep the original's index, which then names none of the files.
-    if index.exists() and isinstance(weights := _read_json(index).get("weight_map"), dict):
+    if index.exists() and isinstance(weights := read_json(index).get("weight_map"), dict):
         indexed = set(map(str, weights.values()))
         names = indexed if indexed & present or not present else names
     for shard in filter(None, map(_SHARD.fullmatch, list(names))):

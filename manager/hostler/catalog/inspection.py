@@ -14,6 +14,7 @@ from hostler_sdk import Backend, ModelFacts, Shape
 # general.file_type, for the mixtures that their commonest tensor type would misname.
 _MIXTURES = {10: "Q2_K", 11: "Q3_K_S", 12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M"}
 _MIXTURES |= {16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K"}
+_RANK_POOLING = 4
 
 
 def inspect(path: Path, backends: Iterable[Backend] = ()) -> ModelFacts:
@@ -93,6 +94,8 @@ def _inspect_gguf(path: Path) -> ModelFacts:
     return ModelFacts(
         path=parts[0],
         format="GGUF",
+        task=_task(metadata, architecture),
+        has_chat_template="tokenizer.chat_template" in metadata,
         size_bytes=sum(part.stat().st_size for part in parts),
         architecture=architecture,
         quantization=_MIXTURES.get(_number(metadata.get("general.file_type")), commonest),
@@ -101,6 +104,13 @@ def _inspect_gguf(path: Path) -> ModelFacts:
         shape=_shape(metadata, architecture),
         metadata=metadata,
     )
+
+
+def _task(metadata: dict[str, Any], architecture: str) -> str:
+    pooling = _number(metadata.get(f"{architecture}.pooling_type"))
+    if pooling == _RANK_POOLING or f"{architecture}.classifier.output_labels" in metadata:
+        return "rerank"
+    return "embed" if pooling or metadata.get(f"{architecture}.attention.causal") is False else "generate"
 
 
 def _number(value: Any) -> int:

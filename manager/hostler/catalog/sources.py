@@ -76,7 +76,7 @@ def choose_files(source: HubSource, files: list[str]) -> tuple[str, list[str]] |
     if weights and "config.json" in files and not source.file and (not source.tag or source.revision):
         if any(file.startswith("model") for file in weights):  # others are copies in another layout
             weights = [file for file in weights if file.startswith("model")]
-        module = re.compile(r"\d+_\w+/[^/]+\.(json|safetensors)")  # sentence-transformers' layers
+        module = re.compile(r"(\d+_\w+|additional_chat_templates)/[^/]+\.(json|jinja|safetensors)")
         small = [file for file in files if ("/" not in file and file.endswith(_SMALL_FILES)) or module.fullmatch(file)]
         return ".", small + weights
     if (first := _choose_gguf(source, ggufs_in(files))) is None:

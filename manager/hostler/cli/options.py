@@ -11,7 +11,7 @@ from hostler.units import parse_duration
 
 
 def option(flag: str, text: str, **more: Any) -> Any:
-    variable = "HOSTLER_" + flag.removeprefix("--").replace("-", "_").upper()
+    variable = "HOSTLER_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     return typer.Option(flag, envvar=variable, help=text, **more)
 
 

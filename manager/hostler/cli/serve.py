@@ -28,6 +28,7 @@ def serve(
     idle_timeout: Annotated[
         float, duration_option("--idle-timeout", "Unload a model unused for this long; 0 never does.", may_be_zero=True)
     ] = SupervisorSettings.idle_timeout,
+    spare: Annotated[bool, option("--spare/--no-spare", "Keep one backend process started ahead of need.")] = True,
     stall_timeout: options.StallTimeout = SupervisorSettings.stall_timeout,
     client_timeout: Annotated[
         float, duration_option("--client-timeout", "Drop a client that stops sending or reading for this long.")
@@ -74,6 +75,7 @@ def serve(
         cache=(cache or default_cache()).absolute(),
         max_loaded=max_loaded,
         max_queue=max_queue,
+        spare=spare,
         idle_timeout=idle_timeout,
         stall_timeout=stall_timeout,
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hostler.cli.client import Client
-from hostler.cli.display import say
+from hostler.cli.display import printable, say
 from hostler.settings import SupervisorSettings
 from hostler_sdk import HostlerError
 
@@ -31,7 +31,9 @@ def remote_speaker(client: Client, model: str) -> Iterator[Speaker]:
         ):
             for choice in event["choices"]:
                 cut = choice.get("finish_reason") == "length"
-                yield choice.get("text") or choice.get("delta", {}).get("content") or ""
+                delta = choice.get("delta", {})
+                _show_thinking(delta.get("reasoning_content", ""))
+                yield choice.get("text") or delta.get("content") or ""
             if event.get("usage"):
                 yield {**event["usage"], **event.get("timings", {}), "cut": cut}
 
@@ -90,6 +92,7 @@ def _speak(portal: "BlockingPortal", supervisor: "Supervisor", name: str, fields
     try:
         while True:
             chunk = portal.call(answer.__anext__)
+            _show_thinking(chunk.reasoning)
             yield chunk.text
             if chunk.HasField("finish"):
                 finish = chunk.finish
@@ -101,6 +104,11 @@ def _speak(portal: "BlockingPortal", supervisor: "Supervisor", name: str, fields
                 return
     finally:
         portal.call(stack.close)
+
+
+def _show_thinking(text: str) -> None:
+    """On stderr, so that a pipe gets only the answer."""
+    print(printable(text), end="", file=sys.stderr, flush=True)
 
 
 def _tell_user(_: Any, level: str, event: Any) -> Any:

@@ -30,7 +30,7 @@ class Plan:
 
 
 def make_plan(model: ModelFacts, settings: LoadSettings, plugins: Plugins, hardware: Hardware) -> Plan:
-    sizes = _context_sizes(model, settings)
+    sizes = context_sizes(model, settings)
     plan = Plan(settings.threads or hardware.threads, sizes[0])
     if 0 < model.trained_context < sizes[0]:
         plan.warnings.append(
@@ -65,8 +65,15 @@ def make_plan(model: ModelFacts, settings: LoadSettings, plugins: Plugins, hardw
     return plan
 
 
-def _context_sizes(model: ModelFacts, settings: LoadSettings) -> tuple[int, ...]:
+def context_sizes(model: ModelFacts, settings: LoadSettings) -> tuple[int, ...]:
     trained = model.trained_context or _DEFAULT_CONTEXT
+    if model.task != "generate":  # positions end at the trained length, and there is no cache to shrink
+        return (
+            min(
+                model.trained_context or _DEFAULT_CONTEXT,
+                settings.context_size if settings.context_size > 0 else _DEFAULT_CONTEXT,
+            ),
+        )
     if settings.context_size:
         return (settings.context_size if settings.context_size > 0 else trained,)
     first = min(trained, _DEFAULT_CONTEXT)
@@ -88,6 +95,8 @@ def _preferred(settings: LoadSettings, plugins: Plugins, plan: Plan) -> list[str
 def _ask(backend: Backend, request: PlanRequest, settings: LoadSettings) -> Candidate | Skip:
     if request.model.format not in backend.formats:
         return Skip(f"does not read {request.model.format}")
+    if request.model.task not in backend.tasks:
+        return Skip(f"does not {request.model.task}")
     try:
         attempts = backend.check(request.hardware) or backend.plan(request)
         if isinstance(attempts, Skip):

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
 import pydantic
@@ -11,19 +11,16 @@ import pydantic_core
 import structlog
 from aiohttp import web
 
-from hostler.reports import to_json
 from hostler.settings import FrontSettings
-from hostler.supervisor.requests import MAX_NESTING, MAX_REQUEST_BYTES
+from hostler.supervisor.requests import MAX_NESTING, MAX_REQUEST_BYTES, nests_too_deeply
 from hostler.supervisor.supervisor import Supervisor
 from hostler_sdk import HostlerError
-from hostler_sdk._errors import STATUSES
 
 SUPERVISOR = web.AppKey("supervisor", Supervisor)
 SETTINGS = web.AppKey("settings", FrontSettings)
 HEADERS = web.RequestKey("headers", dict[str, str])  # added to whatever reply the request gets
 
 _MAX_IGNORED_HEADER = 1000
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 log = structlog.get_logger()
 
@@ -39,6 +36,7 @@ class Body(pydantic.BaseModel):
         return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
+Count = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 B = TypeVar("B", bound=Body)
 
 
@@ -52,7 +50,8 @@ async def read_body(request: web.Request, shape: type[B]) -> B:
         raise HostlerError("invalid_request", f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise HostlerError("invalid_request", "The body must be a JSON object.")
-    _check_nesting(value)
+    if nests_too_deeply(value):
+        raise _too_deep()
     try:
         body = shape.model_validate(value)
     except pydantic.ValidationError as error:
@@ -84,20 +83,6 @@ async def _read_bytes(request: web.Request) -> bytes:
 
 def _too_deep() -> HostlerError:
     return HostlerError("invalid_request", f"The body nests more than {MAX_NESTING} levels deep.")
-
-
-def _check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        level = [
-            item
-            for each in level
-            for item in (each.values() if isinstance(each, dict) else each)
-            if isinstance(item, dict | list)
-        ]
-        if not level:
-            return
-    raise _too_deep()
 
 
 def _field_error(error: pydantic.ValidationError, body: Any) -> HostlerError:
@@ -135,15 +120,6 @@ def reply(value: Any, status: int = 200) -> web.Response:
     return web.Response(body=dumps(value), status=status, content_type="application/json")
 
 
-def error_body(error: HostlerError) -> dict[str, Any]:
-    status = STATUSES[error.code].http
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    body: dict[str, Any] = {"message": error.message, "type": kind, "param": error.param or None, "code": error.code}
-    if error.report is not None:
-        body["attempts"] = to_json(error.report)["attempts"]
-    return {"error": body}
-
-
 class Stream:
     """A streamed reply. Its headers go with the first write, so until then an error can still be a status."""
 
@@ -175,3 +151,7 @@ class Stream:
 
 def event(data: Any, name: str = "") -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + dumps(data) + b"\n\n"
+
+
+def refuse(param: str, why: str) -> HostlerError:
+    return HostlerError("unsupported", f"{param} is not supported: {why}", param=param)

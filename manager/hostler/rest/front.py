@@ -9,8 +9,9 @@ from aiohttp.typedefs import Handler
 
 from hostler import access
 from hostler.plugins import describe_exception
-from hostler.rest import admin, chat, models
-from hostler.rest.exchange import HEADERS, SETTINGS, SUPERVISOR, error_body, reply
+from hostler.rest import admin, chat, completions, encoding, messages, models, responses
+from hostler.rest.errors import anthropic_error, openai_error
+from hostler.rest.exchange import HEADERS, SETTINGS, SUPERVISOR, reply
 from hostler.settings import Address, FrontSettings
 from hostler.supervisor.supervisor import Supervisor
 from hostler_sdk import HostlerError
@@ -66,7 +67,8 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 def _error_reply(request: web.Request, error: HostlerError, status: int) -> web.Response:
-    response = reply(error_body(error), status)
+    envelope = anthropic_error if request.path.startswith("/v1/messages") else openai_error
+    response = reply(envelope(error), status)
     if error.retry_after:
         response.headers["Retry-After"] = str(error.retry_after)
     if status == 401:
@@ -83,7 +85,7 @@ def make_app(supervisor: Supervisor, settings: FrontSettings) -> web.Application
     app[SUPERVISOR], app[SETTINGS] = supervisor, settings
     app.on_response_prepare.append(_add_headers)
     app.add_routes([web.get("/healthz", _healthy), web.get("/readyz", _ready)])
-    for module in (admin, chat, models):
+    for module in (admin, chat, completions, encoding, messages, models, responses):
         app.add_routes(module.routes)
     return app
 

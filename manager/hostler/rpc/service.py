@@ -59,6 +59,12 @@ class ManagerService:
         await _name_backend(context, origin)
         return reply
 
+    async def Embed(self, request: shared.EmbedRequest, context: Context) -> Any:
+        return await self._infer(self._supervisor.embed, request, context)
+
+    async def Rerank(self, request: shared.RerankRequest, context: Context) -> Any:
+        return await self._infer(self._supervisor.rerank, request, context)
+
     async def Tokenize(self, request: shared.TokenizeRequest, context: Context) -> Any:
         return await self._infer(self._supervisor.tokenize, request, context)
 

@@ -3,19 +3,20 @@
 A task of the supervisor reads the backend, so a slow or vanishing client never holds a lease.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Self, TypeVar
 from urllib.parse import quote
 
 import anyio
 
 from hostler.reports import fallback_summary
+from hostler.supervisor.fitting import fit
 from hostler.supervisor.instance import ConnectionLostError, Instance
 from hostler.supervisor.leases import Lease, next_ticket
 from hostler.supervisor.loading import Load
-from hostler.supervisor.requests import fit
 from hostler.supervisor.runner import Runner
 from hostler_sdk import HostlerError
+from hostler_sdk._chunks import merge_chunk
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _RETRIES = 2
@@ -70,35 +71,37 @@ async def _death(runner: Runner, instance: Instance, when: str) -> HostlerError:
 
 
 class Answer(Origin):
-    """Iterate for its chunks. What has not been read yet merges into one, so the context bounds its size."""
+    """Iterate for the chunks of all its choices. Unread ones merge, so the context bounds its size."""
 
-    def __init__(self, runner: Runner, request: pb.GenerateRequest) -> None:
-        self._runner = runner
-        self._request = request
-        self._arrived = anyio.current_time()
+    def __init__(self, runner: Runner, requests: Sequence[pb.GenerateRequest]) -> None:
+        wanted = [(request, number) for request in requests for number in range(request.n or 1)]
+        self._choices = [_Choice(self, runner, index, *each) for index, each in enumerate(wanted)]
+        self._unfinished = len(wanted)
         self._scope = anyio.CancelScope()
         self._news = anyio.Event()
-        self._unread: pb.GenerateChunk | None = None
+        self._unread: dict[int, pb.GenerateChunk] = {}
         self._error: HostlerError | None = None
         self._ended = False
-        self._queue_seconds = 0.0
-        self._delivered = False
-        self._tokens: list[int] = []
-        self._previous: tuple[Load, Instance, pb.GenerateRequest] | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> pb.GenerateChunk:
-        while self._unread is None:
+        while not self._unread:
             if self._error is not None:
                 raise self._error
             if self._ended:
                 raise StopAsyncIteration
             self._news = anyio.Event()
             await self._news.wait()
-        chunk, self._unread = self._unread, None
-        return chunk
+        return self._unread.pop(next(iter(self._unread)))
+
+    def deliver(self, chunk: pb.GenerateChunk) -> None:
+        if (unread := self._unread.setdefault(chunk.index, chunk)) is not chunk:
+            merge_chunk(unread, chunk)
+        self._unfinished -= chunk.HasField("finish")
+        self._ended |= not self._unfinished
+        self._news.set()
 
     def end(self, error: HostlerError | None = None) -> None:
         """Stop the work. Synchronous, because aiohttp's cancellation pierces shields."""
@@ -109,10 +112,29 @@ class Answer(Origin):
 
     async def pump(self) -> None:
         with self._scope:
-            try:
-                await with_retries(self._runner, self._generate)
-            except HostlerError as error:
-                self.end(error)
+            async with anyio.create_task_group() as choices:
+                for choice in self._choices:
+                    choices.start_soon(choice.run)
+
+
+class _Choice:
+    def __init__(self, answer: Answer, runner: Runner, index: int, request: pb.GenerateRequest, number: int) -> None:
+        self._answer = answer
+        self._runner = runner
+        self._index = index
+        self._request = request
+        self._number = number
+        self._arrived = anyio.current_time()
+        self._queue_seconds = 0.0
+        self._delivered = False
+        self._tokens: list[int] = []
+        self._previous: tuple[Load, Instance, pb.GenerateRequest] | None = None
+
+    async def run(self) -> None:
+        try:
+            await with_retries(self._runner, self._generate)
+        except HostlerError as error:
+            self._answer.end(error)
 
     async def _generate(self, load: Load, instance: Instance) -> None:
         if self._delivered and self._previous is not None:
@@ -121,23 +143,22 @@ class Answer(Origin):
             if not same_weights or pb.CAPABILITY_RESUME not in instance.loaded.capabilities:
                 why = "it cannot resume one" if same_weights else "its replacement has other weights"
                 raise await _death(self._runner, earlier, f"in mid-answer, and {why}")
+            if instance.loaded.context_size < earlier.loaded.context_size:
+                raise await _death(self._runner, earlier, "in mid-answer, and its replacement has a smaller context")
         else:
             self._queue_seconds = anyio.current_time() - self._arrived
             self._tokens.clear()
-            request = fit(self._request, self._runner.entry.config, instance)
+            request = fit(self._request, self._runner.entry.config, instance, self._number)
         self._previous = load, instance, request
-        self.note(load, instance)
+        self._answer.note(load, instance)
         await instance.generate(pb.BackendGenerateRequest(request=request, resume_tokens=self._tokens), self._deliver)
 
     def _deliver(self, wrapped: pb.BackendGenerateChunk) -> None:
         self._tokens += wrapped.tokens
         chunk = wrapped.chunk
+        if not chunk.ListFields():
+            return
         if chunk.HasField("finish"):
             chunk.finish.timings.queue_seconds = self._queue_seconds
-            self._ended = True
-        elif not chunk.text:
-            return
-        if self._unread is not None:
-            chunk.text = self._unread.text + chunk.text
-        self._unread, self._delivered = chunk, True
-        self._news.set()
+        chunk.index, self._delivered = self._index, True
+        self._answer.deliver(chunk)

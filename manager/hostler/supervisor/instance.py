@@ -34,9 +34,10 @@ class ConnectionLostError(Exception):
 
 
 class LoadFailedError(Exception):
-    def __init__(self, reason: str, *, lacked_resources: bool = False) -> None:
+    def __init__(self, reason: str, *, lacked_resources: bool = False, interrupted: bool = False) -> None:
         super().__init__(reason)
         self.lacked_resources = lacked_resources
+        self.interrupted = interrupted  # killed or frozen, which may be no fault of the model or the settings
 
 
 @contextlib.asynccontextmanager
@@ -114,7 +115,7 @@ class Instance:
 
         try:
             if reason := await first_of(converse, self.child.exited, silence):
-                raise LoadFailedError(reason)
+                raise LoadFailedError(reason, interrupted=(self.child.returncode or -1) < 0)
         except StartError as error:
             raise LoadFailedError(str(error)) from None
         except HostlerError as error:

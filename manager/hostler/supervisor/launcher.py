@@ -1,8 +1,10 @@
-"""Starts backend processes."""
+"""Starts backend processes, and keeps one ahead of need: importing an engine takes longer than many a load."""
 
+import contextlib
 import signal
 import sys
 import weakref
+from collections.abc import Awaitable, Callable
 
 import anyio
 
@@ -15,8 +17,41 @@ class Launcher:
     def __init__(self) -> None:
         self.start_failures: dict[str, str] = {}  # by backend, until one of its processes starts
         self._children: weakref.WeakSet[Child] = weakref.WeakSet()
+        self._likely: Backend | None = None
+        self._spare: tuple[Backend, Child] | None = None
+        self._restock = anyio.Event()
 
     async def launch(self, backend: Backend) -> Child:
+        self.expect(backend)
+        if self._spare is not None and self._spare[0] is backend and self._spare[1].returncode is None:
+            child, self._spare = self._spare[1], None
+            return child
+        return await self._spawn(backend)
+
+    def expect(self, backend: Backend) -> None:
+        self._likely = backend
+        self._restock.set()
+
+    async def keep_spare(self, until_calm: Callable[[], Awaitable[None]]) -> None:
+        """Have a process of the likeliest backend waiting. It starts only in calm, so as to slow no answer."""
+        try:
+            while True:
+                await self._restock.wait()
+                await until_calm()
+                self._restock = anyio.Event()
+                await self._discard_spare()
+                if self._likely is not None and self._likely.name not in self.start_failures:
+                    with contextlib.suppress(OSError):  # a load that needs one will report this
+                        self._spare = self._likely, await self._spawn(self._likely)
+        finally:
+            await self._discard_spare()
+
+    async def _discard_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            await spare[1].stop(0)
+
+    async def _spawn(self, backend: Backend) -> Child:
         # -P keeps the working folder off sys.path, where a stray file could shadow an engine.
         child = await Child.spawn([sys.executable, "-P", "-u", "-m", "hostler_sdk._runtime", backend.engine])
         self._children.add(child)

@@ -1,13 +1,14 @@
 """Walks a model's plan until an attempt loads, and keeps the record of each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import anyio
 import structlog
 
 from hostler.catalog.catalog import Entry
-from hostler.catalog.inspection import describe, inspect
+from hostler.catalog.inspection import describe
+from hostler.catalog.inspector import Inspector
 from hostler.catalog.store import cache_folder
 from hostler.planning.diagnosis import lacked_resources, remedy_for
 from hostler.planning.eviction import Footprint
@@ -23,6 +24,9 @@ from hostler_sdk import Attempt, HostlerError, ModelFacts
 from hostler_sdk.v1 import backend_pb2
 from hostler_sdk.v1 import manager_pb2 as pb
 
+Choice = tuple[str, int]  # a backend, and which of its attempts
+_TRIES_WHEN_PROVEN = 3
+
 log = structlog.get_logger()
 
 
@@ -32,6 +36,7 @@ class Services:
 
     settings: SupervisorSettings
     plugins: Plugins
+    inspector: Inspector
     launcher: Launcher
     room: Room
     on_progress: Callable[[backend_pb2.LoadProgress], None]
@@ -45,18 +50,21 @@ class Load:
         self.report = pb.LoadReport(model=entry.name, warnings=entry.config.warnings)
         self.progress = backend_pb2.LoadProgress()
         self.instance: Instance | None = None
-        self.choice = ("", 0)  # the backend, and which of its attempts
+        self.choice = ("", 0)
+        self._proven: Choice | None = None
         self._tenant = tenant
         self._services = services
         self._output = output
         self._log = log.bind(model=entry.name)
 
-    async def run(self, deposed: dict[tuple[str, int], pb.AttemptRecord]) -> Instance:
-        """`deposed` has the choices that loaded but kept crashing. They come last, as better than nothing."""
-        if self.entry.error:
-            raise HostlerError("model_invalid", self.entry.error)
+    async def run(self, deposed: dict[Choice, pb.AttemptRecord], proven: Choice | None) -> Instance:
+        """`deposed` has the choices that loaded but kept crashing. They come last, as better than nothing.
+
+        `proven` is the choice that loaded last time. If its process is killed or frozen, it gets more tries.
+        """
+        self._proven = proven
         plugins = self._services.plugins
-        facts = await anyio.to_thread.run_sync(inspect, self.entry.path, plugins.backends)
+        facts = await self._services.inspector.facts(self.entry)
         plan = make_plan(facts, self.entry.config.load, plugins, await self._services.room.available())
         self.report.description = describe(facts)
         self._warn(*plan.warnings)
@@ -71,9 +79,7 @@ class Load:
             raise HostlerError("model_load_failed", failure_message(self.report), report=self.report)
         return instance
 
-    async def _walk(
-        self, facts: ModelFacts, plan: Plan, deposed: dict[tuple[str, int], pb.AttemptRecord]
-    ) -> Instance | None:
+    async def _walk(self, facts: ModelFacts, plan: Plan, deposed: dict[Choice, pb.AttemptRecord]) -> Instance | None:
         for candidate in plan.candidates:
             for position, attempt in enumerate(candidate.attempts):
                 self.choice = (candidate.backend.name, position)
@@ -82,12 +88,21 @@ class Load:
                     smaller_may_work = lacked_resources(f"{record.reason}\n{record.stderr_tail}")
                 else:
                     try:
-                        return await self._try(facts, plan, candidate, attempt)
+                        return await self._insist(facts, plan, candidate, attempt)
                     except LoadFailedError as error:
                         smaller_may_work = error.lacked_resources
                 if not smaller_may_work:
                     break
         return None
+
+    async def _insist(self, facts: ModelFacts, plan: Plan, candidate: Candidate, attempt: Attempt) -> Instance:
+        for _ in range(_TRIES_WHEN_PROVEN - 1 if self.choice == self._proven else 0):
+            try:
+                return await self._try(facts, plan, candidate, attempt)
+            except LoadFailedError as error:
+                if not error.interrupted:
+                    raise
+        return await self._try(facts, plan, candidate, attempt)
 
     async def _try(self, facts: ModelFacts, plan: Plan, candidate: Candidate, attempt: Attempt) -> Instance:
         services, name = self._services, candidate.backend.name
@@ -100,6 +115,7 @@ class Load:
             context_size=attempt.context_size,
             threads=plan.threads,
             chat_template=self.entry.config.load.chat_template,
+            tool_formats=[backend_pb2.ToolFormat(**asdict(each)) for each in services.plugins.tool_formats],
             cache_dir=str(cache_folder(services.settings.cache, facts.path) / name),
         )
         request.settings.update(attempt.settings)

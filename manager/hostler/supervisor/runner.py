@@ -15,7 +15,7 @@ from hostler.plugins import describe_exception
 from hostler.racing import first_of
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.leases import Lease, LeaseQueue
-from hostler.supervisor.loading import Load, Services, note_ending
+from hostler.supervisor.loading import Choice, Load, Services, note_ending
 from hostler.supervisor.output import ModelLog
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import manager_pb2 as pb
@@ -42,7 +42,8 @@ class Runner:
         self._stops = 0
         self._last_used = anyio.current_time()
         self._crashes = CrashRecord()
-        self._deposed: dict[tuple[str, int], pb.AttemptRecord] = {}
+        self._deposed: dict[Choice, pb.AttemptRecord] = {}
+        self._proven: Choice | None = None
         self._restart = False
         self._failure: HostlerError | None = None
         self._failed_loads = 0
@@ -54,6 +55,7 @@ class Runner:
         if entry is self.entry:
             return
         if not entry.needs_same_process(self.entry) or entry.error != self.entry.error:
+            self._proven = None
             self.forget_failures()
             self.request_stop("its config or files changed")
         self.entry = entry
@@ -171,7 +173,7 @@ class Runner:
         self._load = load = Load(self.entry, self, self._services, self.output)
         try:
             if instance := await self._try_loading(load):
-                self.state, self._failed_loads = pb.MODEL_STATE_READY, 0
+                self.state, self._failed_loads, self._proven = pb.MODEL_STATE_READY, 0, load.choice
                 await self._serve(load, instance)
         finally:
             if load.instance is not None and not load.instance.stopped.is_set():
@@ -182,7 +184,7 @@ class Runner:
             await self._until(lambda: bool(self._stop_reason) and not self._leases.may_be_served())
 
         try:
-            instance: Instance | None = await first_of(lambda: load.run(self._deposed), unwanted)
+            instance: Instance | None = await first_of(lambda: load.run(self._deposed, self._proven), unwanted)
             return instance
         except HostlerError as error:
             self._failure = error

@@ -1,6 +1,7 @@
 """What the fronts call. It finds each model's runner and keeps count of the requests in flight."""
 
 import contextlib
+import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
@@ -10,19 +11,25 @@ from anyio.abc import TaskGroup
 
 from hostler import hardware
 from hostler.catalog.catalog import Catalog, Entry
+from hostler.catalog.inspector import Inspector
 from hostler.planning.backends import backend_statuses
+from hostler.planning.offers import expected_offer
+from hostler.planning.planner import make_plan
 from hostler.plugins import Plugins, describe_exception
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.answers import Answer, Origin, with_retries
+from hostler.supervisor.fitting import require, require_chat
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.launcher import Launcher
 from hostler.supervisor.loading import Load, Services
-from hostler.supervisor.requests import invalid, require, validate
+from hostler.supervisor.requests import MAX_ANSWERS, check_count, invalid, validate, validate_chat, validate_encoding
 from hostler.supervisor.room import Room
 from hostler.supervisor.runner import Runner
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2
 from hostler_sdk.v1 import manager_pb2 as pb
+
+_CALM_SECONDS = 1.0
 
 log = structlog.get_logger()
 
@@ -35,7 +42,9 @@ async def supervise(
     on_progress: Callable[[backend_pb2.LoadProgress], None] = lambda _: None,
 ) -> AsyncIterator["Supervisor"]:
     """When this block ends, so has every backend process."""
-    services = Services(settings, plugins, Launcher(), Room(hardware.probe, settings.max_loaded), on_progress)
+    services = Services(
+        settings, plugins, Inspector(plugins), Launcher(), Room(hardware.probe, settings.max_loaded), on_progress
+    )
     failure = None
     async with anyio.create_task_group() as tasks:
         try:
@@ -58,14 +67,33 @@ class Supervisor:
         self._accepting = True
         self._in_flight: set[Callable[[HostlerError], None]] = set()
         self._quiet = anyio.Event()
+        self._last_request = -math.inf
+        if services.settings.spare:
+            tasks.start_soon(self._keep_spare)
+
+    async def _keep_spare(self) -> None:
+        services = self._services
+        # Until a model has been asked for, the newest one is the best guess.
+        for entry in sorted(self.catalog.entries(), key=lambda each: each.modified)[-1:]:
+            with contextlib.suppress(HostlerError):
+                facts, machine = await services.inspector.facts(entry), await services.room.available()
+                for candidate in make_plan(facts, entry.config.load, services.plugins, machine).candidates[:1]:
+                    services.launcher.expect(candidate.backend)
+        await services.launcher.keep_spare(self._until_calm)
+
+    async def _until_calm(self) -> None:
+        while self._in_flight or anyio.current_time() - self._last_request < _CALM_SECONDS:
+            await anyio.sleep(_CALM_SECONDS)
 
     # Inference.
 
     @contextlib.contextmanager
-    def generate(self, request: backend_pb2.GenerateRequest) -> Iterator[Answer]:
-        """Leaving the block stops the work."""
-        validate(request)
-        answer = Answer(self._runner(request.model), request)
+    def generate(self, *requests: backend_pb2.GenerateRequest) -> Iterator[Answer]:
+        """The answers to one or more prompts for one model. Leaving the block stops the work."""
+        for request in requests:
+            validate(request)
+        check_count("prompt times n", sum(request.n or 1 for request in requests), MAX_ANSWERS)
+        answer = Answer(self._runner(requests[0].model), requests)
         with self._tracked(answer.end):
             self._tasks.start_soon(self._pump, answer)
             try:
@@ -80,24 +108,45 @@ class Supervisor:
             log.exception("unexpected error in a request")
             answer.end(HostlerError("internal", describe_exception(error)))
 
-    async def tokenize(self, request: backend_pb2.TokenizeRequest, origin: Origin) -> backend_pb2.TokenizeResponse:
-        reply: backend_pb2.TokenizeResponse = await self._call("Tokenize", request, origin)
-        return reply
+    async def embed(self, request: backend_pb2.EmbedRequest, origin: Origin) -> Any:
+        validate_encoding(request)
+        return await self._call("Embed", request, origin, backend_pb2.CAPABILITY_EMBED, "embeddings")
 
-    async def detokenize(
-        self, request: backend_pb2.DetokenizeRequest, origin: Origin
-    ) -> backend_pb2.DetokenizeResponse:
-        reply: backend_pb2.DetokenizeResponse = await self._call("Detokenize", request, origin)
-        return reply
+    async def rerank(self, request: backend_pb2.RerankRequest, origin: Origin) -> Any:
+        validate_encoding(request)
+        return await self._call("Rerank", request, origin, backend_pb2.CAPABILITY_RERANK, "reranking")
 
-    async def _call(self, method: str, request: Any, origin: Origin) -> Any:
+    async def tokenize(self, request: backend_pb2.TokenizeRequest, origin: Origin) -> Any:
+        if request.HasField("chat"):
+            validate_chat(request.chat)
+        return await self._call("Tokenize", request, origin, backend_pb2.CAPABILITY_TOKENS, "token ids")
+
+    async def detokenize(self, request: backend_pb2.DetokenizeRequest, origin: Origin) -> Any:
+        return await self._call("Detokenize", request, origin, backend_pb2.CAPABILITY_TOKENS, "token ids")
+
+    async def _call(
+        self, method: str, request: Any, origin: Origin, needs: backend_pb2.Capability.ValueType, what: str
+    ) -> Any:
         async def work(load: Load, instance: Instance) -> Any:
-            require(instance, backend_pb2.CAPABILITY_TOKENS, "token ids")
+            require(instance, needs, what, "model")
+            if method == "Tokenize" and request.HasField("chat"):
+                require_chat(instance, request.chat)
             origin.note(load, instance)
             return await instance.call(method, request)
 
         with self._interruptible():
-            return await with_retries(self._runner(request.model), work, takes_place=False)
+            runner = self._runner(request.model)
+            return await with_retries(runner, work, takes_place=needs != backend_pb2.CAPABILITY_TOKENS)
+
+    async def offer(self, entry: Entry) -> backend_pb2.Loaded:
+        """A model's context size and capabilities: its backend's word if it has one, else its files'."""
+        runner = self._runners.get(entry.name)
+        if runner and runner.state == pb.MODEL_STATE_READY and runner.entry.needs_same_process(entry):
+            return runner.status().loaded
+        try:
+            return expected_offer(await self._services.inspector.facts(entry), entry.config.load)
+        except HostlerError:
+            return backend_pb2.Loaded()
 
     # Administration.
 
@@ -173,6 +222,7 @@ class Supervisor:
             yield
         finally:
             self._in_flight.remove(interrupt)
+            self._last_request = anyio.current_time()
             if not self._accepting and not self._in_flight:
                 self._quiet.set()
 

@@ -51,3 +51,13 @@ def why_not_convertible(config: Mapping[str, Any]) -> str | None:
     if extra := set(rope) - _ROPE_PARAMETERS[rope["rope_type"]] - {"rope_theta", "rope_type"}:
         return f"the RoPE parameter {min(extra)} would be lost"
     return None
+
+
+def why_not_an_embedder(config: Mapping[str, Any], head: Mapping[str, Any]) -> str | None:
+    if config.get("model_type") != "bert" or config.get("position_embedding_type", "absolute") != "absolute":
+        return "of embedding models, the converter knows only plain BERT"
+    if config.get("hidden_act", "gelu") != "gelu" or config.get("auto_map"):
+        return "it is not plain BERT"
+    if head.get("dense") or head["pooling"] not in (["mean"], ["cls"], ["lasttoken"]):
+        return "its pooling or dense layers would be lost"
+    return None

@@ -1,6 +1,7 @@
 """A model's safetensors as GGUF tensors, one at a time."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 from hostler_sdk import LoadError
 
 _SOURCE_TYPES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^pooler\.|^cls\.")
+_ALWAYS_F32 = ("position_embd.weight", "token_types.weight")
 _VALUES_PER_BLOCK = 2**20  # keeps the float32 copy small, whatever the tensor's size
 
 
@@ -54,14 +57,17 @@ def plan_tensors(folder: Path, config: Mapping[str, Any], architecture: str, wan
     rotary = {"attn_q": heads, "attn_k": config.get("num_key_value_heads") or heads}
     tensors = []
     for theirs, source in _sources(folder).items():
-        if theirs.endswith("rotary_emb.inv_freq") or (theirs == "lm_head.weight" and _tied(config)):
+        theirs = theirs.removeprefix("bert.")
+        if _UNUSED.search(theirs) or (theirs == "lm_head.weight" and _tied(config)):
             continue
         name = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
         if name is None or source.dtype not in _SOURCE_TYPES:
             raise LoadError(f"cannot convert it to GGUF: the tensor {theirs} ({source.dtype}) would be lost")
         rotary_heads = rotary.get(name.split(".")[-2], 0) if architecture == "llama" else 0
-        tensors.append(Tensor(name, source, _type_for(source, wanted), rotary_heads))
-    if not _tied(config) and not any(tensor.name == "output.weight" for tensor in tensors):
+        tensors.append(
+            Tensor(name, source, Type.F32 if name in _ALWAYS_F32 else _type_for(source, wanted), rotary_heads)
+        )
+    if architecture != "bert" and not _tied(config) and not any(tensor.name == "output.weight" for tensor in tensors):
         raise LoadError("it has no lm_head.weight, and config.json does not set tie_word_embeddings")
     return tensors
 

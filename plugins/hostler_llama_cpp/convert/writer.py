@@ -13,6 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from hostler_llama_cpp.convert import bert
 from hostler_llama_cpp.convert.support import ARCHITECTURES, rope_of
 from hostler_llama_cpp.convert.tensors import plan_tensors
 from hostler_llama_cpp.convert.vocabulary import PROBES, Vocabulary
@@ -28,10 +29,11 @@ _DIRECT_TYPES = {"none": None, "f32": Type.F32, "f16": Type.F16, "bf16": Type.BF
 def convert(spec: LoadSpec, config: Mapping[str, Any], tokenizer: Tokenizer, quantization: str, scratch: Path) -> Path:
     """Convert the folder at `spec.path`, and return the finished file in `scratch`."""
     spec.progress("converting to GGUF", 0)
-    architecture = ARCHITECTURES[config["model_type"]]
+    is_bert = config["model_type"] == "bert"
+    architecture = "bert" if is_bert else ARCHITECTURES[config["model_type"]]
     wanted = _DIRECT_TYPES.get(quantization)
     tensors = plan_tensors(spec.path, config, architecture, wanted)
-    vocabulary = Vocabulary(spec.path, tokenizer, config["vocab_size"])
+    vocabulary = (bert.WordPieces if is_bert else Vocabulary)(spec.path, tokenizer, config["vocab_size"])
     rule = _matching_rule(vocabulary, tokenizer, architecture, scratch)
 
     path = scratch / "model.gguf"
@@ -39,7 +41,11 @@ def convert(spec: LoadSpec, config: Mapping[str, Any], tokenizer: Tokenizer, qua
     writer.add_name(spec.name)
     writer.add_file_type(_file_type(max(tensors, key=lambda tensor: math.prod(tensor.byte_shape)).type.name))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _write_settings(writer, config)
+    _write_shape(writer, config)
+    if is_bert:
+        bert.write_settings(writer, config, spec.settings["head"])
+    else:
+        _write_decoder_settings(writer, config)
     vocabulary.write(writer, rule)
     for tensor in tensors:
         writer.add_tensor_info(
@@ -68,7 +74,9 @@ def _write_header(writer: gguf.GGUFWriter) -> None:
     writer.write_ti_data_to_file()
 
 
-def _matching_rule(vocabulary: Vocabulary, tokenizer: Tokenizer, architecture: str, scratch: Path) -> str:
+def _matching_rule(
+    vocabulary: Vocabulary | bert.WordPieces, tokenizer: Tokenizer, architecture: str, scratch: Path
+) -> str:
     """The splitting rule with which llama.cpp tokenizes as the model's own tokenizer does."""
     expected = [tokenizer.encode(probe, control=True) for probe in PROBES]
     path = scratch / "vocabulary.gguf"
@@ -90,12 +98,15 @@ def _head_size(config: Mapping[str, Any]) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
-def _write_settings(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
+def _write_shape(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
     writer.add_vocab_size(config["vocab_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
+
+
+def _write_decoder_settings(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
     writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
     writer.add_key_length(_head_size(config))
     writer.add_value_length(_head_size(config))

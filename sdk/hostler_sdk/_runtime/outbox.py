@@ -10,6 +10,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator
 
+from hostler_sdk._chunks import merge_chunk
 from hostler_sdk._errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -53,21 +54,19 @@ class Stream:
         self.abandoned = False
         self.ready = asyncio.Event()
         self._outbox = outbox
-        self._text = ""
-        self._tokens: list[int] = []
-        self._finish: pb.Finish | None = None
+        self._unsent = pb.BackendGenerateChunk()
         self._error: HostlerError | None = None
         self._spoken = False
 
-    def write(self, text: str, token: int | None = None, finish: pb.Finish | None = None) -> None:
+    def write(self, chunk: pb.GenerateChunk, token: int | None = None) -> None:
         # A token and its text must leave in the same chunk, or a resumed answer would be wrong.
         with self._outbox.lock:
-            self._text += text
+            merge_chunk(self._unsent.chunk, chunk)
             if token is not None:
-                self._tokens.append(token)
-            self._finish = finish
-            if text or finish is not None:
-                self._outbox.mark(self, urgent=finish is not None or not self._spoken)
+                self._unsent.tokens.append(token)
+            finished = chunk.HasField("finish")
+            if finished or chunk.text or chunk.reasoning or chunk.tool_calls:
+                self._outbox.mark(self, urgent=finished or not self._spoken)
                 self._spoken = True
 
     def fail(self, error: HostlerError) -> None:
@@ -76,14 +75,14 @@ class Stream:
             self._outbox.mark(self, urgent=True)
 
     async def chunks(self) -> AsyncIterator[pb.BackendGenerateChunk]:
-        finish = None
-        while finish is None:
+        while True:
             await self.ready.wait()
             self.ready.clear()
             with self._outbox.lock:
-                text, tokens, finish, error = self._text, self._tokens, self._finish, self._error
-                self._text, self._tokens = "", []
-            if text or tokens or finish is not None:
-                yield pb.BackendGenerateChunk(chunk=pb.GenerateChunk(text=text, finish=finish), tokens=tokens)
+                unsent, self._unsent, error = self._unsent, pb.BackendGenerateChunk(), self._error
             if error is not None:
                 raise error
+            if unsent.HasField("chunk"):
+                yield unsent
+            if unsent.chunk.HasField("finish"):
+                return

@@ -8,9 +8,9 @@ from typing import Any
 
 from hostler_sdk._engine import Tokenizer
 from hostler_sdk._errors import HostlerError
-from hostler_sdk._runtime.templates import ChatTemplate
+from hostler_sdk.v1.backend_pb2 import Message
 
-Messages = list[dict[str, Any]]
+Messages = list[Message]
 
 # Tokenizing megabytes only to refuse them would take seconds. Real text has about four per token.
 _MAX_CHARACTERS_PER_TOKEN = 64
@@ -18,11 +18,14 @@ _ALWAYS_COUNTED_CHARACTERS = 2**20
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
 
 
+def max_characters(context_size: int) -> int:
+    return max(context_size * _MAX_CHARACTERS_PER_TOKEN, _ALWAYS_COUNTED_CHARACTERS)
+
+
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, context_size: int) -> None:
         self._tokenizer = tokenizer
         self._context_size = context_size
-        self.max_characters = max(context_size * _MAX_CHARACTERS_PER_TOKEN, _ALWAYS_COUNTED_CHARACTERS)
         spellings = sorted((text for text in tokenizer.control_tokens if len(text) > 1), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
@@ -31,19 +34,19 @@ class PromptEncoder:
         start = list(self._tokenizer.start_tokens)
         return tokens if tokens[: len(start)] == start else start + tokens
 
-    def chat(self, template: ChatTemplate, messages: Messages) -> list[int]:
-        """The template's control tokens count as such; those that a message spells stay text."""
-        written = json.dumps(messages, ensure_ascii=False)
+    def chat(self, render: Callable[[Any], str], conversation: Any) -> list[int]:
+        """The template's control tokens count as such; those that the conversation spells stay text."""
+        written = json.dumps(conversation, ensure_ascii=False)
         self._check_size(written)
-        if not any(self._control.search(text) for text in _strings(messages)):
-            return self._encode(template.render(messages), control=True)
+        if not any(self._control.search(text) for text in _strings(conversation)):
+            return self._encode(render(conversation), control=True)
 
         # A mark inside each spelling hides it until the template's own tokens have been found.
         used = set(written)
         mark = next((chr(code) for code in _PRIVATE_USE if chr(code) not in used), None)
         if mark is None:
             raise HostlerError("invalid_request", "The messages use every private-use character.")
-        rendered = template.render(self._marked(messages, mark))
+        rendered = render(self._marked(conversation, mark))
         tokens: list[int] = []
         done = 0
         for start, end in self._stretches_between_control_tokens(rendered):
@@ -74,7 +77,7 @@ class PromptEncoder:
         return self._tokenizer.encode(text, control=control) if text else []
 
     def _check_size(self, text: str) -> None:
-        if len(text) > self.max_characters:
+        if len(text) > max_characters(self._context_size):
             raise too_long(f"{len(text)} characters", self._context_size)
 
 
@@ -96,10 +99,10 @@ def too_long(size: str, context_size: int) -> HostlerError:
 
 def drop_old_turns(messages: Messages, fits: Callable[[Messages], bool]) -> Messages:
     """Drop as few whole turns as will do. System messages and the last turn always stay."""
-    starts: Sequence[int] = [n for n, message in enumerate(messages) if message["role"] == "user"]
+    starts: Sequence[int] = [n for n, message in enumerate(messages) if message.role == "user"]
 
     def kept_from(start: int) -> Messages:
-        return [message for n, message in enumerate(messages) if n >= start or message["role"] == "system"]
+        return [message for n, message in enumerate(messages) if n >= start or message.role == "system"]
 
     def fits_from(start: int) -> bool:
         try:

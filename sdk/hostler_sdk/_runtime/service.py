@@ -1,17 +1,20 @@
 """The Backend gRPC service over an engine. It runs on the event loop and never computes."""
 
 import asyncio
+import time
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
 import grpc
 from google.protobuf.json_format import MessageToDict
 
-from hostler_sdk._engine import Engine, LoadSpec
+from hostler_sdk._engine import BatchEngine, EncoderEngine, Engine, LoadSpec, TextEngine
 from hostler_sdk._errors import HostlerError, LoadError
-from hostler_sdk._runtime.drivers import Driver, driver_for
+from hostler_sdk._runtime.driver import Driver
+from hostler_sdk._runtime.encoding import EncoderDriver, EncodingJob
+from hostler_sdk._runtime.generation import BatchDriver, TextDriver
 from hostler_sdk._runtime.outbox import Outbox
 from hostler_sdk._runtime.worker import Worker
 from hostler_sdk._status import abort
@@ -19,11 +22,12 @@ from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1.backend_pb2_grpc import BackendServicer
 
 Context = grpc.aio.ServicerContext[Any, Any]
+_PROGRESS_SECONDS = 0.1  # engines report each tensor, and every report wakes two processes
 
 
 class BackendService(BackendServicer):
-    def __init__(self, engine_class: type[Engine]) -> None:
-        self._engine_class = engine_class
+    def __init__(self, make_engine: Callable[[LoadSpec], Engine]) -> None:
+        self._make_engine = make_engine
         self._worker = Worker()
         self._outbox = Outbox()
         self._driver: Driver | None = None
@@ -35,8 +39,13 @@ class BackendService(BackendServicer):
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[pb.LoadProgress | BaseException | None] = asyncio.Queue()
         loaded = pb.Loaded()
+        last_stage, last_time = "", 0.0
 
         def progress(stage: str, fraction: float | None = None) -> None:
+            nonlocal last_stage, last_time
+            if stage == last_stage and time.monotonic() - last_time < _PROGRESS_SECONDS:
+                return
+            last_stage, last_time = stage, time.monotonic()
             loop.call_soon_threadsafe(events.put_nowait, pb.LoadProgress(stage=stage, fraction=fraction))
 
         spec = LoadSpec(
@@ -53,7 +62,7 @@ class BackendService(BackendServicer):
 
         def load() -> Driver | None:
             try:
-                driver = driver_for(self._engine_class(spec), request.chat_template)
+                driver = _driver_for(self._make_engine(spec), request)
                 driver.describe(loaded)
             except BaseException as error:
                 if not isinstance(error, HostlerError):
@@ -85,9 +94,30 @@ class BackendService(BackendServicer):
         finally:
             stream.abandoned = True
 
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        job = await self._encode(request, context)
+        return pb.EmbedResponse(embeddings=[pb.Embedding(values=vector) for vector in job.vectors], usage=job.usage)
+
+    async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
+        job = await self._encode(request, context)
+        return pb.RerankResponse(scores=[vector[0] for vector in job.vectors], usage=job.usage)
+
+    async def _encode(self, request: pb.EmbedRequest | pb.RerankRequest, context: Context) -> EncodingJob:
+        stream = self._outbox.open()
+        try:
+            job: EncodingJob = await asyncio.to_thread(self._loaded().prepare_encoding, request, stream)
+            self._worker.submit(job)
+            async for _ in stream.chunks():
+                pass
+        except HostlerError as error:
+            await abort(context, error)
+        finally:
+            stream.abandoned = True
+        return job
+
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         try:
-            return pb.TokenizeResponse(tokens=await asyncio.to_thread(self._loaded().tokenize, request.text))
+            return pb.TokenizeResponse(tokens=await asyncio.to_thread(self._loaded().tokenize, request))
         except HostlerError as error:
             await abort(context, error)
 
@@ -105,6 +135,16 @@ class BackendService(BackendServicer):
         if self._driver is None:
             raise HostlerError("invalid_request", "No model is loaded. Call Load first.")
         return self._driver
+
+
+def _driver_for(engine: Engine, request: pb.LoadRequest) -> Driver:
+    if isinstance(engine, BatchEngine):
+        return BatchDriver(engine, request)
+    if isinstance(engine, TextEngine):
+        return TextDriver(engine, request)
+    if isinstance(engine, EncoderEngine):
+        return EncoderDriver(engine)
+    raise LoadError(f"{type(engine).__name__} must extend TextEngine, BatchEngine or EncoderEngine of hostler_sdk.")
 
 
 def _load_failure(error: BaseException) -> HostlerError:

@@ -38,13 +38,12 @@ class ChatTemplate:
         tree.set_environment(environment)
         self._template = environment.from_string(tree)
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, /, messages: list[dict[str, Any]], **variables: Any) -> str:
         _render.deadline = time.thread_time() + _RENDER_SECONDS
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         parts, length = [], 0
         try:
-            for part in self._template.generate(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            ):
+            for part in self._template.generate(defaults | variables | {"messages": messages}):
                 length += len(part)
                 _check_length(length)
                 parts.append(part)

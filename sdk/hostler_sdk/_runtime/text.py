@@ -25,6 +25,11 @@ class Detokenizer:
         return self._decoder.decode(b"", final=True)
 
 
+def decode(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
+    detokenizer = Detokenizer(tokenizer, starts_text=True)
+    return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
+
+
 class StopFilter:
     """Passes text on up to the first complete stop string, holding back what may become one."""
 

@@ -7,7 +7,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 
-from hostler_sdk._runtime.drivers import Driver
+from hostler_sdk._runtime.driver import Driver
 from hostler_sdk._runtime.jobs import Job
 
 _CLOSE_SECONDS = 2.0

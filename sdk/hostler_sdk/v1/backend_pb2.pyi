@@ -38,9 +38,19 @@ class _CapabilityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     CAPABILITY_CHAT: _Capability.ValueType  # 2
     """Generate, from a `chat`."""
     CAPABILITY_TOKENS: _Capability.ValueType  # 3
-    """Tokenize, Detokenize, and Generate from `prompt_tokens`."""
+    """Tokenize, Detokenize, and Generate with `prompt_tokens` or `echo`."""
     CAPABILITY_RESUME: _Capability.ValueType  # 4
     """Generate with `resume_tokens`."""
+    CAPABILITY_TOOLS: _Capability.ValueType  # 5
+    """Chats with tools, tool calls or tool results."""
+    CAPABILITY_CONSTRAINTS: _Capability.ValueType  # 6
+    """Generate with a `constraint`."""
+    CAPABILITY_LOGPROBS: _Capability.ValueType  # 7
+    """Generate with `logprobs`."""
+    CAPABILITY_PROMPT_LOGPROBS: _Capability.ValueType  # 8
+    """Generate with both `logprobs` and `echo`."""
+    CAPABILITY_EMBED: _Capability.ValueType  # 9
+    CAPABILITY_RERANK: _Capability.ValueType  # 10
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """What a backend can do. The supervisor refuses requests for anything else."""
@@ -51,10 +61,42 @@ CAPABILITY_COMPLETION: Capability.ValueType  # 1
 CAPABILITY_CHAT: Capability.ValueType  # 2
 """Generate, from a `chat`."""
 CAPABILITY_TOKENS: Capability.ValueType  # 3
-"""Tokenize, Detokenize, and Generate from `prompt_tokens`."""
+"""Tokenize, Detokenize, and Generate with `prompt_tokens` or `echo`."""
 CAPABILITY_RESUME: Capability.ValueType  # 4
 """Generate with `resume_tokens`."""
+CAPABILITY_TOOLS: Capability.ValueType  # 5
+"""Chats with tools, tool calls or tool results."""
+CAPABILITY_CONSTRAINTS: Capability.ValueType  # 6
+"""Generate with a `constraint`."""
+CAPABILITY_LOGPROBS: Capability.ValueType  # 7
+"""Generate with `logprobs`."""
+CAPABILITY_PROMPT_LOGPROBS: Capability.ValueType  # 8
+"""Generate with both `logprobs` and `echo`."""
+CAPABILITY_EMBED: Capability.ValueType  # 9
+CAPABILITY_RERANK: Capability.ValueType  # 10
 Global___Capability: typing_extensions.TypeAlias = Capability
+
+class _ToolChoice:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ToolChoiceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ToolChoice.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
+    """The model decides."""
+    TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
+    TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 2
+    """The answer is one or more calls."""
+
+class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper):
+    """Whether the model may call tools."""
+
+TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
+"""The model decides."""
+TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
+TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 2
+"""The answer is one or more calls."""
+Global___ToolChoice: typing_extensions.TypeAlias = ToolChoice
 
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -67,6 +109,8 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """The model ended its turn, or wrote a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """The answer reached `max_tokens` or the end of the context."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """The model ended its turn after calling tools."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
@@ -76,6 +120,8 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """The model ended its turn, or wrote a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """The answer reached `max_tokens` or the end of the context."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""The model ended its turn after calling tools."""
 Global___FinishReason: typing_extensions.TypeAlias = FinishReason
 
 @typing.final
@@ -120,6 +166,7 @@ class LoadRequest(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: builtins.int
     CACHE_DIR_FIELD_NUMBER: builtins.int
+    TOOL_FORMATS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The model's name, for messages."""
     path: builtins.str
@@ -136,6 +183,10 @@ class LoadRequest(google.protobuf.message.Message):
     def settings(self) -> google.protobuf.struct_pb2.Struct:
         """Engine-specific settings, as the backend's plugin planned them."""
 
+    @property
+    def tool_formats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolFormat]:
+        """Ways of writing tool calls that plugins have added to the backend's own."""
+
     def __init__(
         self,
         *,
@@ -146,11 +197,60 @@ class LoadRequest(google.protobuf.message.Message):
         settings: google.protobuf.struct_pb2.Struct | None = ...,
         chat_template: builtins.str = ...,
         cache_dir: builtins.str = ...,
+        tool_formats: collections.abc.Iterable[Global___ToolFormat] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_dir", b"cache_dir", "chat_template", b"chat_template", "context_size", b"context_size", "name", b"name", "path", b"path", "settings", b"settings", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_dir", b"cache_dir", "chat_template", b"chat_template", "context_size", b"context_size", "name", b"name", "path", b"path", "settings", b"settings", "threads", b"threads", "tool_formats", b"tool_formats"]) -> None: ...
 
 Global___LoadRequest: typing_extensions.TypeAlias = LoadRequest
+
+@typing.final
+class ToolFormat(google.protobuf.message.Message):
+    """How a family of models writes tool calls:
+      opening NAME middle ARGUMENTS (separator NAME middle ARGUMENTS)* closing
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    OPENING_FIELD_NUMBER: builtins.int
+    MIDDLE_FIELD_NUMBER: builtins.int
+    SEPARATOR_FIELD_NUMBER: builtins.int
+    CLOSING_FIELD_NUMBER: builtins.int
+    TRIGGER_FIELD_NUMBER: builtins.int
+    ONLY_AT_START_FIELD_NUMBER: builtins.int
+    RECOGNISED_BY_FIELD_NUMBER: builtins.int
+    ID_LENGTH_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    opening: builtins.str
+    middle: builtins.str
+    separator: builtins.str
+    """Empty if the family makes one call at a time."""
+    closing: builtins.str
+    trigger: builtins.str
+    """The start of `opening`, after which the text is held to this format."""
+    only_at_start: builtins.bool
+    """The trigger counts only as the first text of an answer."""
+    recognised_by: builtins.str
+    """Text in a chat template that shows it to use this format. Empty: see how it writes a sample call."""
+    id_length: builtins.int
+    """If not 0, the template wants call ids of exactly this many letters and digits."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        opening: builtins.str = ...,
+        middle: builtins.str = ...,
+        separator: builtins.str = ...,
+        closing: builtins.str = ...,
+        trigger: builtins.str = ...,
+        only_at_start: builtins.bool = ...,
+        recognised_by: builtins.str = ...,
+        id_length: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["closing", b"closing", "id_length", b"id_length", "middle", b"middle", "name", b"name", "only_at_start", b"only_at_start", "opening", b"opening", "recognised_by", b"recognised_by", "separator", b"separator", "trigger", b"trigger"]) -> None: ...
+
+Global___ToolFormat: typing_extensions.TypeAlias = ToolFormat
 
 @typing.final
 class LoadEvent(google.protobuf.message.Message):
@@ -261,22 +361,93 @@ class Message(google.protobuf.message.Message):
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """"system", "user" or "assistant"."""
+    """"system", "user", "assistant" or "tool"."""
     content: builtins.str
     """Always text, even where it spells one of the model's control tokens."""
     name: builtins.str
     """The speaker's name, for templates that use it."""
+    tool_call_id: builtins.str
+    """For the role "tool": the call that `content` is the result of."""
+    reasoning: builtins.str
+    """What an assistant thought before it answered."""
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """The calls that an assistant made."""
+
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
         name: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[Global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 Global___Message: typing_extensions.TypeAlias = Message
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    """A function that the model may call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """1 to 128 letters, digits, "_", "-" and "."."""
+    description: builtins.str
+    parameters: builtins.str
+    """The JSON Schema of its arguments, as JSON text. Empty: it takes none."""
+    strict: builtins.bool
+    """Refuse the request if the schema cannot be enforced in full. A required call always does."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
+
+Global___Tool: typing_extensions.TypeAlias = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """A call, or in a chunk a piece of one: its first piece has `id` and `name`, and all add to `arguments`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Which of the answer's calls this is, from 0."""
+    id: builtins.str
+    name: builtins.str
+    arguments: builtins.str
+    """A JSON object, as text."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name"]) -> None: ...
+
+Global___ToolCall: typing_extensions.TypeAlias = ToolCall
 
 @typing.final
 class Chat(google.protobuf.message.Message):
@@ -285,16 +456,67 @@ class Chat(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    REQUIRED_TOOL_FIELD_NUMBER: builtins.int
+    SINGLE_TOOL_CALL_FIELD_NUMBER: builtins.int
+    TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
+    ANSWER_PREFIX_FIELD_NUMBER: builtins.int
+    tool_choice: Global___ToolChoice.ValueType
+    required_tool: builtins.str
+    """If set, the answer is one call of this tool."""
+    single_tool_call: builtins.bool
+    """At most one call in the answer."""
+    template_variables: builtins.str
+    """More variables for the chat template, as the text of a JSON object."""
+    answer_prefix: builtins.str
+    """The start of the answer. The model goes on from it, and it is not sent back."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Message]: ...
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Tool]: ...
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[Global___Message] | None = ...,
+        tools: collections.abc.Iterable[Global___Tool] | None = ...,
+        tool_choice: Global___ToolChoice.ValueType = ...,
+        required_tool: builtins.str = ...,
+        single_tool_call: builtins.bool = ...,
+        template_variables: builtins.str = ...,
+        answer_prefix: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_prefix", b"answer_prefix", "messages", b"messages", "required_tool", b"required_tool", "single_tool_call", b"single_tool_call", "template_variables", b"template_variables", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
 
 Global___Chat: typing_extensions.TypeAlias = Chat
+
+@typing.final
+class Constraint(google.protobuf.message.Message):
+    """A form that the answer must have. One that cannot be enforced is refused."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    json_schema: builtins.str
+    """As JSON text."""
+    regex: builtins.str
+    """Matches the whole answer; Rust's regex syntax."""
+    grammar: builtins.str
+    """llguidance's Lark syntax, or GBNF."""
+    def __init__(
+        self,
+        *,
+        json_schema: builtins.str = ...,
+        regex: builtins.str = ...,
+        grammar: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["form", b"form", "grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["form", b"form", "grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["form", b"form"]) -> typing.Literal["json_schema", "regex", "grammar"] | None: ...
+
+Global___Constraint: typing_extensions.TypeAlias = Constraint
 
 @typing.final
 class Tokens(google.protobuf.message.Message):
@@ -416,6 +638,10 @@ class GenerateRequest(google.protobuf.message.Message):
     MAX_TOKENS_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
     TRUNCATE_FIELD_NUMBER: builtins.int
+    CONSTRAINT_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    ECHO_FIELD_NUMBER: builtins.int
+    N_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The model's name. Backends ignore it."""
     prompt: builtins.str
@@ -423,11 +649,17 @@ class GenerateRequest(google.protobuf.message.Message):
     if the model uses one and the text lacks it.
     """
     max_tokens: builtins.int
-    """The most tokens to generate. The context's end is always a limit too."""
+    """The most tokens to generate; 0 only with `echo`. The context's end is always a limit too."""
     truncate: builtins.bool
     """If the input is too long, drop the oldest turns of a chat or the start of a prompt, instead of
     failing with context_length_exceeded.
     """
+    logprobs: builtins.int
+    """Report each token's log-probability, and this many of the likeliest alternatives (0 to 20)."""
+    echo: builtins.bool
+    """Send the prompt back in the first chunk."""
+    n: builtins.int
+    """How many answers to make, 1 to 128. The supervisor asks its backend for each in turn."""
     @property
     def chat(self) -> Global___Chat: ...
     @property
@@ -440,6 +672,8 @@ class GenerateRequest(google.protobuf.message.Message):
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The answer ends before the first of these strings."""
 
+    @property
+    def constraint(self) -> Global___Constraint: ...
     def __init__(
         self,
         *,
@@ -451,15 +685,85 @@ class GenerateRequest(google.protobuf.message.Message):
         max_tokens: builtins.int | None = ...,
         stop: collections.abc.Iterable[builtins.str] | None = ...,
         truncate: builtins.bool = ...,
+        constraint: Global___Constraint | None = ...,
+        logprobs: builtins.int | None = ...,
+        echo: builtins.bool = ...,
+        n: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "input", b"input", "max_tokens", b"max_tokens", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "chat", b"chat", "input", b"input", "max_tokens", b"max_tokens", "model", b"model", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "stop", b"stop", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "echo", b"echo", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "stop", b"stop", "truncate", b"truncate"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["chat", "prompt", "prompt_tokens"] | None: ...
 
 Global___GenerateRequest: typing_extensions.TypeAlias = GenerateRequest
+
+@typing.final
+class TokenLogprob(google.protobuf.message.Message):
+    """A token with its log-probability under the model, before any sampling setting or constraint."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    LOGPROB_FIELD_NUMBER: builtins.int
+    TOP_FIELD_NUMBER: builtins.int
+    token: builtins.int
+    text: builtins.bytes
+    logprob: builtins.float
+    """Absent for a prompt's first token."""
+    @property
+    def top(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
+        """The likeliest tokens at this place, best first."""
+
+    def __init__(
+        self,
+        *,
+        token: builtins.int = ...,
+        text: builtins.bytes = ...,
+        logprob: builtins.float | None = ...,
+        top: collections.abc.Iterable[Global___TokenLogprob] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "logprob", b"logprob", "text", b"text", "token", b"token", "top", b"top"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_logprob", b"_logprob"]) -> typing.Literal["logprob"] | None: ...
+
+Global___TokenLogprob: typing_extensions.TypeAlias = TokenLogprob
+
+@typing.final
+class Prompt(google.protobuf.message.Message):
+    """What became of the prompt."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    tokens: builtins.int
+    cached_tokens: builtins.int
+    text: builtins.str
+    """With `echo`."""
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
+        """With `echo` and `logprobs`."""
+
+    def __init__(
+        self,
+        *,
+        tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        text: builtins.str = ...,
+        logprobs: collections.abc.Iterable[Global___TokenLogprob] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "text", b"text", "tokens", b"tokens"]) -> None: ...
+
+Global___Prompt: typing_extensions.TypeAlias = Prompt
 
 @typing.final
 class GenerateChunk(google.protobuf.message.Message):
@@ -469,20 +773,44 @@ class GenerateChunk(google.protobuf.message.Message):
 
     TEXT_FIELD_NUMBER: builtins.int
     FINISH_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
     text: builtins.str
     """New text, in whole characters. It may span several tokens, or be empty."""
+    index: builtins.int
+    """Which of the `n` answers this belongs to. Each has its own `finish`."""
+    reasoning: builtins.str
+    """New text of a thinking block, which comes before `text`."""
     @property
     def finish(self) -> Global___Finish:
         """Set on the last chunk. A stream that ends without it is incomplete."""
+
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """New pieces of calls, which come after `text`."""
+
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]: ...
+    @property
+    def prompt(self) -> Global___Prompt:
+        """May be set on an answer's first chunk, and is with `echo`."""
 
     def __init__(
         self,
         *,
         text: builtins.str = ...,
         finish: Global___Finish | None = ...,
+        index: builtins.int = ...,
+        reasoning: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[Global___ToolCall] | None = ...,
+        logprobs: collections.abc.Iterable[Global___TokenLogprob] | None = ...,
+        prompt: Global___Prompt | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["finish", b"finish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "text", b"text"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["finish", b"finish", "prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "index", b"index", "logprobs", b"logprobs", "prompt", b"prompt", "reasoning", b"reasoning", "text", b"text", "tool_calls", b"tool_calls"]) -> None: ...
 
 Global___GenerateChunk: typing_extensions.TypeAlias = GenerateChunk
 
@@ -525,20 +853,24 @@ class Usage(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """The whole prompt, cached or not."""
     completion_tokens: builtins.int
     """Every generated token, with the one that ended the turn and any that were resumed."""
     cached_tokens: builtins.int
     """The part of the prompt that did not have to be computed."""
+    reasoning_tokens: builtins.int
+    """The part of the completion that was spent thinking."""
     def __init__(
         self,
         *,
         prompt_tokens: builtins.int = ...,
         completion_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
 
 Global___Usage: typing_extensions.TypeAlias = Usage
 
@@ -621,6 +953,129 @@ class BackendGenerateChunk(google.protobuf.message.Message):
 Global___BackendGenerateChunk: typing_extensions.TypeAlias = BackendGenerateChunk
 
 @typing.final
+class EmbedRequest(google.protobuf.message.Message):
+    """Texts to embed: at most 2048."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    dimensions: builtins.int
+    """Keep only this many values of each vector. A vector of length 1 is scaled to length 1 again."""
+    truncate: builtins.bool
+    """Cut a text that is too long, instead of failing with context_length_exceeded."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        dimensions: builtins.int | None = ...,
+        truncate: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "truncate", b"truncate"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_dimensions", b"_dimensions"]) -> typing.Literal["dimensions"] | None: ...
+
+Global___EmbedRequest: typing_extensions.TypeAlias = EmbedRequest
+
+@typing.final
+class Embedding(google.protobuf.message.Message):
+    """One text's vector."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        values: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
+Global___Embedding: typing_extensions.TypeAlias = Embedding
+
+@typing.final
+class EmbedResponse(google.protobuf.message.Message):
+    """The vectors, in the order of the inputs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EMBEDDINGS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    @property
+    def embeddings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Embedding]: ...
+    @property
+    def usage(self) -> Global___Usage: ...
+    def __init__(
+        self,
+        *,
+        embeddings: collections.abc.Iterable[Global___Embedding] | None = ...,
+        usage: Global___Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "usage", b"usage"]) -> None: ...
+
+Global___EmbedResponse: typing_extensions.TypeAlias = EmbedResponse
+
+@typing.final
+class RerankRequest(google.protobuf.message.Message):
+    """Documents to score: at most 2048."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERY_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    query: builtins.str
+    truncate: builtins.bool
+    """Cut a pair that is too long, instead of failing with context_length_exceeded."""
+    @property
+    def documents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        query: builtins.str = ...,
+        documents: collections.abc.Iterable[builtins.str] | None = ...,
+        truncate: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["documents", b"documents", "model", b"model", "query", b"query", "truncate", b"truncate"]) -> None: ...
+
+Global___RerankRequest: typing_extensions.TypeAlias = RerankRequest
+
+@typing.final
+class RerankResponse(google.protobuf.message.Message):
+    """The scores, in the order of the documents. Higher is more relevant."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCORES_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    @property
+    def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def usage(self) -> Global___Usage: ...
+    def __init__(
+        self,
+        *,
+        scores: collections.abc.Iterable[builtins.float] | None = ...,
+        usage: Global___Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["scores", b"scores", "usage", b"usage"]) -> None: ...
+
+Global___RerankResponse: typing_extensions.TypeAlias = RerankResponse
+
+@typing.final
 class TokenizeRequest(google.protobuf.message.Message):
     """Text to tokenize. Control tokens in it count as such; no start token is added."""
 
@@ -628,15 +1083,22 @@ class TokenizeRequest(google.protobuf.message.Message):
 
     MODEL_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
+    CHAT_FIELD_NUMBER: builtins.int
     model: builtins.str
     text: builtins.str
+    @property
+    def chat(self) -> Global___Chat:
+        """If set, the ids of the prompt that Generate would make of this, in place of those of `text`."""
+
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         text: builtins.str = ...,
+        chat: Global___Chat | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "text", b"text"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["chat", b"chat"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chat", b"chat", "model", b"model", "text", b"text"]) -> None: ...
 
 Global___TokenizeRequest: typing_extensions.TypeAlias = TokenizeRequest
 

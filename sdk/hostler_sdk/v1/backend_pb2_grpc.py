@@ -47,6 +47,16 @@ class BackendStub(object):
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.BackendGenerateRequest.SerializeToString,
                 response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.BackendGenerateChunk.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/hostler.v1.Backend/Embed',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/hostler.v1.Backend/Rerank',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/hostler.v1.Backend/Tokenize',
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.TokenizeRequest.SerializeToString,
@@ -87,6 +97,20 @@ class BackendServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Turns texts into vectors. Needs CAPABILITY_EMBED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents against a query. Needs CAPABILITY_RERANK.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Turns text into token ids. Needs CAPABILITY_TOKENS.
         """
@@ -120,6 +144,16 @@ def add_BackendServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.BackendGenerateRequest.FromString,
                     response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.BackendGenerateChunk.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.EmbedRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -194,6 +228,60 @@ class Backend(object):
             '/hostler.v1.Backend/Generate',
             hostler__sdk_dot_v1_dot_backend__pb2.BackendGenerateRequest.SerializeToString,
             hostler__sdk_dot_v1_dot_backend__pb2.BackendGenerateChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hostler.v1.Backend/Embed',
+            hostler__sdk_dot_v1_dot_backend__pb2.EmbedRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hostler.v1.Backend/Rerank',
+            hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

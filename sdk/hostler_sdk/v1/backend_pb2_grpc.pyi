@@ -63,6 +63,38 @@ _BackendGenerateType = typing_extensions.TypeVar(
     ],
 )
 
+_BackendEmbedType = typing_extensions.TypeVar(
+    '_BackendEmbedType',
+    grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.EmbedRequest,
+        hostler_sdk.v1.backend_pb2.EmbedResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.EmbedRequest,
+        hostler_sdk.v1.backend_pb2.EmbedResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.EmbedRequest,
+        hostler_sdk.v1.backend_pb2.EmbedResponse,
+    ],
+)
+
+_BackendRerankType = typing_extensions.TypeVar(
+    '_BackendRerankType',
+    grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.RerankRequest,
+        hostler_sdk.v1.backend_pb2.RerankResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.RerankRequest,
+        hostler_sdk.v1.backend_pb2.RerankResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.RerankRequest,
+        hostler_sdk.v1.backend_pb2.RerankResponse,
+    ],
+)
+
 _BackendTokenizeType = typing_extensions.TypeVar(
     '_BackendTokenizeType',
     grpc.UnaryUnaryMultiCallable[
@@ -111,7 +143,7 @@ _BackendStatusType = typing_extensions.TypeVar(
     ],
 )
 
-class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _BackendTokenizeType, _BackendDetokenizeType, _BackendStatusType]):
+class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _BackendEmbedType, _BackendRerankType, _BackendTokenizeType, _BackendDetokenizeType, _BackendStatusType]):
     """One engine with one model. A failed call ends with a gRPC status, whose details may hold a Failure.
     Without one, INVALID_ARGUMENT reads as "invalid_request", UNIMPLEMENTED as "unsupported",
     UNAVAILABLE as a dead backend and all else as "internal".
@@ -126,6 +158,14 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
         grpc.UnaryStreamMultiCallable[
             hostler_sdk.v1.backend_pb2.BackendGenerateRequest,
             hostler_sdk.v1.backend_pb2.BackendGenerateChunk,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.EmbedRequest,
+            hostler_sdk.v1.backend_pb2.EmbedResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.RerankRequest,
+            hostler_sdk.v1.backend_pb2.RerankResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TokenizeRequest,
@@ -152,6 +192,14 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
             hostler_sdk.v1.backend_pb2.BackendGenerateChunk,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.EmbedRequest,
+            hostler_sdk.v1.backend_pb2.EmbedResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.RerankRequest,
+            hostler_sdk.v1.backend_pb2.RerankResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TokenizeRequest,
             hostler_sdk.v1.backend_pb2.TokenizeResponse,
         ],
@@ -176,6 +224,12 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
     that, has `finish`. Stop working when the call is cancelled.
     """
 
+    Embed: _BackendEmbedType
+    """Turns texts into vectors. Needs CAPABILITY_EMBED."""
+
+    Rerank: _BackendRerankType
+    """Scores documents against a query. Needs CAPABILITY_RERANK."""
+
     Tokenize: _BackendTokenizeType
     """Turns text into token ids. Needs CAPABILITY_TOKENS."""
 
@@ -193,6 +247,14 @@ BackendAsyncStub: typing_extensions.TypeAlias = BackendStub[
     grpc.aio.UnaryStreamMultiCallable[
         hostler_sdk.v1.backend_pb2.BackendGenerateRequest,
         hostler_sdk.v1.backend_pb2.BackendGenerateChunk,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.EmbedRequest,
+        hostler_sdk.v1.backend_pb2.EmbedResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.RerankRequest,
+        hostler_sdk.v1.backend_pb2.RerankResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.backend_pb2.TokenizeRequest,
@@ -234,6 +296,22 @@ class BackendServicer(metaclass=abc.ABCMeta):
         """Streams one answer. Check the request before sending the first chunk. The last chunk, and only
         that, has `finish`. Stop working when the call is cancelled.
         """
+
+    @abc.abstractmethod
+    def Embed(
+        self,
+        request: hostler_sdk.v1.backend_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[hostler_sdk.v1.backend_pb2.EmbedResponse, collections.abc.Awaitable[hostler_sdk.v1.backend_pb2.EmbedResponse]]:
+        """Turns texts into vectors. Needs CAPABILITY_EMBED."""
+
+    @abc.abstractmethod
+    def Rerank(
+        self,
+        request: hostler_sdk.v1.backend_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[hostler_sdk.v1.backend_pb2.RerankResponse, collections.abc.Awaitable[hostler_sdk.v1.backend_pb2.RerankResponse]]:
+        """Scores documents against a query. Needs CAPABILITY_RERANK."""
 
     @abc.abstractmethod
     def Tokenize(

@@ -43,6 +43,16 @@ class ManagerStub(object):
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.GenerateChunk.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/hostler.v1.Manager/Embed',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/hostler.v1.Manager/Rerank',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/hostler.v1.Manager/Tokenize',
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.TokenizeRequest.SerializeToString,
@@ -87,7 +97,21 @@ class ManagerServicer(object):
     """
 
     def Generate(self, request, context):
-        """Streams one answer. The last chunk has `finish`. Cancel the call to stop the work.
+        """Streams the answers. The last chunk of each has `finish`. Cancel the call to stop the work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Turns texts into vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents against a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -149,6 +173,16 @@ def add_ManagerServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.GenerateRequest.FromString,
                     response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.GenerateChunk.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.EmbedRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -216,6 +250,60 @@ class Manager(object):
             '/hostler.v1.Manager/Generate',
             hostler__sdk_dot_v1_dot_backend__pb2.GenerateRequest.SerializeToString,
             hostler__sdk_dot_v1_dot_backend__pb2.GenerateChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hostler.v1.Manager/Embed',
+            hostler__sdk_dot_v1_dot_backend__pb2.EmbedRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hostler.v1.Manager/Rerank',
+            hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

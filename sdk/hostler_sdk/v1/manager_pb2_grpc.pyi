@@ -42,6 +42,38 @@ _ManagerGenerateType = typing_extensions.TypeVar(
     ],
 )
 
+_ManagerEmbedType = typing_extensions.TypeVar(
+    '_ManagerEmbedType',
+    grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.EmbedRequest,
+        hostler_sdk.v1.backend_pb2.EmbedResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.EmbedRequest,
+        hostler_sdk.v1.backend_pb2.EmbedResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.EmbedRequest,
+        hostler_sdk.v1.backend_pb2.EmbedResponse,
+    ],
+)
+
+_ManagerRerankType = typing_extensions.TypeVar(
+    '_ManagerRerankType',
+    grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.RerankRequest,
+        hostler_sdk.v1.backend_pb2.RerankResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.RerankRequest,
+        hostler_sdk.v1.backend_pb2.RerankResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.RerankRequest,
+        hostler_sdk.v1.backend_pb2.RerankResponse,
+    ],
+)
+
 _ManagerTokenizeType = typing_extensions.TypeVar(
     '_ManagerTokenizeType',
     grpc.UnaryUnaryMultiCallable[
@@ -154,7 +186,7 @@ _ManagerListBackendsType = typing_extensions.TypeVar(
     ],
 )
 
-class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerTokenizeType, _ManagerDetokenizeType, _ManagerListModelsType, _ManagerLoadModelType, _ManagerUnloadModelType, _ManagerLogsType, _ManagerListBackendsType]):
+class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _ManagerRerankType, _ManagerTokenizeType, _ManagerDetokenizeType, _ManagerListModelsType, _ManagerLoadModelType, _ManagerUnloadModelType, _ManagerLogsType, _ManagerListBackendsType]):
     """The public service. A failed call's status details hold a Failure, and after a failed load also a
     LoadReport. With an API key, send the metadata "authorization: Bearer KEY". Inference calls load
     their model if need be, and name the backend that served them in the metadata "x-hostler-backend".
@@ -165,6 +197,14 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerTokenizeType, _Ma
         grpc.UnaryStreamMultiCallable[
             hostler_sdk.v1.backend_pb2.GenerateRequest,
             hostler_sdk.v1.backend_pb2.GenerateChunk,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.EmbedRequest,
+            hostler_sdk.v1.backend_pb2.EmbedResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.RerankRequest,
+            hostler_sdk.v1.backend_pb2.RerankResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TokenizeRequest,
@@ -203,6 +243,14 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerTokenizeType, _Ma
             hostler_sdk.v1.backend_pb2.GenerateChunk,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.EmbedRequest,
+            hostler_sdk.v1.backend_pb2.EmbedResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.RerankRequest,
+            hostler_sdk.v1.backend_pb2.RerankResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TokenizeRequest,
             hostler_sdk.v1.backend_pb2.TokenizeResponse,
         ],
@@ -233,7 +281,13 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerTokenizeType, _Ma
     ], channel: grpc.aio.Channel) -> None: ...
 
     Generate: _ManagerGenerateType
-    """Streams one answer. The last chunk has `finish`. Cancel the call to stop the work."""
+    """Streams the answers. The last chunk of each has `finish`. Cancel the call to stop the work."""
+
+    Embed: _ManagerEmbedType
+    """Turns texts into vectors."""
+
+    Rerank: _ManagerRerankType
+    """Scores documents against a query."""
 
     Tokenize: _ManagerTokenizeType
     """Turns text into the model's token ids."""
@@ -260,6 +314,14 @@ ManagerAsyncStub: typing_extensions.TypeAlias = ManagerStub[
     grpc.aio.UnaryStreamMultiCallable[
         hostler_sdk.v1.backend_pb2.GenerateRequest,
         hostler_sdk.v1.backend_pb2.GenerateChunk,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.EmbedRequest,
+        hostler_sdk.v1.backend_pb2.EmbedResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.RerankRequest,
+        hostler_sdk.v1.backend_pb2.RerankResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.backend_pb2.TokenizeRequest,
@@ -303,7 +365,23 @@ class ManagerServicer(metaclass=abc.ABCMeta):
         request: hostler_sdk.v1.backend_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.backend_pb2.GenerateChunk], collections.abc.AsyncIterator[hostler_sdk.v1.backend_pb2.GenerateChunk]]:
-        """Streams one answer. The last chunk has `finish`. Cancel the call to stop the work."""
+        """Streams the answers. The last chunk of each has `finish`. Cancel the call to stop the work."""
+
+    @abc.abstractmethod
+    def Embed(
+        self,
+        request: hostler_sdk.v1.backend_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[hostler_sdk.v1.backend_pb2.EmbedResponse, collections.abc.Awaitable[hostler_sdk.v1.backend_pb2.EmbedResponse]]:
+        """Turns texts into vectors."""
+
+    @abc.abstractmethod
+    def Rerank(
+        self,
+        request: hostler_sdk.v1.backend_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[hostler_sdk.v1.backend_pb2.RerankResponse, collections.abc.Awaitable[hostler_sdk.v1.backend_pb2.RerankResponse]]:
+        """Scores documents against a query."""
 
     @abc.abstractmethod
     def Tokenize(

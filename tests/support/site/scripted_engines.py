@@ -59,11 +59,13 @@ class ByteTokenizer(Tokenizer):
         for piece in script.get("say", ()):
             if (data := piece.encode("latin-1")) not in self.pieces:
                 self.pieces.append(data)
+        said = [text for text in script.get("control", ()) if text.encode() in self.pieces]
+        self.control_tokens |= {text: self.pieces.index(text.encode()) for text in said}
         self.answer = [self.pieces.index(piece.encode("latin-1")) for piece in script.get("say", ())]
         self.vocab_size = len(self.pieces)
 
     def encode(self, text, *, control):
-        parts = re.split("(<s>|</s>|<eot>)", text) if control else ["", text]
+        parts = re.split(f"({'|'.join(map(re.escape, self.control_tokens))})", text) if control else ["", text]
         known = self.control_tokens if control else {}
         return [token for part in parts for token in ([known[part]] if part in known else part.encode())]
 
@@ -104,7 +106,7 @@ class Batch(BatchEngine):
         for sequence, prompt_length in self.sequences.items():
             count = len(sequence.tokens) - prompt_length
             if "on_token" in self.script:
-                names = {"count": count, "prompt": self.prompt_of(sequence), "reading": False}
+                names = {"self": self, "count": count, "prompt": self.prompt_of(sequence), "reading": False}
                 exec(self.on_token, globals(), names)
                 if names["reading"]:
                     continue

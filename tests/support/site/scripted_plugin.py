@@ -3,7 +3,7 @@
 import json
 from typing import ClassVar
 
-from hostler_sdk import Attempt, Backend, ModelFacts, Skip, hookimpl
+from hostler_sdk import Attempt, Backend, ModelFacts, Skip, ToolFormat, hookimpl
 
 
 class Scripted(Backend):
@@ -36,3 +36,8 @@ class Scripted(Backend):
 @hookimpl
 def hostler_backends():
     return [Scripted("first", "First", 9), Scripted("second", "Second", 8), Scripted("plain", "Plain", 7)]
+
+
+@hookimpl
+def hostler_tool_formats():
+    return [ToolFormat(name="arrows", trigger="=>", opening="=> ", middle="(", closing=")")]

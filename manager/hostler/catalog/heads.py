@@ -1,0 +1,70 @@
+"""Whether a folder generates, embeds or reranks, and what its sentence-transformers files add to the network."""
+
+from pathlib import Path
+from typing import Any
+
+from hostler.catalog.impostors import invalid
+from hostler.catalog.json_files import read_json, read_optional
+
+# In the order in which sentence-transformers joins them.
+_POOLING_FLAGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+_PLAIN_ENCODERS = ("BertModel", "RobertaModel", "MPNetModel")
+
+
+def read_head(folder: Path, config: dict[str, Any], tokenizer: dict[str, Any]) -> tuple[str, dict[str, Any], int]:
+    """The task, `ModelFacts.head`, and the longest input (0 if these files do not say)."""
+    try:
+        architecture = str((config.get("architectures") or [""])[0])
+        general = read_optional(folder / "config_sentence_transformers.json")
+        if architecture.endswith("ForSequenceClassification"):
+            task, head = "rerank", _scoring(config, general)
+        elif (folder / "modules.json").exists():
+            task, head = "embed", _modules(folder, general)
+        elif architecture.endswith(_PLAIN_ENCODERS):
+            task, head = "embed", {"pooling": ["mean"]}
+        else:
+            return "generate", {}, 0
+        own = read_optional(folder / "sentence_bert_config.json")
+        longest = own.get("max_seq_length") or tokenizer.get("model_max_length") or 0
+        return task, head | {"lower_case": bool(own.get("do_lower_case"))}, min(int(longest), 2**31 - 1)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise invalid(f"The JSON files in {folder} are not as expected ({error!r}). Download them again.") from None
+
+
+def _scoring(config: dict[str, Any], general: dict[str, Any]) -> dict[str, Any]:
+    activation = (
+        general.get("activation_fn")
+        or config.get("sentence_transformers", {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+        or "Sigmoid"
+    )
+    return {"sigmoid": activation.endswith("Sigmoid")}
+
+
+def _modules(folder: Path, general: dict[str, Any]) -> dict[str, Any]:
+    prefix = general.get("prompts", {}).get(general.get("default_prompt_name"), "")
+    head: dict[str, Any] = {"pooling": [], "dense": [], "normalize": False, "prefix": prefix}
+    for module in read_json(folder / "modules.json", list):
+        kind = module["type"].rpartition(".")[2]
+        if kind == "Pooling":
+            settings = read_json(folder / module["path"] / "config.json")
+            mode = settings.get("pooling_mode") or [name for flag, name in _POOLING_FLAGS.items() if settings.get(flag)]
+            head["pooling"] = [mode] if isinstance(mode, str) else mode
+            if prefix and not settings.get("include_prompt", True):
+                raise invalid(f"{folder} leaves its prompt out of the pooling, which hostler cannot do.")
+        elif kind == "Dense" and not head["normalize"]:
+            head["dense"].append(module["path"])
+        elif kind == "Normalize":
+            head["normalize"] = True
+        elif kind != "Transformer":
+            raise invalid(f"{folder} has a {kind} module. hostler runs Transformer, Pooling, Dense and Normalize.")
+    if not head["pooling"] or not set(head["pooling"]) <= set(_POOLING_FLAGS.values()):
+        raise invalid(f"{folder} has no pooling that hostler knows: {head['pooling']}.")
+    return head

@@ -1,0 +1,61 @@
+"""Embeddings on llama.cpp: many inputs share one pass."""
+
+import ctypes
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+from hostler_llama_cpp import sizes
+from hostler_llama_cpp.native import Batch, load_model, placement
+from hostler_llama_cpp.native_log import LOG
+from hostler_llama_cpp.tokenizer import GgufTokenizer
+from hostler_sdk import EncoderEngine, EncoderInput, HuggingFaceTokenizer, LoadError, LoadSpec
+
+POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}  # enum llama_pooling_type
+
+
+class LlamaCppEmbedder(EncoderEngine):
+    def __init__(self, spec: LoadSpec, path: Path, tokenizer: HuggingFaceTokenizer | None) -> None:
+        super().__init__(spec)
+        self._head = spec.settings["head"]
+        model = load_model(path, spec.settings, lambda fraction: spec.progress("loading weights", fraction))
+        self.placement = placement(spec)
+        self._tokenizer = tokenizer or GgufTokenizer(model)
+        self._size = llama_cpp.llama_model_n_embd_out(model)
+        # An input must go through whole, since each of its tokens attends to all the others.
+        self._capacity = max(spec.context_size, sizes.BATCH_TOKENS)
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = params.n_batch = params.n_ubatch = self._capacity
+        params.n_seq_max = sizes.SLOTS
+        params.n_threads = params.n_threads_batch = spec.threads
+        params.embeddings = params.kv_unified = True
+        params.pooling_type = POOLING_TYPES[self._head["pooling"][0]]
+        context = llama_cpp.llama_init_from_model(model, params)
+        if context is None:
+            raise LoadError(LOG.failure())
+        self._context = context
+        self._batch = Batch(self._capacity)
+
+    def tokenize(self, text: str, second: str | None, limit: int | None) -> EncoderInput:
+        text = self._head.get("prefix", "") + text
+        return self._tokenizer.encoder_input(text.lower() if self._head.get("lower_case") else text, None, limit)
+
+    def compute(self, batch: list[EncoderInput]) -> list[list[float]]:
+        # The inputs of one pass share an attention matrix, so a larger pass would only be slower.
+        together = max(1, min(sizes.SLOTS, sizes.BATCH_TOKENS // max(len(each.tokens) for each in batch)))
+        return [
+            vector for start in range(0, len(batch), together) for vector in self._pass(batch[start : start + together])
+        ]
+
+    def _pass(self, inputs: list[EncoderInput]) -> list[list[float]]:
+        if memory := llama_cpp.llama_get_memory(self._context):
+            llama_cpp.llama_memory_clear(memory, False)
+        runs = [(slot, 0, each.tokens, len(each.tokens)) for slot, each in enumerate(inputs)]
+        if not self._batch.decode(self._context, runs):
+            raise RuntimeError("llama.cpp has no room for one batch of inputs")
+        rows = (llama_cpp.llama_get_embeddings_seq(self._context, slot) for slot in range(len(inputs)))
+        vectors = np.array([np.frombuffer(ctypes.string_at(row, 4 * self._size), np.float32) for row in rows])
+        if self._head.get("normalize"):
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return list(vectors.tolist())

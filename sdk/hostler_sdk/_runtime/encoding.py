@@ -1,0 +1,97 @@
+"""Embedding and reranking: checks the inputs, then computes them in batches of like length."""
+
+import math
+
+from hostler_sdk._engine import EncoderEngine, EncoderInput
+from hostler_sdk._errors import HostlerError
+from hostler_sdk._runtime.driver import Driver, unsupported
+from hostler_sdk._runtime.jobs import Job
+from hostler_sdk._runtime.outbox import Stream
+from hostler_sdk._runtime.prompts import max_characters
+from hostler_sdk.v1 import backend_pb2 as pb
+
+_BATCH_TOKENS = 2048
+
+
+class EncodingJob(Job):
+    def __init__(self, stream: Stream, inputs: list[EncoderInput], dimensions: int | None) -> None:
+        super().__init__(stream)
+        self.usage = pb.Usage(prompt_tokens=sum(len(each.tokens) for each in inputs))
+        self.vectors: list[list[float]] = [[] for _ in inputs]
+        self._inputs = inputs
+        self._dimensions = dimensions
+        self._longest_first = sorted(range(len(inputs)), key=lambda index: -len(inputs[index].tokens))
+
+    def compute_batch(self, engine: EncoderEngine) -> None:
+        rest = self._longest_first[self.generated :]
+        batch = rest[: max(1, _BATCH_TOKENS // len(self._inputs[rest[0]].tokens))]
+        for index, vector in zip(batch, engine.compute([self._inputs[index] for index in batch]), strict=True):
+            if not all(map(math.isfinite, vector)):
+                raise HostlerError("internal", "The model's output is not a number. Its weights may be damaged.")
+            self.vectors[index] = _shortened(vector, self._dimensions) if self._dimensions else vector
+        self.generated += len(batch)
+        if self.generated == len(self._inputs):
+            self.finished = True
+            self._stream.write(pb.GenerateChunk(finish=pb.Finish(reason=pb.FINISH_REASON_STOP)))
+
+
+def _shortened(vector: list[float], dimensions: int) -> list[float]:
+    if dimensions > len(vector):
+        message = f"dimensions is {dimensions}, but this model's vectors have {len(vector)}."
+        raise HostlerError("invalid_request", message, param="dimensions")
+    kept = vector[:dimensions]
+    length = math.hypot(*kept) if math.isclose(math.hypot(*vector), 1, abs_tol=0.01) else 1
+    return [value / (length or 1) for value in kept]
+
+
+class EncoderDriver(Driver):
+    engine: EncoderEngine
+
+    def __init__(self, engine: EncoderEngine) -> None:
+        super().__init__(engine)
+        engine.concurrency = max(engine.concurrency, 8)  # they take turns, so a large request holds up no small one
+        self._jobs: list[EncodingJob] = []
+
+    def describe(self, loaded: pb.Loaded) -> None:
+        super().describe(loaded)
+        loaded.capabilities.append(pb.CAPABILITY_RERANK if self.engine.reranks else pb.CAPABILITY_EMBED)
+
+    def prepare_encoding(self, request: pb.EmbedRequest | pb.RerankRequest, stream: Stream) -> EncodingJob:
+        if isinstance(request, pb.RerankRequest) != self.engine.reranks:
+            raise unsupported("embedding" if self.engine.reranks else "reranking")
+        if isinstance(request, pb.RerankRequest):
+            pairs = enumerate(request.documents)
+            inputs = [self._input(f"documents[{n}]", request.truncate, request.query, text) for n, text in pairs]
+            return EncodingJob(stream, inputs, None)
+        inputs = [self._input(f"input[{n}]", request.truncate, text) for n, text in enumerate(request.inputs)]
+        return EncodingJob(stream, inputs, request.dimensions)
+
+    def _input(self, param: str, truncate: bool, text: str, second: str | None = None) -> EncoderInput:
+        limit = self.engine.context_size
+        most = max_characters(limit)
+        if (characters := len(text) + len(second or "")) > most and not truncate:
+            raise _too_long(param, f"{characters} characters", limit)
+        encoded = self.engine.tokenize(text[:most], second and second[:most], limit if truncate else None)
+        if len(encoded.tokens) > limit:
+            raise _too_long(param, f"{len(encoded.tokens)} tokens", limit)
+        if not encoded.tokens:
+            raise HostlerError("invalid_request", f"{param} is empty.", param=param)
+        return encoded
+
+    def add(self, job: EncodingJob) -> None:
+        self._jobs.append(job)
+
+    def remove(self, job: EncodingJob) -> None:
+        self._jobs.remove(job)
+
+    def step(self) -> None:
+        for job in self._jobs:
+            try:
+                job.compute_batch(self.engine)
+            except HostlerError as error:
+                job.fail(error)
+
+
+def _too_long(param: str, size: str, limit: int) -> HostlerError:
+    message = f"{param} has {size}, but the model takes at most {limit} tokens. Split it, or set truncate to true."
+    return HostlerError("context_length_exceeded", message, param=param)

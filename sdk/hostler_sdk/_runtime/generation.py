@@ -1,0 +1,255 @@
+"""Drives both sizes of generating engine: turns a request into a job, and steps the engine."""
+
+import dataclasses
+import traceback
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any
+
+import jinja2
+
+from hostler_sdk._engine import SAMPLING_FIELDS, BatchEngine, ChatMessage, Engine, Sampling, TextEngine, TextRequest
+from hostler_sdk._errors import HostlerError
+from hostler_sdk._plugin import ToolFormat
+from hostler_sdk._runtime.chats import ChatRenderer, Conversation, must_call, offered_tools
+from hostler_sdk._runtime.driver import Driver, unsupported
+from hostler_sdk._runtime.jobs import Job, TextJob
+from hostler_sdk._runtime.outbox import Stream
+from hostler_sdk._runtime.parsers import THINKING_TAGS, AnswerParser, ThinkingParser, ToolCallParser, open_thinking_tag
+from hostler_sdk._runtime.prompts import PromptEncoder, drop_old_turns, max_characters, too_long
+from hostler_sdk._runtime.templates import TEMPLATE_REMEDY
+from hostler_sdk._runtime.text import decode
+from hostler_sdk._runtime.token_job import TokenJob
+from hostler_sdk.v1 import backend_pb2 as pb
+
+_THINKING_MARKUP = " ".join(tag for pair in THINKING_TAGS.items() for tag in pair)
+
+
+class _GeneratingDriver(Driver):
+    def __init__(
+        self,
+        engine: Engine,
+        load: pb.LoadRequest,
+        own: str | None,
+        own_for_tools: str | None,
+        variables: Mapping[str, Any],
+    ) -> None:
+        super().__init__(engine)
+        self._renderer: ChatRenderer | None = None
+        self._no_chat_reason = f"The model has no chat template. {TEMPLATE_REMEDY}"
+        self._source, for_tools = (load.chat_template, None) if load.chat_template else (own, own_for_tools)
+        formats = [
+            ToolFormat(**{field.name: getattr(each, field.name) for field in dataclasses.fields(ToolFormat)})
+            for each in load.tool_formats
+        ]
+        try:
+            self._renderer = ChatRenderer(self._source, for_tools, variables, formats) if self._source else None
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            line = getattr(error, "lineno", "?")
+            self._no_chat_reason = f"The chat template is broken at line {line}: {error} {TEMPLATE_REMEDY}"
+
+    def describe(self, loaded: pb.Loaded) -> None:
+        super().describe(loaded)
+        loaded.capabilities.append(pb.CAPABILITY_COMPLETION)
+        if self._renderer is not None:
+            loaded.capabilities.append(pb.CAPABILITY_CHAT)
+            return
+        loaded.no_chat_reason = self._no_chat_reason
+        if self._source:
+            loaded.warnings.append(self._no_chat_reason)
+
+    @property
+    def _chats(self) -> ChatRenderer:
+        if self._renderer is None:
+            raise HostlerError("unsupported", self._no_chat_reason, param="messages")
+        return self._renderer
+
+    def _conversation(self, request: pb.GenerateRequest, length: Callable[[Conversation], int]) -> Conversation:
+        """The request's chat, without its oldest turns if it is too long and asks for that."""
+        if not request.truncate:
+            return self._chats.conversation(request.chat)
+
+        def with_messages(messages: list[pb.Message]) -> Conversation:
+            chat = pb.Chat()
+            chat.CopyFrom(request.chat)
+            del chat.messages[:]
+            chat.messages.extend(messages)
+            return self._chats.conversation(chat)
+
+        limit = self._truncated_length(request)
+        return with_messages(
+            drop_old_turns(list(request.chat.messages), lambda kept: length(with_messages(kept)) <= limit)
+        )
+
+    def _truncated_length(self, request: pb.GenerateRequest) -> int:
+        """How long a prompt may stay when it is cut, so that the answer has room."""
+        size = self.engine.context_size
+        return size - max(1, min(request.max_tokens or size // 4, size // 2))
+
+    def _max_tokens(self, request: pb.GenerateRequest, prompt_tokens: int) -> int:
+        room = self.engine.context_size - prompt_tokens
+        if room < 1:
+            raise too_long(f"{prompt_tokens} tokens", self.engine.context_size)
+        return min(room, request.max_tokens) if request.HasField("max_tokens") else room
+
+
+class BatchDriver(_GeneratingDriver):
+    engine: BatchEngine
+
+    def __init__(self, engine: BatchEngine, load: pb.LoadRequest) -> None:
+        tokenizer = self._tokenizer = engine.tokenizer
+        variables = {**tokenizer.template_tokens, "start_tokens": decode(tokenizer, tokenizer.start_tokens)}
+        super().__init__(engine, load, tokenizer.chat_template, tokenizer.tool_template, variables)
+        self._encoder = PromptEncoder(tokenizer, engine.context_size)
+
+    def describe(self, loaded: pb.Loaded) -> None:
+        super().describe(loaded)
+        loaded.capabilities.extend(
+            [pb.CAPABILITY_TOKENS, pb.CAPABILITY_RESUME, pb.CAPABILITY_CONSTRAINTS, pb.CAPABILITY_LOGPROBS]
+        )
+        if self._renderer is not None:
+            loaded.capabilities.append(pb.CAPABILITY_TOOLS)
+        if self.engine.scores_prompts:
+            loaded.capabilities.append(pb.CAPABILITY_PROMPT_LOGPROBS)
+        loaded.sampling_fields.extend(SAMPLING_FIELDS)
+
+    def prepare(self, wrapped: pb.BackendGenerateRequest, stream: Stream) -> Job:
+        request = wrapped.request
+        self._check_ids(request.sampling.logit_bias, "logit_bias")
+        prompt = self._prompt(request)
+        if not prompt:
+            raise HostlerError("invalid_request", "The prompt is empty. Send some text.", param="prompt")
+        max_tokens = self._max_tokens(request, len(prompt))
+        parser, markup, guide = self._form(request, prompt)
+        job = TokenJob(
+            stream,
+            request,
+            tokenizer=self._tokenizer,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            sampling=_sampling(request, self._tokenizer.sampling_defaults),
+            parser=parser,
+            markup=markup,
+            guide=guide,
+        )
+        job.resume(wrapped.resume_tokens)
+        return job
+
+    def _form(self, request: pb.GenerateRequest, prompt: list[int]) -> tuple[AnswerParser | None, str, Any]:
+        """How the answer is parsed, the markup that it may hold, and what keeps it in form."""
+        chat, constrained = request.chat, bool(request.constraint.WhichOneof("form"))
+        parser, markup, calls = None, "", None
+        if request.HasField("chat"):
+            opened = open_thinking_tag(decode(self._tokenizer, prompt[-16:]))
+            parser, markup = AnswerParser(ThinkingParser(opened, may_open=not constrained)), _THINKING_MARKUP
+        if not constrained and not offered_tools(chat):
+            return parser, markup, None
+        # Imported only now, since llguidance would slow down every start.
+        from hostler_sdk._runtime.grammars import CallGrammar, style_text
+        from hostler_sdk._runtime.guide import guide_for
+
+        if parser is not None and offered_tools(chat):
+            style = self._chats.tool_format
+            calls = CallGrammar(chat, style, self._tokenizer.control_tokens)
+            parser.tools = ToolCallParser(style, calls.arguments.keys(), only_at_start=constrained)
+            markup += style_text(style)
+        return parser, markup, guide_for(request, self._tokenizer, parser, calls, must_call=must_call(chat))
+
+    def _encode(self, conversation: Conversation) -> list[int]:
+        return self._encoder.chat(self._chats.render, conversation)
+
+    def _prompt(self, request: pb.GenerateRequest) -> list[int]:
+        if request.HasField("chat"):
+            return self._encode(self._conversation(request, lambda each: len(self._encode(each))))
+        if request.HasField("prompt_tokens"):
+            tokens = list(request.prompt_tokens.ids)
+            self._check_ids(tokens, "prompt")
+        else:
+            text, most = request.prompt, max_characters(self.engine.context_size)
+            tokens = self._encoder.plain(text[-most:] if request.truncate else text)
+        if request.truncate and len(tokens) > (limit := self._truncated_length(request)):
+            kept = len(self._tokenizer.start_tokens)
+            del tokens[kept : kept + len(tokens) - limit]
+        return tokens
+
+    def _check_ids(self, tokens: Iterable[int], param: str) -> None:
+        size = self._tokenizer.vocab_size
+        if (highest := max(tokens, default=0)) >= size:
+            message = f"{param} has the token id {highest}, but this model's ids run from 0 to {size - 1}."
+            raise HostlerError("invalid_request", message, param=param)
+
+    def add(self, job: TokenJob) -> None:
+        self.engine.add(job)
+
+    def remove(self, job: TokenJob) -> None:
+        self.engine.cancel(job)
+
+    def step(self) -> None:
+        self.engine.step()
+
+    def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
+        if request.HasField("chat"):
+            return self._encode(self._chats.conversation(request.chat))
+        return self._tokenizer.encode(request.text, control=True)
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._check_ids(tokens, "tokens")
+        return decode(self._tokenizer, tokens)
+
+
+class TextDriver(_GeneratingDriver):
+    engine: TextEngine
+
+    def __init__(self, engine: TextEngine, load: pb.LoadRequest) -> None:
+        super().__init__(engine, load, engine.chat_template, None, {})
+        self._generators: dict[TextJob, Generator[str, None, None]] = {}
+
+    def describe(self, loaded: pb.Loaded) -> None:
+        super().describe(loaded)
+        loaded.sampling_fields.extend(sorted(self.engine.sampling_fields))
+
+    def prepare(self, wrapped: pb.BackendGenerateRequest, stream: Stream) -> Job:
+        request, count = wrapped.request, self.engine.count_tokens
+        if request.HasField("prompt_tokens") or wrapped.resume_tokens:
+            raise unsupported("token ids")
+        prompt, messages, parser = request.prompt, [], None
+        if request.HasField("chat"):
+            conversation = self._conversation(request, lambda each: count(self._chats.render(each)))
+            prompt, messages = self._chats.render(conversation), conversation["variables"]["messages"]
+            parser = AnswerParser(ThinkingParser(open_thinking_tag(prompt)))
+        elif request.truncate:
+            limit = self._truncated_length(request)
+            while prompt and (length := count(prompt)) > limit:
+                prompt = prompt[max(1, len(prompt) * (length - limit) // length) :]
+        prompt_tokens = count(prompt)
+        text_request = TextRequest(
+            prompt=prompt,
+            messages=tuple(ChatMessage(message["role"], message["content"]) for message in messages),
+            sampling=_sampling(request, Sampling()),
+            max_tokens=self._max_tokens(request, prompt_tokens),
+        )
+        return TextJob(stream, text_request, prompt_tokens, request.stop, parser)
+
+    def add(self, job: TextJob) -> None:
+        def pieces() -> Generator[str, None, None]:
+            yield from self.engine.generate(job.request)
+
+        self._generators[job] = pieces()
+
+    def remove(self, job: TextJob) -> None:
+        self._generators.pop(job).close()
+
+    def step(self) -> None:
+        for job, pieces in self._generators.items():
+            try:
+                job.emit(next(pieces))
+            except StopIteration:
+                job.finish(pb.FINISH_REASON_STOP)
+            except HostlerError as error:
+                job.fail(error)
+            except Exception as error:
+                traceback.print_exc()
+                job.fail(HostlerError("internal", f"The engine failed: {type(error).__name__}: {error}"))
+
+
+def _sampling(request: pb.GenerateRequest, defaults: Sampling) -> Sampling:
+    return dataclasses.replace(defaults, **{field.name: value for field, value in request.sampling.ListFields()})

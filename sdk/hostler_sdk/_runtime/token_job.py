@@ -1,0 +1,133 @@
+"""A request in a batching engine: from each row of logits to a token, its text and its figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hostler_sdk._engine import Sampling, Sequence, Tokenizer
+from hostler_sdk._errors import HostlerError
+from hostler_sdk._runtime.jobs import AnswerJob
+from hostler_sdk._runtime.lookup import PromptLookup
+from hostler_sdk._runtime.outbox import Stream
+from hostler_sdk._runtime.parsers import AnswerParser
+from hostler_sdk._runtime.sampler import Sampler
+from hostler_sdk._runtime.text import Detokenizer, decode
+from hostler_sdk.v1 import backend_pb2 as pb
+
+if TYPE_CHECKING:
+    from hostler_sdk._engine import Logits
+    from hostler_sdk._runtime.guide import Guide
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class TokenJob(AnswerJob, Sequence):
+    def __init__(
+        self,
+        stream: Stream,
+        request: pb.GenerateRequest,
+        *,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        max_tokens: int,
+        sampling: Sampling,
+        parser: AnswerParser | None,
+        markup: str,
+        guide: Guide | None,
+    ) -> None:
+        """The control tokens that `markup` spells are passed on to the parser. All others leave no text."""
+        super().__init__(stream, len(prompt), max_tokens, request.stop, parser)
+        self.tokens = prompt
+        self.max_length = len(prompt) + max(1, max_tokens)
+        self._request = request
+        self._tokenizer = tokenizer
+        self._guide = guide
+        self._sampler = Sampler(sampling, len(prompt))
+        self._lookup = PromptLookup()
+        self._top = request.logprobs if request.HasField("logprobs") else None
+        self.wants_prompt_logits = request.echo and self._top is not None
+        self._prompt_logprobs = [self._entry(prompt[0])]
+        # An answer that continues a text keeps its first space, and so does one whose every byte a grammar chose.
+        fresh = (
+            request.HasField("chat") and not request.chat.answer_prefix and not request.constraint.WhichOneof("form")
+        )
+        self._detokenizer = Detokenizer(tokenizer, starts_text=fresh)
+        control = tokenizer.control_tokens
+        self._hidden = frozenset(token for text, token in control.items() if text not in markup)
+        # A stop string that spells a control token stops at its id.
+        self._end_tokens = tokenizer.end_tokens | {control[stop] for stop in request.stop if stop in control}
+
+    def resume(self, tokens: Iterable[int]) -> None:
+        """Reach the state that an earlier process had after these tokens, sending nothing."""
+        for token in tokens:
+            self.tokens.append(token)
+            self.generated += 1
+            self.wants_prompt_logits = False
+            self._parse(self._stops.feed(self._text_of(token)))
+            if self._guide is not None:
+                self._guide.accept(token)
+
+    def score(self, position: int, logits: Logits) -> None:
+        if position + 1 == len(self._prompt_logprobs) < self._prompt_tokens:  # a paused prompt comes twice
+            self._prompt_logprobs.append(self._logprob(logits, self.tokens[position + 1]))
+
+    def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
+        limit = min(limit, self.max_length - len(self.tokens) - 1)
+        if limit <= 0:
+            return []
+        forced = self._guide.forced_tokens()[:limit] if self._guide is not None else []
+        return forced if forced or forced_only else self._lookup.guess(self.tokens, limit)
+
+    def advance(self, logits: Logits) -> int:
+        self.wants_prompt_logits = False
+        length = len(self.tokens)
+        try:
+            if self._max_tokens:
+                self._take(logits)
+            else:
+                self.finish(pb.FINISH_REASON_LENGTH)
+        except HostlerError as error:
+            self.fail(error)
+        if len(self.tokens) == length:
+            self.tokens.append(0)  # engines count on a token, though nobody will see this one
+        return self.tokens[-1]
+
+    def _take(self, logits: Logits) -> None:
+        guide = self._guide
+        token = self._sampler.choose(guide.restrict(logits) if guide is not None else logits, self.tokens)
+        self.tokens.append(token)
+        if token in self._end_tokens:
+            self.emit("", token, ends=True)
+            return
+        self.emit(self._text_of(token), token, None if self._top is None else self._logprob(logits, token))
+        if guide is not None and not self.finished:
+            guide.accept(token)
+
+    def _entry(self, token: int, logprob: float | None = None) -> pb.TokenLogprob:
+        return pb.TokenLogprob(token=token, text=self._tokenizer.piece(token), logprob=logprob)
+
+    def _logprob(self, logits: Logits, token: int) -> pb.TokenLogprob:
+        shifted = logits - logits.max()
+        logprobs = np.fmax(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
+        entry = self._entry(token, logprobs[token])
+        if count := min(self._top or 0, len(logits)):
+            best = sorted(np.argpartition(logprobs, -count)[-count:].tolist(), key=lambda each: -logprobs[each])
+            entry.top.extend(self._entry(each, logprobs[each]) for each in best)
+        return entry
+
+    def _describe_prompt(self, prompt: pb.Prompt) -> None:
+        super()._describe_prompt(prompt)
+        request = self._request
+        if request.echo:
+            as_given = request.HasField("prompt") and not request.truncate
+            prompt.text = request.prompt if as_given else decode(self._tokenizer, self.tokens[: self._prompt_tokens])
+            prompt.logprobs.extend(self._prompt_logprobs if self._top is not None else ())
+
+    def _text_of(self, token: int) -> str:
+        return "" if token in self._hidden else self._detokenizer.feed(token)
+
+    def _undecoded(self) -> str:
+        return self._detokenizer.flush()

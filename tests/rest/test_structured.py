@@ -1,0 +1,129 @@
+"""Structured output from the real model."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from tests.support import models
+from tests.support.server import error_of, text_of
+
+WORD = {"type": "string", "maxLength": 8}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+TREE = {
+    "type": "object",
+    "properties": {"v": DIGIT, "next": {"anyOf": [{"type": "null"}, {"$ref": "#/$defs/tree"}]}},
+    "required": ["v"],
+    "additionalProperties": False,
+}
+KINDS = [
+    {"type": "boolean"},
+    {"type": "null"},
+    {"type": ["integer", "null"], "maximum": 5, "minimum": -5},
+    {"type": "integer", "minimum": -(2**53 - 1), "maximum": 2**53 - 1},
+    {"type": "integer", "exclusiveMinimum": 17, "exclusiveMaximum": 40, "multipleOf": 7},
+    {"type": "number", "minimum": 0.25, "maximum": 0.5},
+    {"const": 'say "hi"\n'},
+    {"enum": ["rot", "grün", "青", 3, None]},
+    {"type": "string", "minLength": 3, "maxLength": 5},
+    {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+    {"type": "string", "pattern": "^(red|blue) (fish|cat)$"},
+    {"type": "string", "format": "date"},
+    {"type": "string", "format": "uuid"},
+    {"type": "string", "format": "ipv4"},
+    {"type": "array", "items": DIGIT, "minItems": 2, "maxItems": 4},
+    {"type": "array", "prefixItems": [WORD, DIGIT], "items": False, "minItems": 2},
+    {"type": "array", "items": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}, "maxItems": 2},
+    {"anyOf": [DIGIT, WORD]},
+    {"oneOf": [{"type": "boolean"}, DIGIT]},
+    {"allOf": [{"type": "integer", "minimum": 3}, {"maximum": 4}]},
+    {"$ref": "#/$defs/tree"},
+    {"type": "object", "properties": {"a": WORD, "b": DIGIT}, "required": ["b"], "additionalProperties": False},
+    {"type": "object", "patternProperties": {"^[xy]$": DIGIT}, "additionalProperties": False},
+    {"type": "object", "properties": {}, "additionalProperties": False},
+    {
+        "type": "object",
+        "properties": {"ключ <|im_end|>": {"type": "boolean"}},
+        "required": ["ключ <|im_end|>"],
+        "additionalProperties": False,
+    },
+]
+# Each kind alone, and as a member of an object beside the next kind.
+SCHEMAS = KINDS + [
+    {
+        "type": "object",
+        "properties": {"first": first, "second": second},
+        "required": ["first", "second"],
+        "additionalProperties": False,
+    }
+    for first, second in zip(KINDS, [*KINDS[1:], KINDS[0]], strict=True)
+]
+
+
+def form(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def test_fifty_schemas_at_temperature_one(server):
+    def finished_and_valid(numbered):
+        seed, schema = numbered[0], numbered[1] | {"$defs": {"tree": TREE}}
+        reply = server.chat(
+            "smol", "Give an example as JSON.", response_format=form(schema), temperature=1, seed=seed, max_tokens=100
+        )
+        text = text_of(reply)
+        if reply.json()["choices"][0]["finish_reason"] == "length":
+            return False
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+        return True
+
+    with ThreadPoolExecutor(10) as pool:
+        finished = list(pool.map(finished_and_valid, enumerate(SCHEMAS)))
+    assert len(finished) == 50
+    assert sum(finished) >= 45
+
+
+def test_json_object(server):
+    text = text_of(
+        server.chat(
+            "smol",
+            "Give Paris's country as short JSON.",
+            response_format={"type": "json_object"},
+            temperature=0,
+            max_tokens=200,
+        )
+    )
+    assert isinstance(json.loads(text), dict)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"regex": "(yes|no)!"}, {"grammar": 'start: ("yes" | "no") "!"'}, {"grammar": 'root ::= ("yes" | "no") "!"'}],
+)
+def test_a_regex_or_a_grammar(server, fields):
+    assert re.fullmatch("(yes|no)!", text_of(server.chat("smol", **fields)))
+
+
+def test_a_sentencepiece_vocabulary_adds_no_spaces(server):
+    models.tiny_model(server.folder / "pieces")
+    for pattern in ("the dog", " 좋은 날씨"):
+        assert text_of(server.chat("pieces", regex=pattern, max_tokens=30)) == pattern
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"response_format": form({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": form({"type": "string", "format": "colour"})}, "format"),
+        ({"response_format": form({"$ref": "#/nowhere"})}, "nowhere"),
+        ({"response_format": form({"type": "strnig"})}, "strnig"),
+        ({"response_format": {"type": "json_schema"}}, "schema"),
+        ({"regex": "(a"}, "regex"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "root ::= ("}, "grammar"),
+        ({"regex": "a", "grammar": 'start: "a"'}, "cannot be combined"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(server, fields, named):
+    assert named in error_of(server.chat("smol", stream=True, **fields), 400, "invalid_request")["message"]

@@ -1,0 +1,86 @@
+"""Real models' chat templates against transformers. LLAMA_CPP_SOURCE names a copy of llama.cpp, which has them."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from hostler_sdk._runtime.chats import ChatRenderer
+from hostler_sdk._runtime.tool_formats import GENERIC
+from hostler_sdk.v1 import backend_pb2 as pb
+
+TEMPLATES = sorted(Path(os.environ.get("LLAMA_CPP_SOURCE", os.devnull), "models/templates").glob("*.jinja"))
+VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "Größe <b>"}},
+    "required": ["city"],
+}
+FUNCTION = {"name": "weather", "description": "Today's weather.", "parameters": PARAMETERS}
+TALK = [
+    {"role": "user", "content": "Hi <b>"},
+    {"role": "assistant", "content": "Hello."},
+    {"role": "user", "content": "Größe?"},
+]
+CALL = {"id": "abc123xyz", "type": "function", "function": {"name": "weather", "arguments": {"city": "Köln"}}}
+ROUND_TRIP = [
+    *TALK,
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "Rain", "tool_call_id": CALL["id"]},
+]
+KNOWN_FORMATS = {
+    "Qwen-Qwen3-0.6B": "hermes",
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
+    "meta-llama-Llama-3.1-8B-Instruct": "llama3",
+    "meta-llama-Llama-3.2-3B-Instruct": "llama3",
+    "mistralai-Mistral-Nemo-Instruct-2407": "mistral-list",
+    "Mistral-Small-3.2-24B-Instruct-2506": "mistral",
+    "Qwen3-Coder": "generic",
+    "google-gemma-2-2b-it": "generic",
+}
+
+
+def as_chat(messages, tools):
+    def message(each):
+        calls = [
+            {"id": call["id"], "name": "weather", "arguments": json.dumps(call["function"]["arguments"])}
+            for call in each.get("tool_calls", ())
+        ]
+        return each | {"tool_calls": calls}
+
+    return pb.Chat(
+        messages=list(map(message, messages)),
+        tools=[FUNCTION | {"parameters": json.dumps(PARAMETERS)}] if tools else [],
+    )
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_the_text_is_that_of_transformers(path):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source, compared = path.read_text(), 0
+    cases = [
+        (TALK, False),
+        ([{"role": "system", "content": "Be brief."}, *TALK], False),
+        (TALK, True),
+        (ROUND_TRIP, True),
+    ]
+    for messages, with_tools in cases:
+        tools = [{"type": "function", "function": FUNCTION}] if with_tools else None
+        try:
+            (expected,), _ = render_jinja_template(
+                [messages], tools, chat_template=source, add_generation_prompt=True, **VARIABLES
+            )
+        except Exception:
+            continue
+        renderer = ChatRenderer(source, None, VARIABLES)
+        assert renderer.tool_format.name == KNOWN_FORMATS.get(path.stem, renderer.tool_format.name)
+        found = renderer.render(renderer.conversation(as_chat(messages, with_tools)))
+        if with_tools and renderer.tool_format is GENERIC:
+            assert FUNCTION["description"] in found
+        else:
+            assert found == expected
+        compared += 1
+    if not compared:
+        pytest.skip("transformers does not render it")
