@@ -54,7 +54,9 @@ def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[s
 
 def _attempt(attempt: Attempt) -> str:
     settings = ", ".join(
-        f"{key} {value}" for key, value in {"context_size": attempt.context_size, **attempt.settings}.items()
+        f"{key} {value}"
+        for key, value in {"context_size": attempt.context_size, **attempt.settings}.items()
+        if not isinstance(value, dict)
     )
     vram = f" and {format_bytes(attempt.vram_bytes)} of VRAM" if attempt.vram_bytes else ""
     estimate = (

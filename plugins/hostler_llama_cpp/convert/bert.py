@@ -1,12 +1,14 @@
 """What differs for a BERT embedding model: its settings and its WordPiece vocabulary."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import gguf
 
+from hostler_llama_cpp.convert.vocabulary import Vocabulary
 from hostler_sdk import LoadError, Tokenizer
 
 _POOLING = {"mean": gguf.PoolingType.MEAN, "cls": gguf.PoolingType.CLS, "lasttoken": gguf.PoolingType.LAST}
@@ -22,6 +24,8 @@ def write_settings(writer: gguf.GGUFWriter, config: Mapping[str, Any], head: Map
 
 class WordPieces:
     rules = ("default",)
+    # llama.cpp's WordPiece loses the vowels of Hangul. That is no reason to decline: the engine uses tokenizer.json.
+    probes = tuple(re.sub("[가-힣]", "", probe) for probe in Vocabulary.probes)
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, size: int) -> None:
         model = json.loads((folder / "tokenizer.json").read_bytes())["model"]

@@ -8,11 +8,11 @@ from gguf import GGUFWriter, TokenType
 
 from hostler_sdk import LoadError, Tokenizer
 
-# llama.cpp splits text by a named rule. The right one is found by trying each on PROBES.
+# llama.cpp splits text by a named rule. The right one is found by trying each on the probes.
 _SPLITTING_RULES = ("smollm", "qwen2", "llama-bpe", "tekken", "gpt-2", "gpt-4o", "deepseek-llm", "deepseek-coder")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
-PROBES = (
+_PROBES = (
     "Hello, world! It's a test: we'll see what THEY'RE doing, won't we?",
     "In 2024, 1234567 people paid $3.50 (or 12%) for   3 items,\n  42 of them late.",
     "def snake_case(camelCaseName):\n\tif x >= 10:\n        return {'a': [1, 2]}  # done\r\n\r\n\n",
@@ -22,6 +22,8 @@ PROBES = (
 
 
 class Vocabulary:
+    probes: tuple[str, ...] = _PROBES
+
     def __init__(self, folder: Path, tokenizer: Tokenizer, size: int) -> None:
         source = json.loads((folder / "tokenizer.json").read_bytes())
         model = source["model"]

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from hostler_llama_cpp.convert import bert
 from hostler_llama_cpp.convert.support import ARCHITECTURES, rope_of
 from hostler_llama_cpp.convert.tensors import plan_tensors
-from hostler_llama_cpp.convert.vocabulary import PROBES, Vocabulary
+from hostler_llama_cpp.convert.vocabulary import Vocabulary
 from hostler_llama_cpp.native import load_model
 from hostler_llama_cpp.native_log import LOG
 from hostler_llama_cpp.tokenizer import GgufTokenizer
@@ -78,7 +78,7 @@ def _matching_rule(
     vocabulary: Vocabulary | bert.WordPieces, tokenizer: Tokenizer, architecture: str, scratch: Path
 ) -> str:
     """The splitting rule with which llama.cpp tokenizes as the model's own tokenizer does."""
-    expected = [tokenizer.encode(probe, control=True) for probe in PROBES]
+    expected = [tokenizer.encode(probe, control=True) for probe in vocabulary.probes]
     path = scratch / "vocabulary.gguf"
     for rule in vocabulary.rules:
         writer = gguf.GGUFWriter(path, architecture)
@@ -87,7 +87,7 @@ def _matching_rule(
         writer.close()
         model = load_model(path, {}, lambda _: None, vocab_only=True)
         theirs = GgufTokenizer(model)
-        found = [theirs.encode(probe, control=True) for probe in PROBES]
+        found = [theirs.encode(probe, control=True) for probe in vocabulary.probes]
         llama_cpp.llama_model_free(model)
         if found == expected:
             return rule
