@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 from pathlib import Path
 
 import jsonschema
@@ -8,6 +9,9 @@ from hypothesis import settings
 
 from tests.support import models
 from tests.support.server import Server, run_cli
+
+# Tests run side by side, and compute threads that spin while they wait would starve each other.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")

@@ -1,43 +1,52 @@
 """Guesses that an answer will go on as its last few tokens did before."""
 
-_KEY_LENGTH = 3
-_LONGEST_MATCH = 12  # how far back a match is checked
-_MAX_GUESS = 16
-# A wrong guess costs a good part of a step. So it takes this long a match, and a longer one after each miss.
-_FIRST_THRESHOLD = 4
+from collections import defaultdict
+
+# On a CPU one more token in a pass costs about this much of a pass of its own. So a guess goes on for as
+# long as the chance that all of it is right stays above this.
+_BREAK_EVEN = 0.4
+# How often a match predicts the next token, by its length, until the answer itself has shown better.
+_PRIOR = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.9)
+_PRIOR_WEIGHT = 4
+_LONGEST = len(_PRIOR) - 1
+_PLACES_CHECKED = 8
 
 
 class PromptLookup:
     def __init__(self) -> None:
-        self._next_position: dict[tuple[int, ...], int] = {}
-        self._indexed = _KEY_LENGTH
-        self._threshold = _FIRST_THRESHOLD
-        self._length = 3
-        self._guess: list[int] = []
-        self._guessed_at = 0
+        self._followers: dict[int, list[int]] = defaultdict(list)  # the positions after each token
+        self._indexed = 1
+        self._judged = 0
+        self._hits = [chance * _PRIOR_WEIGHT for chance in _PRIOR]
+        self._tries = [float(_PRIOR_WEIGHT)] * len(_PRIOR)
 
     def guess(self, tokens: list[int], limit: int) -> list[int]:
-        self._learn(tokens)
-        for position in range(self._indexed, len(tokens)):
-            self._next_position[tuple(tokens[position - _KEY_LENGTH : position])] = position
-        self._indexed = max(self._indexed, len(tokens))
-        start = self._next_position.get(tuple(tokens[-_KEY_LENGTH:]))
-        if start is None:
-            return []
-        reach = min(start, _LONGEST_MATCH)
-        matched = next((n for n in range(reach) if tokens[start - 1 - n] != tokens[-1 - n]), reach)
-        if matched >= self._threshold:
-            self._guess, self._guessed_at = tokens[start : start + min(limit, self._length)], len(tokens)
-        return self._guess
+        # Every new token shows whether a guess would have hit, so learning needs no guess to be tried.
+        for end in range(max(self._judged or len(tokens), len(tokens) - 32), len(tokens)):
+            start, length = self._match(tokens, end)
+            self._tries[length] += 1
+            self._hits[length] += length > 0 and tokens[start] == tokens[end]
+        self._judged = len(tokens)
 
-    def _learn(self, tokens: list[int]) -> None:
-        guess, self._guess = self._guess, []
-        came = tokens[self._guessed_at : self._guessed_at + len(guess)]
-        if not came:
-            return
-        if came == guess:
-            self._length, self._threshold = min(_MAX_GUESS, 2 * self._length + 1), _KEY_LENGTH
-        elif came[0] == guess[0]:
-            self._length = max(3, self._length // 2)
-        else:
-            self._length, self._threshold = 3, min(_LONGEST_MATCH, self._threshold + 1)
+        start, length = self._match(tokens, len(tokens))
+        count, chance = 0, 1.0
+        while length and count < limit:
+            matched = min(length + count, _LONGEST)
+            if (chance := chance * self._hits[matched] / self._tries[matched]) < _BREAK_EVEN:
+                break
+            count += 1
+        return tokens[start : start + count]
+
+    def _match(self, tokens: list[int], end: int) -> tuple[int, int]:
+        """Where the text before `end` went on the last time that it best matched, and how far back it matched."""
+        for position in range(self._indexed, end):
+            self._followers[tokens[position - 1]].append(position)
+        self._indexed = max(self._indexed, end)
+        best = (0, 0)
+        for start in self._followers.get(tokens[end - 1], ())[-_PLACES_CHECKED:]:
+            length, reach = 1, min(start, _LONGEST)
+            while length < reach and tokens[start - 1 - length] == tokens[end - 1 - length]:
+                length += 1
+            if length >= best[1]:
+                best = (start, length)
+        return best

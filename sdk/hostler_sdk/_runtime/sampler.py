@@ -10,6 +10,7 @@ from hostler_sdk._engine import Sampling
 from hostler_sdk._errors import HostlerError
 
 _REPEAT_WINDOW = 64
+_NEAR = 12
 _BAN = -100
 _UINT64 = 2**64
 
@@ -64,7 +65,10 @@ class Sampler:
         """The tokens that survive the filters, and their log-probabilities relative to the best."""
         settings = self._settings
         if 0 < settings.top_k < len(logits):
-            candidates = np.argpartition(logits, -settings.top_k)[-settings.top_k :]
+            # Picking among those near the best is several times quicker, and nearly always they are enough.
+            near = np.flatnonzero(logits >= logits[best] - _NEAR)
+            near = near if len(near) >= settings.top_k else np.arange(len(logits))
+            candidates = near[np.argpartition(logits[near], -settings.top_k)[-settings.top_k :]]
         else:
             # Anything further down is too unlikely to ever be drawn, and would only slow the sort.
             candidates = np.flatnonzero(logits >= logits[best] - 30 * settings.temperature)
