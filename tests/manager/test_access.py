@@ -144,3 +144,8 @@ def test_grpc_has_the_same_limits(server):
 def test_deep_nesting_is_refused(server, depth):
     reply = server.http.post("/v1/completions", content='{"a":' + "[" * depth + "]" * depth + "}")
     assert "64 levels" in error_of(reply, 400, "invalid_request")["message"]
+
+
+def test_a_body_of_very_many_values_is_refused(server):
+    error_of(server.complete("smol", [1] * 500_001), 413, "request_too_large")
+    assert error_of(server.chat("smol", [{}] * 10_001), 400, "invalid_request")["param"] == "messages"

@@ -1,5 +1,7 @@
 """YAML configs and the models folder."""
 
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -67,6 +69,7 @@ def test_strings_stay_as_typed(tmp_path):
     [
         (CLEAN + "stopwords: [a\nthreads: 1\n", 8, "from line 7"),
         (CLEAN + "\tthreads: 1\n", 7, "not tabs"),
+        (CLEAN.replace(": ", ":\N{NO-BREAK SPACE}", 1), 2, "Line 1 has a no-break space"),
         (CLEAN + "context_size: 9\n", 7, "on line 3"),
         (CLEAN + "threads: many\n", 7, "threads cannot be 'many'"),
         (CLEAN + "cache_type_k: q9\n", 7, "'q8_0'"),
@@ -131,6 +134,18 @@ def scratch(tmp_path_factory):
 def test_any_damage_gives_models_or_errors_that_name_the_file(scratch, position, noise):
     for entry in entries(scratch, m_yaml=CLEAN[:position] + noise + CLEAN[position:]).values():
         assert entry.path.name == "w.gguf" or "m.yaml:" in entry.error
+
+
+def test_a_file_added_to_a_models_folder_is_noticed(tmp_path):
+    folder = models.fake_folder(tmp_path / "m", {"a": (1,)})
+    os.utime(folder, (0, 0))  # so that the change shows, however coarse the clock
+    catalog = Catalog(tmp_path, PLUGINS)
+    before = catalog.get("m")
+    (folder / "README.md").touch()
+    assert catalog.get("m").needs_same_process(before)
+    os.utime(folder, (0, 0))
+    (folder / "chat_template.jinja").touch()
+    assert not catalog.get("m").needs_same_process(before)
 
 
 def test_edits_and_new_files_apply_without_a_restart(server):

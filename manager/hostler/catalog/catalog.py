@@ -32,6 +32,7 @@ class Entry:
     error: str = ""
     files: tuple[Path, ...] = ()
     stamp: Stamp = ()  # changes when the model's files do
+    listing: Stamp = ()  # changes when a file is added to its folder
 
     @property
     def modified(self) -> int:
@@ -73,7 +74,7 @@ class Catalog:
 
     def find(self, name: str) -> Entry | None:
         entry = self._known(name)
-        if entry is None or entry.error or _stamp([*self._watched, *entry.files]) != self._watched_stamp + entry.stamp:
+        if entry is None or entry.error or not self._is_current(entry):
             self._scan()
         return self._known(name)
 
@@ -96,6 +97,10 @@ class Catalog:
             return [config.name for config in self._configs_in(path)]
         named = [entry.name for entry in self._entries.values() if entry.path == path and entry.source == "file"]
         return named[:1]
+
+    def _is_current(self, entry: Entry) -> bool:
+        paths = [*self._watched, *entry.files, *([entry.path] if entry.listing else [])]
+        return _stamp(paths) == self._watched_stamp + entry.stamp + entry.listing
 
     def _known(self, name: str) -> Entry | None:
         return self._entries.get(name) or self._entries.get(self._aliases.get(name, ""))
@@ -190,11 +195,11 @@ class Catalog:
 
 
 def _entry(name: str, path: Path, source: str) -> Entry:
-    if path.is_dir():
+    if listing := _stamp([path] if path.is_dir() else []):
         files = tuple(file for file in _visible(path) if file.suffix in _MODEL_SUFFIXES)
     else:
         files = tuple(path.with_name(part) for part in gguf_header.parts_of(path.name))
-    return Entry(name, path, source, files=files, stamp=_stamp(files))
+    return Entry(name, path, source, files=files, stamp=_stamp(files), listing=listing)
 
 
 def _template_files(configs: list[ModelConfig]) -> list[Path]:

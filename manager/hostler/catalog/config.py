@@ -63,7 +63,7 @@ def _names_in_broken(path: Path) -> list[str]:
         text = read_text(path)
     except ConfigError:
         text = ""
-    return list(dict.fromkeys(re.findall(r"""(?m)^(?:- )?name: *["']?([^\s"'#]+)""", text))) or [path.stem]
+    return list(dict.fromkeys(re.findall(r"""(?m)^(?:- )?name:[ \xa0]*["']?([^\s"'#]+)""", text))) or [path.stem]
 
 
 @functools.cache

@@ -51,6 +51,9 @@ def read_documents(path: Path) -> list[Located]:
         # An unclosed quote or bracket is noticed far from where it began.
         began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if (pasted := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            line = text.count("\n", 0, pasted) + 1
+            hint += f" Line {line} has a no-break space. Type an ordinary one."
         raise ConfigError(path, error.problem_mark.line + 1, f"not valid YAML: {error.problem}{began}.{hint}") from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
 
 import typer
 
@@ -15,7 +16,7 @@ from hostler_sdk import HostlerError
 if TYPE_CHECKING:
     from hostler.cli.speakers import Pieces, Speaker
 
-_PROBE_SECONDS = 2
+_PROBE_SECONDS = 5
 
 
 def run(
@@ -57,8 +58,11 @@ def run(
 
 def _serves(client: Client, model: str, *, named: bool) -> bool:
     try:
-        return any(each["id"] == model for each in client.call("/v1/models", timeout=_PROBE_SECONDS)["data"])
+        described = client.call(f"/v1/models/{quote(model, safe='', errors='replace')}", timeout=_PROBE_SECONDS)
+        return bool(described["owned_by"] == "hostler")
     except HostlerError as error:
+        if error.code == "model_not_found":
+            return False
         if named and not isinstance(error, UnreachableError):
             raise
         if named:

@@ -12,7 +12,7 @@ import structlog
 from aiohttp import web
 
 from hostler.settings import FrontSettings
-from hostler.supervisor.requests import MAX_NESTING, MAX_REQUEST_BYTES, nests_too_deeply
+from hostler.supervisor.requests import MAX_MESSAGES, MAX_REQUEST_BYTES, check_count, check_json_size, too_deep
 from hostler.supervisor.supervisor import Supervisor
 from hostler_sdk import HostlerError
 
@@ -28,7 +28,8 @@ log = structlog.get_logger()
 class Body(pydantic.BaseModel):
     """A JSON object. Unknown fields are kept, to be named in X-Hostler-Ignored; null reads as absent."""
 
-    model_config = pydantic.ConfigDict(strict=True, extra="allow")
+    # Frozen, so that pydantic need not copy defaults that are Bodies for every request.
+    model_config = pydantic.ConfigDict(strict=True, extra="allow", frozen=True)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -46,12 +47,13 @@ async def read_body(request: web.Request, shape: type[B]) -> B:
         value = pydantic_core.from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         if "recursion limit" in str(error):
-            raise _too_deep() from None
+            raise too_deep("The body") from None
         raise HostlerError("invalid_request", f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise HostlerError("invalid_request", "The body must be a JSON object.")
-    if nests_too_deeply(value):
-        raise _too_deep()
+    check_json_size("The body", value)
+    if isinstance(value.get("messages"), list):
+        check_count("messages", len(value["messages"]), MAX_MESSAGES)
     try:
         body = shape.model_validate(value)
     except pydantic.ValidationError as error:
@@ -79,10 +81,6 @@ async def _read_bytes(request: web.Request) -> bytes:
         raise HostlerError("invalid_request", "The body does not match its Content-Encoding or length.") from None
     finally:
         chunks.clear()  # an exception would keep them alive through its traceback
-
-
-def _too_deep() -> HostlerError:
-    return HostlerError("invalid_request", f"The body nests more than {MAX_NESTING} levels deep.")
 
 
 def _field_error(error: pydantic.ValidationError, body: Any) -> HostlerError:

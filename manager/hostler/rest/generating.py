@@ -7,7 +7,6 @@ from typing import Annotated, Any, Protocol
 from aiohttp import web
 from pydantic import Field
 
-from hostler.reports import to_json
 from hostler.rest.exchange import HEADERS, SUPERVISOR, Body, Count, Stream, refuse, reply
 from hostler.supervisor.requests import invalid
 from hostler_sdk import HostlerError
@@ -107,9 +106,16 @@ def tool(kind: str, name: str, description: str, parameters: Json, strict: bool)
 
 def timings_of(answers: Answers) -> Json:
     """Those of the choice that ended last."""
-    finish = max((each.finish for each in answers), key=lambda finish: sum(to_json(finish.timings).values()))
-    seconds, after_first = finish.timings.generation_seconds, finish.usage.completion_tokens - 1
-    return to_json(finish.timings) | {"tokens_per_second": after_first / seconds if seconds and after_first > 0 else 0}
+    finish = max(
+        (each.finish for each in answers), key=lambda each: sum(value for _, value in each.timings.ListFields())
+    )
+    timings, after_first = finish.timings, finish.usage.completion_tokens - 1
+    return {
+        "queue_seconds": timings.queue_seconds,
+        "prompt_seconds": timings.prompt_seconds,
+        "generation_seconds": timings.generation_seconds,
+        "tokens_per_second": max(0, after_first) / timings.generation_seconds if timings.generation_seconds else 0,
+    }
 
 
 class Dialect(Protocol):

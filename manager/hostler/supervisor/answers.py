@@ -112,6 +112,9 @@ class Answer(Origin):
 
     async def pump(self) -> None:
         with self._scope:
+            if len(self._choices) == 1:  # the usual case, spared a task and its group
+                await self._choices[0].run()
+                return
             async with anyio.create_task_group() as choices:
                 for choice in self._choices:
                     choices.start_soon(choice.run)

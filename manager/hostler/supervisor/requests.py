@@ -11,6 +11,7 @@ from hostler_sdk.v1 import backend_pb2 as pb
 
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_NESTING = 64
+MAX_JSON_VALUES = 500_000
 MAX_MESSAGES = 10_000
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -80,13 +81,20 @@ def validate_encoding(request: pb.EmbedRequest | pb.RerankRequest) -> None:
         raise invalid("dimensions", "must be at least 1.")
 
 
-def nests_too_deeply(value: Any) -> bool:
-    level = [value]
+def check_json_size(what: str, value: Any) -> None:
+    """A small body can hold millions of values, and checking each of those would stall the server."""
+    level, count = [value], 0
     for _ in range(MAX_NESTING):
+        if (count := count + sum(map(len, level))) > MAX_JSON_VALUES:
+            raise HostlerError("request_too_large", f"{what} holds more than {MAX_JSON_VALUES} values.")
         children = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
         if not (level := [item for item in children if isinstance(item, dict | list)]):
-            return False
-    return True
+            return
+    raise too_deep(what)
+
+
+def too_deep(what: str) -> HostlerError:
+    return HostlerError("invalid_request", f"{what} nests more than {MAX_NESTING} levels deep.")
 
 
 def _check_json_object(param: str, text: str, limit: int = MAX_REQUEST_BYTES) -> None:
@@ -96,8 +104,9 @@ def _check_json_object(param: str, text: str, limit: int = MAX_REQUEST_BYTES) ->
         value = pydantic_core.from_json(text or "{}", allow_inf_nan=False)
     except ValueError as error:
         raise invalid(param, f"is not valid JSON: {error}.") from None
-    if not isinstance(value, dict) or nests_too_deeply(value):
-        raise invalid(param, f"must be a JSON object, at most {MAX_NESTING} levels deep.")
+    if not isinstance(value, dict):
+        raise invalid(param, "must be a JSON object.")
+    check_json_size(param, value)
 
 
 def _validate_constraint(request: pb.GenerateRequest) -> None:
