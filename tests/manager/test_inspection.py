@@ -17,7 +17,7 @@ IMPOSTORS = {
     "page": (b"<!DOCTYPE html><html>", "web page", "/resolve/"),
     "pointer": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer", "git lfs pull"),
     "refusal": (b'{"error":"Invalid credentials"}', "Invalid credentials", "HF_TOKEN"),
-    "nothing": (b"", "is empty", "Download it again"),
+    "blank": (b"", "is empty", "Download it again"),
     "old": (b"tjgg\x03\0\0\0" + bytes(99), "old GGML", "Download a GGUF"),
     "half": (None, "cut short", "did not finish"),
 }

@@ -23,10 +23,10 @@ KOREAN = "좋은 날씨"  # its last two characters are not in the vocabulary
         pytest.param(("exllamav2", []), id="exllamav2-gpu", marks=needs_gpu),
     ],
 )
-def served(request, tmp_path_factory, smol, gguf, cache):
+def served(request, tmp_path_factory, smol, cache):
     backend, python_path = request.param
     folder = tmp_path_factory.mktemp(backend)
-    pin = f"backend: {backend}\nfallback: false\n"
+    pin = f"backend: {backend}\nfallback: false\nbackend_options: {{llama-cpp: {{quantization: none}}}}\n"
     (folder / "smol.yaml").write_text(f"{pin}context_size: 512\nparameters: {{model: {smol}}}")
     (folder / "reciter.yaml").write_text(pin)
     with Server(folder, HOSTLER_CACHE=cache, PYTHONPATH=python_path) as server:
@@ -121,4 +121,4 @@ def test_prompt_logprobs_match_transformers_or_are_refused(served, smol):
     logits = torch.tensor(reference_logits(AutoModelForCausalLM.from_pretrained(smol, dtype="float32"), tokens, 5))
     expected = logits.log_softmax(-1)[range(5), tokens[1:]].tolist()
     assert text_of(reply) == "The capital of France is Paris"
-    assert reply.json()["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=0.3)
+    assert reply.json()["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=0.1)
