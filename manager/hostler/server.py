@@ -10,7 +10,7 @@ import structlog
 
 from hostler.access import is_loopback
 from hostler.catalog.catalog import Catalog
-from hostler.plugins import Plugins
+from hostler.plugins.registry import Plugins
 from hostler.racing import first_of
 from hostler.rest.front import HttpFront
 from hostler.rpc.front import GrpcFront

@@ -1,5 +1,6 @@
 """The server's settings, with their defaults. The command line describes each."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,12 @@ DEFAULT_GRPC = "127.0.0.1:50051"
 
 def default_models() -> Path:
     return platformdirs.user_data_path("hostler") / "models"
+
+
+def backends_folder() -> Path:
+    """Holds command backends and private environments. Only a variable, so that all commands agree on it."""
+    chosen = os.environ.get("HOSTLER_BACKENDS")
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("hostler") / "backends"
 
 
 def default_cache() -> Path:

@@ -1,7 +1,6 @@
 """What exllamav2 would try for a model. Imports no engine."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
 from hostler_exllamav2.model_config import PAGE_TOKENS, why_unsupported
@@ -18,13 +17,14 @@ class ExLlamaV2Backend(Backend):
     description = "EXL2, 4-bit GPTQ and fp16 on NVIDIA GPUs"
     engine = "hostler_exllamav2.engine:ExLlamaV2Engine"
     formats = ("EXL2", "GPTQ", "safetensors")
+    requirements = ("exllamav2==0.3.2", "setuptools", "tokenizers>=0.22,<0.24", "torch>=2.6")
     options: ClassVar[Mapping[str, Any]] = {"gpu_split": list[float], "cache_mode": Literal[*_CACHE_BITS]}
 
     def check(self, hardware: Hardware) -> Skip | None:
         if not any(gpu.kind == "cuda" for gpu in hardware.gpus):
             return Skip("no CUDA device")
-        if find_spec("exllamav2") is None:
-            return Skip("exllamav2 is not installed", "pip install exllamav2==0.3.2 setuptools")
+        if not self.find_module("exllamav2"):
+            return Skip("exllamav2 is not installed", "hostler backends install exllamav2")
         return None
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:

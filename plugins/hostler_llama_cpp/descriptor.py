@@ -1,6 +1,5 @@
 """What llama.cpp would try for a model. Imports no engine."""
 
-import importlib.util
 import platform
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,8 +10,8 @@ from hostler_llama_cpp import sizes
 from hostler_llama_cpp.convert.support import why_not_an_embedder, why_not_convertible
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
 
-_REQUIREMENT = "'llama-cpp-python>=0.3.38,<0.3.39'"
-_GPU_BUILD = f'CMAKE_ARGS="-DGGML_CUDA=on" pip install --force-reinstall --no-cache-dir --no-deps {_REQUIREMENT}'
+_REQUIREMENT = "llama-cpp-python>=0.3.38,<0.3.39"
+_GPU_BUILD = f"CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-cache-dir --no-deps '{_REQUIREMENT}'"
 _GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 _GPU_RUNTIME_BYTES = 512 * sizes.MIB  # the driver's own context, on each device
 _REPACKED = ("Q2_K", "Q3_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
@@ -26,6 +25,7 @@ class LlamaCppBackend(Backend):
     engine = "hostler_llama_cpp.engine:open_engine"
     tasks = ("generate", "embed")
     formats = ("GGUF", "safetensors")
+    requirements = (_REQUIREMENT, "gguf>=0.19,<0.20", "tokenizers>=0.22,<0.24")
     options: ClassVar[Mapping[str, Any]] = {
         "gpu_layers": int,
         "tensor_split": list[float],
@@ -41,12 +41,12 @@ class LlamaCppBackend(Backend):
     }
 
     def check(self, hardware: Hardware) -> Skip | None:
-        if importlib.util.find_spec("llama_cpp") is None:
-            return Skip("llama-cpp-python is not installed", f"pip install {_REQUIREMENT}")
+        if not self.find_module("llama_cpp"):
+            return Skip("llama-cpp-python is not installed", "hostler backends install llama-cpp")
         return None
 
     def advice(self, hardware: Hardware) -> str:
-        if hardware.gpus and not has_gpu_build():
+        if hardware.gpus and not has_gpu_build(self.find_module("llama_cpp")):
             return f"This llama.cpp build cannot use the {hardware.gpus[0].name}. Rebuild it: {_GPU_BUILD}"
         return ""
 
@@ -62,13 +62,11 @@ class LlamaCppBackend(Backend):
                 return Skip(f"cannot convert it to GGUF: {reason}")
             if embeds:  # they are small, and a vector shows rounding that a chosen token does not
                 request = replace(request, options={"quantization": "none", **request.options})
-        return plan_attempts(request, gpu_build=has_gpu_build())
+        return plan_attempts(request, gpu_build=has_gpu_build(self.find_module("llama_cpp")))
 
 
-def has_gpu_build() -> bool:
-    spec = importlib.util.find_spec("llama_cpp")
-    folders = [Path(folder, "lib") for folder in (spec and spec.submodule_search_locations) or ()]
-    return any(any(folder.glob(f"libggml-{kind}*")) for folder in folders for kind in _GPU_LIBRARIES)
+def has_gpu_build(package: Path | None) -> bool:
+    return package is not None and any(any(package.glob(f"lib/libggml-{kind}*")) for kind in _GPU_LIBRARIES)
 
 
 def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt]:

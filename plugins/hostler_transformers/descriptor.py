@@ -1,13 +1,11 @@
 """What transformers would try for a model. Imports no engine."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
 
-_INSTALL = "pip install 'transformers>=5.27,<6' accelerate torch"
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _PROCESS_BYTES = 700 * 2**20  # torch, transformers, and the activations of one piece of a prompt
 _GPU_RUNTIME_BYTES = 2**30
@@ -20,6 +18,7 @@ class TransformersBackend(Backend):
     engine = "hostler_transformers.engine:open_engine"
     tasks = ("generate", "embed", "rerank")
     formats = ("safetensors", "GGUF", "GPTQ", "AWQ", "pickle")
+    requirements = ("accelerate>=1.10", "gguf>=0.19", "tokenizers<0.24", "torch>=2.6", "transformers>=5.27,<6")
     options: ClassVar[Mapping[str, Any]] = {
         "device": Literal["cpu", "cuda", "mps"],
         "dtype": Literal["float32", "float16", "bfloat16"],
@@ -28,31 +27,33 @@ class TransformersBackend(Backend):
     }
 
     def check(self, hardware: Hardware) -> Skip | None:
-        if missing := [name for name in ("transformers", "torch", "accelerate") if find_spec(name) is None]:
-            return Skip(f"{missing[0]} is not installed", _INSTALL)
+        if missing := [name for name in ("transformers", "torch", "accelerate") if not self.find_module(name)]:
+            return Skip(f"{missing[0]} is not installed", "hostler backends install transformers")
         return None
 
     def advice(self, hardware: Hardware) -> str:
-        if hardware.gpus and not _accelerator(hardware):
+        if hardware.gpus and not _accelerator(hardware, self.find_module("torch")):
             return "This torch is CPU-only, so the GPU is not used: pip install --force-reinstall torch"
         return ""
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
-        return _obstacle(request.model, request.options) or plan_attempts(request, _accelerator(request.hardware))
+        model = request.model
+        if model.format in ("GPTQ", "AWQ") and not self.find_module("gptqmodel"):
+            remedy = "hostler backends install transformers --with gptqmodel"
+            return Skip(f"{model.format} needs the gptqmodel package", remedy)
+        accelerator = _accelerator(request.hardware, self.find_module("torch"))
+        return _obstacle(model, request.options) or plan_attempts(request, accelerator)
 
 
-def _accelerator(hardware: Hardware) -> str | None:
+def _accelerator(hardware: Hardware, torch: Path | None) -> str | None:
     kinds = {gpu.kind for gpu in hardware.gpus}
-    spec = find_spec("torch")
-    has_cuda = spec is not None and spec.origin and (Path(spec.origin).parent / "lib/libtorch_cuda.so").exists()
+    has_cuda = torch is not None and (torch / "lib/libtorch_cuda.so").exists()
     return "mps" if "metal" in kinds else "cuda" if "cuda" in kinds and has_cuda else None
 
 
 def _obstacle(model: ModelFacts, options: Mapping[str, Any]) -> Skip | None:
     if model.format == "pickle" and not options.get("allow_pickle"):
         return Skip("its weights are pickled, which can run code", "If you trust them, set allow_pickle: true.")
-    if model.format in ("GPTQ", "AWQ") and find_spec("gptqmodel") is None:
-        return Skip(f"{model.format} needs the gptqmodel package", "pip install gptqmodel")
     if model.task != "generate":
         return Skip(f"cannot {model.task} with a GGUF") if model.format == "GGUF" else None
     if model.metadata.get("split.count", 0) > 1:

@@ -1,5 +1,9 @@
-"""The interface between hostler and its plugins. Only `__all__` and `hostler_sdk.v1` are public."""
+"""The interface between hostler, its plugins and its gRPC clients. Only `__all__` and `hostler_sdk.v1` are public."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hostler_sdk._conformance import check_backend
 from hostler_sdk._engine import (
     BatchEngine,
     ChatMessage,
@@ -28,11 +32,24 @@ from hostler_sdk._plugin import (
     hookimpl,
 )
 
+if TYPE_CHECKING:
+    from hostler_sdk._client import AsyncClient, Client
+else:
+
+    def __getattr__(name: str) -> Any:
+        """The clients bring gRPC, which would slow down every import of a descriptor."""
+        if name not in ("AsyncClient", "Client"):
+            raise AttributeError(f"module 'hostler_sdk' has no attribute {name!r}")
+        return getattr(import_module("hostler_sdk._client"), name)
+
+
 __all__ = [
+    "AsyncClient",
     "Attempt",
     "Backend",
     "BatchEngine",
     "ChatMessage",
+    "Client",
     "EncoderEngine",
     "EncoderInput",
     "Gpu",
@@ -51,6 +68,7 @@ __all__ = [
     "TextRequest",
     "Tokenizer",
     "ToolFormat",
+    "check_backend",
     "common_length",
     "hookimpl",
 ]

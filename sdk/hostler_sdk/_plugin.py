@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -106,13 +108,25 @@ class Backend(ABC):
     """Describes one engine."""
 
     name: ClassVar[str]
-    engine: ClassVar[str]  # "module:name" of the engine's class or a factory, imported only in its process
+    engine: ClassVar[str] = ""  # "module:name" of the engine's class or a factory, imported only in its process
+    command: ClassVar[tuple[str, ...]] = ()  # in place of `engine`: any program that speaks the process protocol
     formats: ClassVar[tuple[str, ...]]  # the values of `ModelFacts.format` that it reads
     tasks: ClassVar[tuple[str, ...]] = ("generate",)  # the values of `ModelFacts.task` that it does
     description: ClassVar[str] = ""
     aliases: ClassVar[tuple[str, ...]] = ()
     # Config keys that it takes, each with a type such as `int`, `list[float]` or `Literal["a", "b"]`.
     options: ClassVar[Mapping[str, Any]] = {}
+    # What `hostler backends install` gives the engine beside the SDK, in pip's notation.
+    requirements: ClassVar[tuple[str, ...]] = ()
+
+    _site_packages: Path | None = None  # of its private environment, if it has one
+
+    def find_module(self, name: str) -> Path | None:
+        """A top-level package's folder or module's file, where the engine would import it from."""
+        site = self._site_packages
+        if (spec := find_spec(name) if site is None else PathFinder.find_spec(name, [str(site)])) is None:
+            return None
+        return Path(next(iter(spec.submodule_search_locations or ()), spec.origin or name))
 
     def recognise(self, path: Path) -> ModelFacts | None:
         """Claim a file or folder in a format of this plugin's own. Called often, so read little."""

@@ -54,13 +54,20 @@ def _shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} … {text[len(text) - limit // 2 :]}"
 
 
-def error_from(rpc_error: grpc.aio.AioRpcError) -> HostlerError:
-    failure = Failure(code=_CODES_WITHOUT_DETAILS.get(rpc_error.code(), "internal"))
-    trailers = rpc_error.trailing_metadata()
-    details = trailers.get(_DETAILS_KEY) if trailers else None
-    if details:
-        for detail in status_pb2.Status.FromString(details).details:
-            if detail.Is(Failure.DESCRIPTOR):
-                detail.Unpack(failure)
+def error_from(rpc_error: Any) -> HostlerError:
+    """Takes the error of a call, blocking or not."""
+    failure, report = Failure(code=_CODES_WITHOUT_DETAILS.get(rpc_error.code(), "internal")), None
+    for detail in details_of(rpc_error):
+        if detail.Is(Failure.DESCRIPTOR):
+            detail.Unpack(failure)
+        elif detail.Is(LoadReport.DESCRIPTOR):
+            detail.Unpack(report := LoadReport())
     message = rpc_error.details() or rpc_error.code().name
-    return HostlerError(failure.code, message, param=failure.param, retry_after=failure.retry_after_seconds)
+    return HostlerError(
+        failure.code, message, param=failure.param, retry_after=failure.retry_after_seconds, report=report
+    )
+
+
+def details_of(rpc_error: Any) -> list[Any]:
+    packed = (value for key, value in rpc_error.trailing_metadata() or () if key == _DETAILS_KEY)
+    return [detail for value in packed for detail in status_pb2.Status.FromString(value).details]

@@ -13,7 +13,7 @@ from hostler import hardware
 from hostler.catalog.catalog import Catalog
 from hostler.catalog.inspection import describe, inspect
 from hostler.planning.planner import make_plan
-from hostler.plugins import discover
+from hostler.plugins.discovery import discover
 from hostler_sdk.v1.backend_pb2 import GenerateRequest
 from tests.support.server import Server
 

@@ -125,12 +125,12 @@ def test_an_unknown_architecture_quotes_llama_cpp(server):
 
 
 def test_gpu_layers_that_do_nothing_warn_and_ps_shows_the_placement(server):
-    from hostler_llama_cpp.descriptor import has_gpu_build
+    from hostler_llama_cpp.descriptor import LlamaCppBackend, has_gpu_build
 
     (server.folder / "layers.yaml").write_text("gpu_layers: 1\nparameters: {model: smol.gguf}")
     assert server.chat("layers", max_tokens=1).status_code == 200
     assert server.wait_for("CPU speed", model="layers", level="warning")
-    placement = "1 of 31 layers on GPU" if has_gpu_build() else "CPU"
+    placement = "1 of 31 layers on GPU" if has_gpu_build(LlamaCppBackend().find_module("llama_cpp")) else "CPU"
     assert re.search(rf"layers +ready +llama-cpp +{placement} ", server.cli("ps").stdout)
 
 
@@ -171,4 +171,4 @@ def test_with_transformers_missing_too_the_error_tells_the_whole_story(tmp_path,
         "                The engine was built for a CPU with instructions that this one lacks. Rebuild it on this machine.\n"
         "  exllamav2     skipped: does not read GGUF\n"
     ) in story
-    assert "  transformers  skipped: transformers is not installed\n                pip install " in story
+    assert "  transformers  skipped: transformers is not installed\n                hostler backends install " in story

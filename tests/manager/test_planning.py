@@ -10,7 +10,7 @@ from hostler.catalog.config import LoadSettings
 from hostler.planning.crashes import CrashRecord
 from hostler.planning.eviction import Footprint, Resident, choose_victims
 from hostler.planning.planner import make_plan
-from hostler.plugins import discover
+from hostler.plugins.discovery import discover
 from hostler_sdk import Gpu, Hardware, ModelFacts, Shape
 from tests.support.server import run_cli
 
@@ -45,13 +45,13 @@ def steps(result):
 
 @pytest.fixture
 def gpu_builds(monkeypatch):
-    monkeypatch.setattr("hostler_llama_cpp.descriptor.has_gpu_build", lambda: True)
-    monkeypatch.setattr("hostler_transformers.descriptor._accelerator", lambda found: "cuda" if found.gpus else None)
+    monkeypatch.setattr("hostler_llama_cpp.descriptor.has_gpu_build", lambda _: True)
+    monkeypatch.setattr("hostler_transformers.descriptor._accelerator", lambda found, _: "cuda" if found.gpus else None)
 
 
 @pytest.fixture
 def cpu_builds(monkeypatch):
-    monkeypatch.setattr("hostler_llama_cpp.descriptor.has_gpu_build", lambda: False)
+    monkeypatch.setattr("hostler_llama_cpp.descriptor.has_gpu_build", lambda _: False)
 
 
 @pytest.mark.usefixtures("gpu_builds")
@@ -83,7 +83,7 @@ def test_skips_give_their_reasons():
     }
     eight_bit = plan("GPTQ", machine(vram=24), "8-bit").skipped
     assert "4-bit" in eight_bit["exllamav2"].reason
-    assert eight_bit["transformers"].remedy == "pip install gptqmodel"
+    assert eight_bit["transformers"].remedy == "hostler backends install transformers --with gptqmodel"
     assert "allow_pickle" in plan("pickle").skipped["transformers"].remedy
     assert order(plan("pickle", options={"transformers": {"allow_pickle": True}})) == ["transformers"]
     assert (

@@ -33,6 +33,7 @@ def environment(folder, **more):
         "SCRIPTED_FOLDER": str(folder),
         "HOSTLER_MODELS": str(folder),
         "HOSTLER_CACHE": str(folder / ".cache"),
+        "HOSTLER_BACKENDS": str(folder / ".backends"),
         "HOSTLER_HTTP": "127.0.0.1:0",
         "HOSTLER_GRPC": "127.0.0.1:0",
         "HOSTLER_SPARE": "false",  # tests count and kill children; those of the spare turn it on

@@ -12,7 +12,7 @@ from hostler.catalog.config import ModelConfig, read_configs, resolve_path
 from hostler.catalog.inspection import recognised
 from hostler.catalog.sources import parse_source
 from hostler.catalog.store import Store
-from hostler.plugins import Plugins
+from hostler.plugins.registry import Plugins
 from hostler_sdk import HostlerError
 
 _CONFIG_SUFFIXES = (".yaml", ".yml")

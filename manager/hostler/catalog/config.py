@@ -12,8 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from hostler.catalog import config_keys as keys
 from hostler.catalog.builtin_templates import BUILTIN_TEMPLATES
-from hostler.catalog.yaml_reader import ConfigError, Located, read_documents, read_text
-from hostler.plugins import Plugins
+from hostler.plugins.registry import Plugins
+from hostler.yaml_reader import ConfigError, Located, read_documents, read_text
 
 
 @dataclass(frozen=True)

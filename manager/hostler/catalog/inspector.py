@@ -4,7 +4,7 @@ import anyio
 
 from hostler.catalog.catalog import Entry
 from hostler.catalog.inspection import inspect
-from hostler.plugins import Plugins
+from hostler.plugins.registry import Plugins
 from hostler_sdk import HostlerError, ModelFacts
 
 

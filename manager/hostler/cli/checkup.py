@@ -10,7 +10,7 @@ from hostler.catalog.catalog import Catalog, Entry
 from hostler.catalog.inspection import describe, inspect
 from hostler.planning.backends import backend_statuses
 from hostler.planning.planner import make_plan
-from hostler.plugins import Plugins
+from hostler.plugins.registry import Plugins
 from hostler.reports import attempt_lines, to_json
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.launcher import Launcher
@@ -21,7 +21,7 @@ from hostler_sdk import Attempt, Hardware, HostlerError
 
 def check_backends(plugins: Plugins, hardware: Hardware, timeout: float) -> list[dict[str, Any]]:
     """Starts each backend that should work, since only that shows whether its engine imports."""
-    launcher = Launcher()
+    launcher = Launcher(plugins)
     ready = {each.name for each in backend_statuses(plugins, hardware, {}).backends if each.state == "ready"}
 
     async def start_all() -> None:

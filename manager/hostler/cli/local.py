@@ -5,7 +5,8 @@ from pathlib import Path
 from hostler.catalog.catalog import Catalog
 from hostler.catalog.sources import HubSource, UrlSource, parse_source
 from hostler.cli.display import say
-from hostler.plugins import Plugins, discover
+from hostler.plugins.discovery import discover
+from hostler.plugins.registry import Plugins
 from hostler.settings import default_models
 from hostler_sdk import HostlerError
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hostler.cli import doctor, models, remote, run, serve
+from hostler.cli import backends, doctor, models, plugin, remote, run, serve
 from hostler_sdk import HostlerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,8 +19,9 @@ app.command()(remote.ps)
 app.command()(remote.load)
 app.command()(remote.unload)
 app.command()(remote.logs)
-app.command()(doctor.backends)
 app.command()(doctor.doctor)
+app.add_typer(backends.app, name="backends")
+app.add_typer(plugin.app, name="plugin")
 
 
 def _print_version(wanted: bool) -> None:

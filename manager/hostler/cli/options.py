@@ -51,5 +51,9 @@ Key = Annotated[str | None, option("--api-key", "The server's API key. Commands 
 StallTimeout = Annotated[
     float, duration_option("--stall-timeout", "Replace a backend that makes no progress for this long.")
 ]
+StartTimeout = Annotated[
+    float, duration_option("--stall-timeout", "Give up on a backend that is silent for this long.")
+]
+START_SECONDS = 60.0
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A name from hostler list.")]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from hostler.planning.diagnosis import remedy_for
-from hostler.plugins import Plugins, describe_exception
+from hostler.plugins.registry import Plugins, describe_exception
 from hostler_sdk import Hardware
 from hostler_sdk.v1 import manager_pb2 as pb
 
@@ -12,18 +12,20 @@ def backend_statuses(
     plugins: Plugins, hardware: Hardware, start_failures: Mapping[str, str]
 ) -> pb.ListBackendsResponse:
     statuses = [
-        pb.BackendStatus(name=name, state="broken", reason=why, remedy="Reinstall or remove its plugin.")
+        pb.BackendStatus(name=name, state="broken", reason=why, remedy="Mend, reinstall or remove it.")
         for name, why in plugins.broken.items()
     ]
     for backend in plugins.backends:
         status = pb.BackendStatus(name=backend.name, state="ready", description=backend.description)
+        if environment := plugins.environments.get(backend.name):
+            status.environment = str(environment.folder)
         try:
             if skip := backend.check(hardware):
                 status.state, status.reason, status.remedy = "unavailable", skip.reason, skip.remedy
             elif why := start_failures.get(backend.name):
                 status.state, status.reason, status.remedy = "broken", why, remedy_for(backend.name, why)
             else:
-                status.remedy = backend.advice(hardware)
+                status.remedy = plugins.staleness(backend.name) or backend.advice(hardware)
         except Exception as error:
             status.state, status.reason = "broken", describe_exception(error)
         statuses.append(status)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from hostler.catalog.config import LoadSettings
-from hostler.plugins import Plugins, describe_exception
+from hostler.plugins.registry import Plugins, describe_exception
 from hostler.units import format_bytes
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
 

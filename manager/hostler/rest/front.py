@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from hostler import access
-from hostler.plugins import describe_exception
+from hostler.plugins.registry import describe_exception
 from hostler.rest import admin, chat, completions, encoding, messages, models, responses
 from hostler.rest.errors import anthropic_error, openai_error
 from hostler.rest.exchange import HEADERS, SETTINGS, SUPERVISOR, reply

@@ -19,7 +19,7 @@ from hostler_sdk._status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1.backend_pb2_grpc import BackendStub
 
-_CHANNEL_OPTIONS = (
+CHANNEL_OPTIONS = (
     *UNLIMITED_MESSAGES,
     ("grpc.enable_http_proxy", 0),  # or http_proxy would capture this local channel
     ("grpc.enable_retries", 0),
@@ -89,7 +89,7 @@ class Instance:
             await self.child.announced()
             self.listening, heard = True, anyio.current_time()
             # Opened only now: a channel that fails to connect backs off for a second.
-            self._channel = grpc.aio.insecure_channel(f"unix:{self.child.socket}", _CHANNEL_OPTIONS)
+            self._channel = grpc.aio.insecure_channel(f"unix:{self.child.socket}", CHANNEL_OPTIONS)
             self._stub: Any = BackendStub(self._channel)
             self._health: Any = health_pb2_grpc.HealthStub(self._channel)
             try:

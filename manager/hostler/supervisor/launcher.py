@@ -1,20 +1,23 @@
 """Starts backend processes, and keeps one ahead of need: importing an engine takes longer than many a load."""
 
 import contextlib
+import os
 import signal
-import sys
 import weakref
 from collections.abc import Awaitable, Callable
 
 import anyio
 
+from hostler.plugins.environments import command_for
+from hostler.plugins.registry import Plugins
 from hostler.racing import first_of
 from hostler.supervisor.process import Child, StartError
 from hostler_sdk import Backend
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, plugins: Plugins) -> None:
+        self._plugins = plugins
         self.start_failures: dict[str, str] = {}  # by backend, until one of its processes starts
         self._children: weakref.WeakSet[Child] = weakref.WeakSet()
         self._likely: Backend | None = None
@@ -52,14 +55,20 @@ class Launcher:
             await spare[1].stop(0)
 
     async def _spawn(self, backend: Backend) -> Child:
-        # -P keeps the working folder off sys.path, where a stray file could shadow an engine.
-        child = await Child.spawn([sys.executable, "-P", "-u", "-m", "hostler_sdk._runtime", backend.engine])
+        variables = {}
+        if environment := self._plugins.environments.get(backend.name):  # engines run their packages' programs
+            variables["PATH"] = os.pathsep.join([str(environment.python.parent), *os.get_exec_path()])
+        child = await Child.spawn(command_for(backend, environment), variables)
         self._children.add(child)
         return child
 
     async def try_starting(self, backend: Backend, timeout: float) -> None:
         """Start a process only to see whether it comes up."""
-        child = await self.launch(backend)
+        try:
+            child = await self.launch(backend)
+        except OSError as error:
+            self.start_failures[backend.name] = f"could not be started: {error}"
+            return
         reason: str | None = f"no sign of life for {timeout:g} s while starting"
         try:
             with anyio.move_on_after(timeout):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import anyio
 import structlog
@@ -13,7 +14,7 @@ from hostler.catalog.store import cache_folder
 from hostler.planning.diagnosis import lacked_resources, remedy_for
 from hostler.planning.eviction import Footprint
 from hostler.planning.planner import Candidate, Plan, make_plan
-from hostler.plugins import Plugins
+from hostler.plugins.registry import Plugins
 from hostler.reports import failure_message
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.instance import Instance, LoadFailedError
@@ -109,16 +110,10 @@ class Load:
         self._advance(backend_pb2.LoadProgress(stage="waiting for room"))
         await services.room.reserve(self._tenant, Footprint(attempt.ram_bytes, attempt.vram_bytes))
         self._advance(backend_pb2.LoadProgress(stage=f"starting {name}"))
-        request = backend_pb2.LoadRequest(
-            name=self.entry.name,
-            path=str(facts.path),
-            context_size=attempt.context_size,
-            threads=plan.threads,
-            chat_template=self.entry.config.load.chat_template,
-            tool_formats=[backend_pb2.ToolFormat(**asdict(each)) for each in services.plugins.tool_formats],
-            cache_dir=str(cache_folder(services.settings.cache, facts.path) / name),
-        )
-        request.settings.update(attempt.settings)
+        if staleness := services.plugins.staleness(name):
+            self._warn(staleness)
+        cache = cache_folder(services.settings.cache, facts.path) / name
+        request = load_request(self.entry, facts, plan, attempt, services.plugins, cache)
         record = pb.AttemptRecord(backend=name)
         record.settings.update({**attempt.settings, "context_size": attempt.context_size, "threads": plan.threads})
         started = anyio.current_time()
@@ -185,6 +180,22 @@ class Load:
         self.report.warnings.extend(warnings)
         for warning in warnings:
             self._log.warning("load warning", detail=warning)
+
+
+def load_request(
+    entry: Entry, facts: ModelFacts, plan: Plan, attempt: Attempt, plugins: Plugins, cache: Path
+) -> backend_pb2.LoadRequest:
+    request = backend_pb2.LoadRequest(
+        name=entry.name,
+        path=str(facts.path),
+        context_size=attempt.context_size,
+        threads=plan.threads,
+        chat_template=entry.config.load.chat_template,
+        tool_formats=[backend_pb2.ToolFormat(**asdict(each)) for each in plugins.tool_formats],
+        cache_dir=str(cache),
+    )
+    request.settings.update(attempt.settings)
+    return request
 
 
 def note_ending(record: pb.AttemptRecord, instance: Instance) -> None:

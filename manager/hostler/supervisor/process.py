@@ -9,7 +9,7 @@ import shutil
 import signal
 import tempfile
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -44,18 +44,18 @@ class Child:
         self._resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
 
     @classmethod
-    async def spawn(cls, command: Sequence[str]) -> Self:
+    async def spawn(cls, command: Sequence[str], variables: Mapping[str, str]) -> Self:
         child = cls()
         try:
             # A cancellation here would lose a process that exists already.
             with anyio.CancelScope(shield=True):
-                await child._spawn(command)
+                await child._spawn(command, variables)
         except BaseException:
             child._resources.close()
             raise
         return child
 
-    async def _spawn(self, command: Sequence[str]) -> None:
+    async def _spawn(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         with contextlib.ExitStack() as childs_ends:
 
             def pipe(*, child_reads: bool) -> tuple[int, int]:
@@ -69,7 +69,7 @@ class Child:
             self._output, output = pipe(child_reads=False)
             self._announcements, announce = pipe(child_reads=False)
             environment = {key: value for key, value in os.environ.items() if key not in _SECRETS}
-            environment |= {SOCKET_VARIABLE: str(self.socket), ANNOUNCE_VARIABLE: str(announce)}
+            environment |= {**variables, SOCKET_VARIABLE: str(self.socket), ANNOUNCE_VARIABLE: str(announce)}
             self._process = await anyio.open_process(
                 command,
                 stdin=lifeline,

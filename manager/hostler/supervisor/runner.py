@@ -11,7 +11,7 @@ from hostler.catalog.catalog import Entry
 from hostler.planning.crashes import CrashRecord, load_backoff
 from hostler.planning.diagnosis import remedy_for
 from hostler.planning.eviction import Footprint, Resident
-from hostler.plugins import describe_exception
+from hostler.plugins.registry import describe_exception
 from hostler.racing import first_of
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.leases import Lease, LeaseQueue

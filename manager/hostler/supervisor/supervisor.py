@@ -15,7 +15,7 @@ from hostler.catalog.inspector import Inspector
 from hostler.planning.backends import backend_statuses
 from hostler.planning.offers import expected_offer
 from hostler.planning.planner import make_plan
-from hostler.plugins import Plugins, describe_exception
+from hostler.plugins.registry import Plugins, describe_exception
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.answers import Answer, Origin, with_retries
 from hostler.supervisor.fitting import require, require_chat
@@ -42,9 +42,8 @@ async def supervise(
     on_progress: Callable[[backend_pb2.LoadProgress], None] = lambda _: None,
 ) -> AsyncIterator["Supervisor"]:
     """When this block ends, so has every backend process."""
-    services = Services(
-        settings, plugins, Inspector(plugins), Launcher(), Room(hardware.probe, settings.max_loaded), on_progress
-    )
+    room = Room(hardware.probe, settings.max_loaded)
+    services = Services(settings, plugins, Inspector(plugins), Launcher(plugins), room, on_progress)
     failure = None
     async with anyio.create_task_group() as tasks:
         try:

@@ -371,6 +371,7 @@ class BackendStatus(google.protobuf.message.Message):
     DESCRIPTION_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     REMEDY_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """"ready"; "unavailable" if it cannot run on this machine; "broken" if its plugin failed to import
@@ -381,6 +382,8 @@ class BackendStatus(google.protobuf.message.Message):
     """Why it is not ready."""
     remedy: builtins.str
     """What would make it ready, or faster."""
+    environment: builtins.str
+    """The folder of its private Python environment, if it has one."""
     def __init__(
         self,
         *,
@@ -389,7 +392,8 @@ class BackendStatus(google.protobuf.message.Message):
         description: builtins.str = ...,
         reason: builtins.str = ...,
         remedy: builtins.str = ...,
+        environment: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "reason", b"reason", "remedy", b"remedy", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "environment", b"environment", "name", b"name", "reason", b"reason", "remedy", b"remedy", "state", b"state"]) -> None: ...
 
 Global___BackendStatus: typing_extensions.TypeAlias = BackendStatus

@@ -1,0 +1,85 @@
+"""backends: list them, and give one a Python environment of its own."""
+
+from typing import Annotated, Any
+
+import typer
+
+from hostler.cli import options
+from hostler.cli.client import Client
+from hostler.cli.display import print_json, print_table, say
+from hostler_sdk import HostlerError
+
+app = typer.Typer(rich_markup_mode=None)
+_Name = Annotated[str, typer.Argument(help="A name from hostler backends.")]
+
+
+@app.callback(invoke_without_command=True)
+def backends(
+    context: typer.Context,
+    server: Annotated[str | None, typer.Option(help="Ask this server instead of starting each backend here.")] = None,
+    api_key: options.Key = None,
+    stall_timeout: options.StartTimeout = options.START_SECONDS,
+    as_json: options.Json = False,
+) -> None:
+    """List the installed backends, and whether each one starts."""
+    if context.invoked_subcommand:
+        return
+    statuses = Client(server, api_key).call("/admin/backends")["backends"] if server else _try_here(stall_timeout)
+    if as_json:
+        print_json(statuses)
+    else:
+        print_backends(statuses)
+
+
+def _try_here(timeout: float, only: str = "") -> list[dict[str, Any]]:
+    import dataclasses
+
+    from hostler import hardware
+    from hostler.cli.checkup import check_backends
+    from hostler.plugins.discovery import discover
+
+    plugins = discover()
+    if only:
+        plugins = dataclasses.replace(plugins, backends=(plugins.get(only),), broken={})
+    return check_backends(plugins, hardware.probe(), timeout)
+
+
+def print_backends(statuses: list[dict[str, Any]]) -> None:
+    rows = []
+    for status in statuses:
+        rows.append((status["name"], status["state"], status["reason"] or status["description"]))
+        rows += [("", "", f"Runs in {status['environment']}")] if status["environment"] else []
+        rows += [("", "", status["remedy"])] if status["remedy"] else []
+    print_table(("BACKEND", "STATE", "DETAIL"), rows)
+
+
+@app.command()
+def install(
+    name: _Name,
+    more: Annotated[
+        list[str] | None, typer.Option("--with", help="Another requirement, such as torch==2.13.0. Repeatable.")
+    ] = None,
+    python: Annotated[str | None, typer.Option(help="The interpreter to build on. Default: hostler's own.")] = None,
+    stall_timeout: options.StartTimeout = options.START_SECONDS,
+) -> None:
+    """Build or update a private environment with a backend's engine. The backend then runs in it."""
+    from hostler.plugins import installer
+    from hostler.plugins.discovery import discover
+
+    installer.install(discover().get(name), more or (), python)
+    (status,) = _try_here(stall_timeout, only=name)
+    print_backends([status])
+    if status["state"] == "broken":
+        raise HostlerError("invalid_request", f"{name} does not start there. Add what it lacks, using --with.")
+    say("A running server uses it after a restart.")
+
+
+@app.command()
+def uninstall(name: _Name) -> None:
+    """Delete a backend's private environment. The backend then runs in hostler's own."""
+    from hostler.plugins import installer
+    from hostler.plugins.discovery import discover
+
+    backend = discover().find(name)  # its plugin may be gone already
+    installer.uninstall(backend.name if backend else name)
+    say(f"Deleted the private environment of {name}.")

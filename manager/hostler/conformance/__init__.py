@@ -1,0 +1,1 @@
+"""The conformance kit: tests of a real backend process against backend.proto."""

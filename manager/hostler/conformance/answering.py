@@ -1,0 +1,124 @@
+"""Checks of a single answer: its stream, limits, stops and usage."""
+
+from hostler.conformance.probe import SAMPLE_TOKENS, TOO_SHORT, NotApplicableError, Probe, expect
+from hostler_sdk.v1 import backend_pb2 as pb
+
+_NOTICEABLE_SECONDS = 0.25
+_LARGEST_CONTEXT_TO_FILL = 4096
+
+
+def streaming(probe: Probe) -> None:
+    sample = probe.sample
+    expect(sample.text, "The answer has no text.", "Send text in its chunks, or give a --prompt that gets some.")
+    expect(sample.finish.reason, "`finish` has no reason.", "Set FINISH_REASON_STOP or FINISH_REASON_LENGTH.")
+
+    def held_back() -> bool:
+        one_token, whole = probe.answer(probe.request(1)), probe.answer(probe.request(SAMPLE_TOKENS))
+        return whole.first_text_seconds > max(0.9 * whole.seconds, 2 * one_token.seconds + _NOTICEABLE_SECONDS)
+
+    # Twice, since a busy machine can delay any one answer.
+    expect(
+        not (held_back() and held_back()),
+        "The text came all at once, at the answer's end.",
+        "Send or yield each token as soon as it is made.",
+    )
+
+
+def limits(probe: Probe) -> None:
+    short, sample = probe.answer(probe.request(2)), probe.sample
+    longer_exists = probe.repeatable and sample.finish.usage.completion_tokens > 3
+    expect(
+        short.finish.usage.completion_tokens <= 2 and not (longer_exists and short.text == sample.text),
+        f"With max_tokens 2, the answer was {short.text[:80]!r}.",
+        "End the answer at max_tokens. A TextEngine must yield one token at a time.",
+    )
+    expect(
+        short.finish.reason == pb.FINISH_REASON_LENGTH or not longer_exists,
+        "An answer that max_tokens cut short does not say so.",
+        "Finish it with FINISH_REASON_LENGTH.",
+    )
+    size = probe.loaded.context_size
+    request = probe.request(2, too_long_for(size))
+    code = probe.refusal(lambda: probe.answer(request))
+    expect(
+        code == "context_length_exceeded",
+        f"A prompt longer than the context of {size} tokens {f'was refused as {code}' if code else 'was answered'}.",
+        "Refuse it with a Failure whose code is context_length_exceeded. A TextEngine's count_tokens must count it.",
+    )
+    if size <= _LARGEST_CONTEXT_TO_FILL:
+        request.truncate = True
+        if not (code := probe.refusal(lambda: probe.answer(request))) or request.HasField("chat"):
+            return  # a chat of one turn has no older ones to drop
+        expect(code == "unsupported", f"With truncate, a long prompt was refused as {code}.", "Drop its start.")
+
+
+def too_long_for(context_size: int) -> str:
+    return "yard train " * (context_size + 8)
+
+
+def stops(probe: Probe) -> None:
+    text = probe.sample.whole.text
+    if len(text) < 8:
+        raise NotApplicableError(TOO_SHORT)
+    # Long enough to span tokens. An answer that does not repeat will still have its commonest character.
+    stop = text[len(text) // 2 :][:7] if probe.repeatable else max(text, key=text.count)
+    request = probe.request(SAMPLE_TOKENS)
+    request.stop.append(stop)
+    answer = probe.answer(request)
+    remedy = "End the answer just before a stop string. Hold back text that may be the start of one."
+    expect(stop not in answer.text, f"The answer {answer.text!r} holds the stop string {stop!r}.", remedy)
+    if not probe.repeatable:
+        return
+    wanted = text.partition(stop)[0]
+    expect(answer.whole.text == wanted, f"With the stop {stop!r}, {answer.text!r} came instead of {wanted!r}.", remedy)
+    expect(
+        (answer.finish.reason, answer.finish.stop) == (pb.FINISH_REASON_STOP, stop),
+        "An answer that a stop string ended does not say so.",
+        "Finish it with FINISH_REASON_STOP, and put the string in `stop`.",
+    )
+    request.stop[:] = [f"{text[-2:]}\N{SNOWMAN}"]
+    expect(
+        probe.answer(request).whole.text == text,
+        "Text that only began like a stop string was lost.",
+        "Send what was held back when the answer ends.",
+    )
+
+
+def usage(probe: Probe) -> None:
+    counts, longer = probe.sample.finish.usage, probe.answer(probe.request(1, f"{probe.prompt} " * 3)).finish.usage
+    expect(
+        0 < counts.prompt_tokens < longer.prompt_tokens,
+        f"A prompt counts as {counts.prompt_tokens} tokens, and one three times as long as {longer.prompt_tokens}.",
+        "Count the whole prompt in usage.prompt_tokens. A TextEngine does that in count_tokens.",
+    )
+    pieces = sum(bool(each.chunk.text) for each in probe.sample.chunks[:-1])
+    expect(
+        max(1, pieces) <= counts.completion_tokens <= SAMPLE_TOKENS,
+        f"usage.completion_tokens is {counts.completion_tokens}, for the answer {probe.sample.text[:80]!r}.",
+        "Count each generated token once.",
+    )
+    expect(
+        counts.cached_tokens <= counts.prompt_tokens,
+        "usage.cached_tokens is more than prompt_tokens.",
+        "Count only the part of the prompt that was not computed.",
+    )
+
+
+def sampling(probe: Probe) -> None:
+    fields = probe.loaded.sampling_fields
+    if "temperature" not in fields and "seed" not in fields:
+        raise NotApplicableError("it honours neither temperature nor seed")
+    remedy = "Honour {0}, or leave it out of sampling_fields so that requests for it are refused."
+    request = probe.request(SAMPLE_TOKENS)
+
+    def repeats() -> bool:
+        return len({probe.answer(request).text for _ in range(3)}) == 1
+
+    probe.answer(request)  # fills any cache
+    if "temperature" in fields:
+        request.sampling.ClearField("seed")
+        expect(repeats(), "At temperature 0, one prompt got different answers.", remedy.format("temperature"))
+        request.sampling.temperature = 1
+    if "seed" in fields:
+        request.sampling.seed = 7
+        expect(repeats(), "With one seed, one prompt got different answers.", remedy.format("seed"))

@@ -1,0 +1,173 @@
+"""Starts a backend as the supervisor would, and runs the checks that apply to it."""
+
+import contextlib
+import dataclasses
+import signal
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import anyio
+import anyio.to_thread
+import grpc
+
+from hostler import hardware
+from hostler.catalog.catalog import Entry
+from hostler.catalog.inspection import describe
+from hostler.catalog.inspector import Inspector
+from hostler.catalog.store import cache_folder
+from hostler.conformance import answering, capabilities, working
+from hostler.conformance.probe import DEFAULT_PROMPT, BreachError, NotApplicableError, Probe
+from hostler.planning.planner import context_sizes, make_plan
+from hostler.plugins.registry import Plugins
+from hostler.supervisor.instance import CHANNEL_OPTIONS, Instance, LoadFailedError
+from hostler.supervisor.launcher import Launcher
+from hostler.supervisor.loading import load_request
+from hostler_sdk import Backend, HostlerError
+from hostler_sdk._status import error_from
+from hostler_sdk.v1 import backend_pb2 as pb
+
+Check = Callable[[Probe], None]
+_CONTEXT = 1024  # small, since one check fills it
+_TAIL_LINES = 6
+_OF_GENERATORS = (
+    answering.streaming,
+    answering.limits,
+    answering.stops,
+    answering.usage,
+    answering.sampling,
+    working.cancellation,
+    working.concurrency,
+)
+_BY_CAPABILITY = {
+    pb.CAPABILITY_CHAT: capabilities.chat,
+    pb.CAPABILITY_TOKENS: capabilities.tokens,
+    pb.CAPABILITY_RESUME: capabilities.resume,
+    pb.CAPABILITY_CONSTRAINTS: capabilities.constraints,
+    pb.CAPABILITY_LOGPROBS: capabilities.logprobs,
+    pb.CAPABILITY_PROMPT_LOGPROBS: capabilities.prompt_logprobs,
+    pb.CAPABILITY_TOOLS: capabilities.tools,
+    pb.CAPABILITY_EMBED: capabilities.embed,
+    pb.CAPABILITY_RERANK: capabilities.rerank,
+}
+
+
+class Result(NamedTuple):
+    check: str
+    outcome: Literal["ok", "skipped", "FAILED"]
+    detail: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    plugins: Plugins
+    backend: Backend
+    entry: Entry
+    cache: Path
+    prompt: str | None
+    patience: float
+    stall_timeout: float
+
+
+async def run_kit(trial: Trial, report: Callable[[Result], None]) -> None:
+    request = await _plan(trial)
+    pending: list[Check] | None = None
+    # A failed check may have left the engine stuck, so the rest get a new process.
+    while True:
+        try:
+            async with _loaded(trial, request) as (instance, probe):
+                if pending is None:
+                    report(Result("handshake", "ok"))
+                    pending = _checks_for(probe)
+                while pending:
+                    report(result := await _run(pending.pop(0), probe, instance))
+                    if result.check == "declaration" and result.outcome == "FAILED":
+                        return
+                    if result.outcome == "FAILED":
+                        break
+                else:
+                    report(await _shutdown(instance, trial.patience))
+                    return
+        except BreachError as error:
+            report(Result("handshake", "FAILED", str(error)))
+            return
+
+
+async def _plan(trial: Trial) -> pb.LoadRequest:
+    facts, name = await Inspector(trial.plugins).facts(trial.entry), trial.backend.name
+    settings = trial.entry.config.load
+    size = settings.context_size or min(context_sizes(facts, settings)[0], _CONTEXT)
+    settings = dataclasses.replace(settings, backends=(name,), fallback=False, context_size=size)
+    plan = make_plan(facts, settings, trial.plugins, hardware.probe())
+    if skip := plan.skipped.get(name):
+        message = f'{name} does not take "{trial.entry.name}" ({describe(facts)}): {skip.reason}. {skip.remedy}'
+        raise HostlerError("model_load_failed", message.strip())
+    cache = cache_folder(trial.cache, facts.path) / name
+    return load_request(trial.entry, facts, plan, plan.candidates[0].attempts[0], trial.plugins, cache)
+
+
+@contextlib.asynccontextmanager
+async def _loaded(trial: Trial, request: pb.LoadRequest) -> AsyncIterator[tuple[Instance, Probe]]:
+    try:
+        child = await Launcher(trial.plugins).launch(trial.backend)
+    except OSError as error:
+        raise BreachError(f"It could not be started: {error}\nCheck its command.") from None
+    instance = Instance(trial.backend.name, child, trial.stall_timeout)
+    try:
+        try:
+            await instance.load(request, lambda _: None)
+        except LoadFailedError as error:
+            remedy = (
+                "Report SERVING, and end Load with a `loaded` event. A Python engine loads in its constructor."
+                if instance.listening
+                else "It must listen on $HOSTLER_SOCKET, then announce its protocol on $HOSTLER_ANNOUNCE_FD."
+            )
+            raise BreachError(f"It did not load: {error}\n{remedy}{_last_output(instance)}") from None
+        with grpc.insecure_channel(f"unix:{child.socket}", CHANNEL_OPTIONS) as channel:
+            prompt = trial.prompt or DEFAULT_PROMPT
+            yield instance, Probe(channel, instance.loaded, prompt, trial.patience, trial.stall_timeout)
+    finally:
+        await instance.stop(gently=False)
+
+
+def _checks_for(probe: Probe) -> list[Check]:
+    declared = [check for capability, check in _BY_CAPABILITY.items() if probe.has(capability)]
+    return [capabilities.declaration, working.health, *_OF_GENERATORS * probe.generates, working.errors, *declared]
+
+
+async def _run(check: Check, probe: Probe, instance: Instance) -> Result:
+    name = check.__name__.replace("_", " ")
+    try:
+        await anyio.to_thread.run_sync(check, probe, abandon_on_cancel=True)
+    except NotApplicableError as reason:
+        return Result(name, "skipped", str(reason))
+    except BreachError as error:
+        return Result(name, "FAILED", await _with_ending(instance, str(error)))
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            detail = "A call did not end in time.\nEnd each stream after `finish`, or raise --stall-timeout."
+        else:
+            detail = f"A valid call failed: {error_from(error).message}\nServe it, or do not declare its capability."
+        return Result(name, "FAILED", await _with_ending(instance, detail))
+    return Result(name, "ok")
+
+
+async def _with_ending(instance: Instance, detail: str) -> str:
+    with anyio.move_on_after(0.2):  # a dying process drops its calls just before it can be reaped
+        return f"{detail}\nThe process {await instance.child.exited()}. No request may end it.{_last_output(instance)}"
+    return detail
+
+
+def _last_output(instance: Instance) -> str:
+    return "".join(f"\n| {line[:200]}" for line in instance.child.tail.splitlines()[-_TAIL_LINES:])
+
+
+async def _shutdown(instance: Instance, patience: float) -> Result:
+    instance.child.signal_group(signal.SIGTERM)
+    with anyio.move_on_after(patience):
+        ending = await instance.child.exited()
+        if instance.child.returncode in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
+            return Result("shutdown", "ok")
+        return Result("shutdown", "FAILED", f"On SIGTERM it {ending}.\nExit cleanly.{_last_output(instance)}")
+    return Result("shutdown", "FAILED", f"It still ran {patience:g} s after SIGTERM.\nExit when that signal comes.")

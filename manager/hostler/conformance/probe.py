@@ -1,0 +1,143 @@
+"""How a check talks to the backend. It blocks, and hides nothing that the supervisor would smooth over."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from hostler_sdk._chunks import merge_chunk
+from hostler_sdk._status import error_from
+from hostler_sdk.v1 import backend_pb2 as pb
+from hostler_sdk.v1.backend_pb2_grpc import BackendStub
+
+DEFAULT_PROMPT = "Write a long story about a railway yard. Once upon a time,"
+SAMPLE_TOKENS = 24
+TOO_SHORT = "the answer is too short to tell. Give a --prompt that the model answers at length"
+
+
+class BreachError(Exception):
+    """The backend broke the contract. The text says how, and what to change."""
+
+
+class NotApplicableError(Exception):
+    """The check has nothing to test here. The text says why."""
+
+
+def expect(condition: object, problem: str, remedy: str) -> None:
+    if not condition:
+        raise BreachError(f"{problem}\n{remedy}")
+
+
+@dataclass(frozen=True)
+class Answer:
+    chunks: list[pb.BackendGenerateChunk]
+    first_text_seconds: float
+    seconds: float
+
+    @functools.cached_property
+    def whole(self) -> pb.GenerateChunk:
+        total = pb.GenerateChunk()
+        for each in self.chunks:
+            merge_chunk(total, each.chunk)
+        return total
+
+    @property
+    def text(self) -> str:
+        return self.whole.reasoning + self.whole.text
+
+    @property
+    def finish(self) -> pb.Finish:
+        return self.whole.finish
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for each in self.chunks for token in each.tokens]
+
+
+class Probe:
+    def __init__(self, channel: grpc.Channel, loaded: pb.Loaded, prompt: str, patience: float, timeout: float) -> None:
+        self.loaded = loaded
+        self.prompt = prompt
+        self.patience = patience
+        self._timeout = timeout
+        self._stub: Any = BackendStub(channel)
+        self._health: Any = health_pb2_grpc.HealthStub(channel)
+
+    def has(self, capability: pb.Capability.ValueType) -> bool:
+        return capability in self.loaded.capabilities
+
+    @property
+    def generates(self) -> bool:
+        return self.has(pb.CAPABILITY_COMPLETION) or self.has(pb.CAPABILITY_CHAT)
+
+    def request(self, max_tokens: int, prompt: str | None = None, *, chat: bool = False) -> pb.GenerateRequest:
+        """A request whose answer is as repeatable as the backend can make it."""
+        text = self.prompt if prompt is None else prompt
+        request = pb.GenerateRequest(max_tokens=max_tokens, prompt=text)
+        if chat or not self.has(pb.CAPABILITY_COMPLETION):
+            request.chat.messages.add(role="user", content=text)
+        for field, value in (("temperature", 0), ("seed", 1)):
+            if field in self.loaded.sampling_fields:
+                setattr(request.sampling, field, value)
+        return request
+
+    def start(self, request: pb.GenerateRequest, resume: Sequence[int] = ()) -> Any:
+        wrapped = pb.BackendGenerateRequest(request=request, resume_tokens=resume)
+        return self._stub.Generate(wrapped, timeout=self._timeout)
+
+    def answer(self, request: pb.GenerateRequest, resume: Sequence[int] = ()) -> Answer:
+        started, first_text, chunks = time.monotonic(), 0.0, []
+        for each in self.start(request, resume):
+            chunks.append(each)
+            if not first_text and (each.chunk.text or each.chunk.reasoning):
+                first_text = time.monotonic() - started
+        ends = [each.chunk.HasField("finish") for each in chunks]
+        expect(any(ends), "The stream ended without `finish`.", "Set it on the last chunk, with a reason and usage.")
+        expect(not any(ends[:-1]), "A chunk came after `finish`.", "Set `finish` on the last chunk only.")
+        return Answer(chunks, first_text, time.monotonic() - started)
+
+    @functools.cached_property
+    def sample(self) -> Answer:
+        """The usual answer. It is the second, since a cached prompt can round otherwise than a new one."""
+        self.answer(self.request(SAMPLE_TOKENS))
+        return self.answer(self.request(SAMPLE_TOKENS))
+
+    @functools.cached_property
+    def repeatable(self) -> bool:
+        return self.sample.text == self.answer(self.request(SAMPLE_TOKENS)).text
+
+    def call(self, method: str, request: Any) -> Any:
+        return getattr(self._stub, method)(request, timeout=self._timeout)
+
+    def refusal(self, work: Callable[[], object]) -> str:
+        """The error code that `work` is refused with, or "" if it succeeds. Other failures are raised."""
+        try:
+            work()
+        except grpc.RpcError as error:
+            if (code := error_from(error).code) in ("internal", "backend_failed"):
+                raise
+            return code
+        return ""
+
+    def status(self) -> pb.StatusResponse:
+        """What the supervisor asks every few seconds: health, then Status."""
+        try:
+            health = self._health.Check(health_pb2.HealthCheckRequest(), timeout=self.patience)
+            status: pb.StatusResponse = self._stub.Status(pb.StatusRequest(), timeout=self.patience)
+        except grpc.RpcError as error:
+            expect(
+                error.code() != grpc.StatusCode.DEADLINE_EXCEEDED,
+                f"Health or Status gave no answer within {self.patience:g} s.",
+                "Compute away from the thread that serves calls. In Python, native code must release the GIL.",
+            )
+            raise
+        expect(
+            health.status == health_pb2.HealthCheckResponse.SERVING,
+            "Health is not SERVING, so the supervisor would replace the process.",
+            "Report SERVING while busy too.",
+        )
+        return status

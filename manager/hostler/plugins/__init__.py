@@ -1,0 +1,1 @@
+"""Which backends exist, and where each one runs."""

@@ -1,0 +1,75 @@
+"""Finds the backends: plugins by entry point, commands by manifest. One that fails harms no other."""
+
+from collections.abc import Iterable
+from importlib.metadata import EntryPoint, entry_points
+
+import pluggy
+
+from hostler.plugins.environments import open_environment
+from hostler.plugins.manifests import BACKEND_NAME, MANIFEST, read_manifest
+from hostler.plugins.registry import Plugins, describe_exception
+from hostler.settings import backends_folder
+from hostler.yaml_reader import ConfigError
+from hostler_sdk import Backend, ToolFormat, _plugin
+
+
+def discover(points: Iterable[EntryPoint] | None = None) -> Plugins:
+    backends: dict[str, Backend] = {}
+    broken = {}
+    tool_formats: list[ToolFormat] = []
+    for point in sorted(entry_points(group="hostler") if points is None else points, key=lambda each: each.name):
+        try:
+            found, formats = _load(point)
+            _check(found, backends)
+        except (Exception, SystemExit) as error:
+            broken[point.name] = describe_exception(error)
+        else:
+            backends |= {backend.name: backend for backend in found}
+            tool_formats += formats
+
+    environments = {name: found_one for name, each in backends.items() if (found_one := open_environment(each))}
+    for name, environment in environments.items():
+        backends[name]._site_packages = environment.site_packages
+
+    for folder in sorted(backends_folder().glob("[!.]*")):
+        try:
+            command = read_manifest(folder / MANIFEST)
+            _check([command], backends)
+        except (ConfigError, OSError, ValueError) as error:
+            broken[folder.name] = str(error)
+        else:
+            backends[command.name] = command
+    return Plugins(tuple(backends.values()), broken, tuple(tool_formats), environments)
+
+
+def _load(point: EntryPoint) -> tuple[list[Backend], list[ToolFormat]]:
+    # A manager for each plugin, so that one's exception cannot cut short the others' hooks.
+    manager = pluggy.PluginManager("hostler")
+    manager.add_hookspecs(_plugin)
+    manager.register(point.load(), point.name)
+    manager.check_pending()
+    found = [backend for result in manager.hook.hostler_backends() for backend in result]
+    formats = [each for result in manager.hook.hostler_tool_formats() for each in result]
+    if not all(isinstance(each, ToolFormat) for each in formats):
+        raise TypeError("hostler_tool_formats() must return instances of hostler_sdk.ToolFormat")
+    if not found and not formats:
+        raise ValueError("it has no hostler_backends() marked with @hookimpl that returns a backend")
+    return found, formats
+
+
+def _check(found: list[Backend], known: dict[str, Backend]) -> None:
+    for backend in found:
+        kind = type(backend).__name__
+        if not isinstance(backend, Backend):
+            raise TypeError(f"hostler_backends() returned {backend!r}, not an instance of hostler_sdk.Backend")
+        if missing := [key for key in ("name", "formats") if not hasattr(backend, key)]:
+            raise TypeError(f"{kind} does not set {' or '.join(missing)}")
+        if bool(backend.engine) == bool(backend.command):
+            raise TypeError(f"{kind} must set either engine or command")
+        for key in ("formats", "tasks", "aliases", "command", "requirements"):
+            if isinstance(value := getattr(backend, key), str):
+                raise TypeError(f"{kind}.{key} is a string. Make it a tuple: ({value!r},)")
+        if not BACKEND_NAME.fullmatch(backend.name):
+            raise ValueError(f"the backend name {backend.name!r} must be up to 64 letters, digits, dots, dashes or _")
+        if backend.name in known:
+            raise ValueError(f"another plugin has a backend named {backend.name} already")

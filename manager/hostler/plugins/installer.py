@@ -1,0 +1,130 @@
+"""Builds and removes private environments. hostler itself is copied in, never fetched."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+
+import filelock
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from hostler.plugins.environments import RECORD, Environment, copied_code, place_of, plugin_modules
+from hostler_sdk import Backend, HostlerError
+
+_SDK_NEEDS = (
+    "grpcio",
+    "grpcio-health-checking",
+    "grpcio-status",
+    "jinja2",
+    "llguidance",
+    "numpy",
+    "pluggy",
+    "protobuf",
+)
+
+
+def install(backend: Backend, more: Sequence[str], python: str | None) -> Environment:
+    """`more` and `python` are remembered. After a failure, any earlier environment is as it was."""
+    if not backend.engine:
+        raise HostlerError("invalid_request", f"{backend.name} is a command, so it needs no Python environment.")
+    current = Environment(place_of(backend.name), backend)
+    with _locked(current.folder):
+        known = current.record
+        more, python = list(more or known.get("with", ())), python or known.get("python")
+        wanted = {"requirements": requirements_for(backend, more), "with": more, "python": python}
+        record = json.dumps({"format": 1, "fingerprint": current.fingerprint, **wanted})
+        if wanted.items() <= known.items() and current.python.exists():
+            _copy_code(current)  # an upgrade that changed only code need not fetch torch again
+            (current.folder / RECORD).write_text(record)
+            return current
+        fresh = Environment(Path(tempfile.mkdtemp(prefix=f"{backend.name}@", dir=current.folder.parent)), backend)
+        try:
+            _build(fresh, python or sys.executable, requirements_for(backend, more))
+            (fresh.folder / RECORD).write_text(record)
+            link = fresh.folder / "link"
+            link.symlink_to(fresh.folder.name)
+            link.replace(current.folder)
+        finally:
+            _delete_unused(current.folder)
+    return current
+
+
+def uninstall(name: str) -> None:
+    place = place_of(name)
+    if "/" in name or not place.is_symlink():
+        raise HostlerError("invalid_request", f"{name} has no private environment. Remove a plugin with pip uninstall.")
+    with _locked(place):
+        place.unlink()
+        _delete_unused(place)
+
+
+def requirements_for(backend: Backend, more: Iterable[str] = ()) -> list[str]:
+    """The SDK's, those of the plugin's own distribution, and the engine's."""
+    wanted = [each for each in _declared("hostler") if canonicalize_name(each.name) in _SDK_NEEDS]
+    owners = metadata.packages_distributions()
+    for owner in {owner for module in plugin_modules(backend) for owner in owners.get(module, ())} - {"hostler"}:
+        wanted += _declared(owner)
+    for text in (*backend.requirements, *more):
+        try:
+            wanted.append(Requirement(text))
+        except InvalidRequirement:
+            message = f"{text!r} is not a requirement. Write one like torch==2.13.0 or 'name @ file:///path'."
+            raise HostlerError("invalid_request", message) from None
+    return sorted({str(each) for each in wanted if canonicalize_name(each.name) != "hostler"})
+
+
+def _declared(distribution: str) -> list[Requirement]:
+    declared = map(Requirement, metadata.requires(distribution) or ())
+    return [each for each in declared if each.marker is None or each.marker.evaluate({"extra": ""})]
+
+
+def _build(environment: Environment, python: str, requirements: list[str]) -> None:
+    new_enough = "import sys; sys.exit(sys.version_info < (3, 11))"
+    _run([python, "-c", new_enough], f"{python} is not Python 3.11 or later. Name another with --python.")
+    environment.folder.chmod(0o755)
+    _run([python, "-m", "venv", str(environment.folder)], f"{python} cannot make a virtual environment.")
+    _copy_code(environment)
+    # With this record, pip takes the copy for any package's dependency on hostler, and asks no index for it.
+    version = metadata.version("hostler")
+    (info := environment.site_packages / f"hostler-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: hostler\nVersion: {version}\n")
+    pip = [str(environment.python), "-I", "-m", "pip", "install", "--disable-pip-version-check"]
+    _run([*pip, f"hostler=={version}", *requirements], "pip failed, for the reason above. Nothing was changed.")
+
+
+def _copy_code(environment: Environment) -> None:
+    for source in copied_code(environment.backend):
+        target = environment.site_packages / source.name
+        if source.is_dir():
+            shutil.rmtree(target, ignore_errors=True)
+            shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(source, target)
+
+
+def _run(command: list[str], failure: str) -> None:
+    variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    try:
+        subprocess.run(command, stdout=sys.stderr, env=variables, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise HostlerError("invalid_request", failure) from None
+
+
+def _delete_unused(place: Path) -> None:
+    for folder in place.parent.glob(f"{place.name}@*"):
+        if folder.resolve() != place.resolve():
+            shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def _locked(place: Path) -> Iterator[None]:
+    place.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(place.with_name(f".{place.name}.lock")):
+        yield
