@@ -26,23 +26,28 @@ export class Parrot {
 
   /** Yields the GenerateChunks that answer a GenerateRequest, until `signal` aborts. */
   async *generate(request, signal) {
+    const arrivedAt = seconds();
     const prompt = this.#fitPrompt(request);
     const limit = Math.min(request.maxTokens ?? Infinity, this.contextSize - prompt.length);
     const stops = request.stop.filter((stop) => stop !== "");
     const recital = this.#recitalFor(prompt);
     const usage = { promptTokens: prompt.length, completionTokens: 0 };
+    const timings = { promptSeconds: 0, generationSeconds: 0 };
     let unsent = "";
 
     for (const word of recital.slice(0, limit)) {
       await sleep(this.delayMs, undefined, { signal });
       this.wordsSpoken++;
       usage.completionTokens++;
+      const elapsed = seconds() - arrivedAt;
+      timings.promptSeconds ||= elapsed;
+      timings.generationSeconds = elapsed - timings.promptSeconds;
       unsent += word;
 
       const stop = firstStop(unsent, stops);
       if (stop) {
         const text = unsent.slice(0, unsent.indexOf(stop));
-        yield { text, finish: { reason: "FINISH_REASON_STOP", stop, usage } };
+        yield { text, finish: { reason: "FINISH_REASON_STOP", stop, usage, timings } };
         return;
       }
       const text = unsent.slice(0, startOfPossibleStop(unsent, stops));
@@ -50,7 +55,7 @@ export class Parrot {
       if (text) yield { text };
     }
     const reason = recital.length < limit ? "FINISH_REASON_STOP" : "FINISH_REASON_LENGTH";
-    yield { text: unsent, finish: { reason, usage } };
+    yield { text: unsent, finish: { reason, usage, timings } };
   }
 
   /** The prompt's tokens, leaving room for at least one more. */
@@ -72,6 +77,10 @@ export class Parrot {
     const start = hash.readUInt32BE() % this.lines.length;
     return [...this.lines.slice(start), ...this.lines.slice(0, start)].flat();
   }
+}
+
+function seconds() {
+  return performance.now() / 1000;
 }
 
 function tokenize(text) {
