@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hostler.planning.backends import backend_statuses
 from hostler.plugins.discovery import discover
 from tests.support import models
 from tests.support.gpu import PRETEND_GPU
+from tests.support.programs import ROOT, program, run
 from tests.support.server import error_of, run_cli, text_of
 
 
@@ -45,7 +47,7 @@ def test_the_faulty_backend_passes_without_a_fault(tmp_path):
     [
         ("newer_protocol", "handshake", "Upgrade hostler"),
         ("older_protocol", "handshake", "Upgrade the backend"),
-        ("never_loaded", "handshake", "end Load with a `loaded` event"),
+        ("never_loaded", "load", "Load ended without a `loaded` event"),
         ("misspells_field", "declaration", "sampling_fields has temprature"),
         ("blocks_health", "health", "Compute away from the thread that serves calls"),
         ("no_progress", "health", "Add to it at each step of work"),
@@ -68,7 +70,8 @@ def test_the_faulty_backend_passes_without_a_fault(tmp_path):
 def test_a_fault_fails_its_check_and_no_other(tmp_path, fault, failing, advice):
     register(tmp_path, fault)
     code, results = check(tmp_path, "faulty", "model", 1.5 if fault in ("blocks_health", "ignores_sigterm") else 60)
-    assert (code, list(failures(results))) == (1, [failing]), results
+    also = ["cancellation"] * (fault == "buffers")  # with no first chunk, there is no moment to cancel at
+    assert (code, list(failures(results))) == (1, [failing, *also]), results
     assert advice in failures(results)[failing]
 
 
@@ -97,6 +100,23 @@ def test_the_built_in_backends_pass(tmp_path, request, backend, model, own_check
         path = request.getfixturevalue(model) if model == "gguf" else models.download(model)
     code, results = check(tmp_path, backend, path, PYTHONPATH=[PRETEND_GPU] * (backend == "exllamav2"))
     assert (code, failures(results), results[own_check][0]) == (0, {}, "ok")
+
+
+def test_the_node_example_passes_and_serves(tmp_path, start):
+    home = tmp_path / ".checkout/examples/node-backend"
+    shutil.copytree(ROOT / "examples/node-backend", home, ignore=shutil.ignore_patterns("node_modules"))
+    (tmp_path / ".checkout/protos").symlink_to(ROOT / "protos")
+    run(program("npm"), "install", cwd=home)
+    (tmp_path / ".backends").mkdir()
+    (tmp_path / ".backends/parrot").symlink_to(home)
+    (tmp_path / "polly.parrot").write_text("Pieces of eight")
+    (tmp_path / "polly.yaml").write_text("delay_ms: 1")
+
+    code, results = check(tmp_path, "parrot", home / "sample.parrot")
+    assert (code, {outcome for outcome, _ in results.values()}) == (0, {"ok"}), results
+    server = start()
+    assert text_of(server.chat("polly", top_p=1, frequency_penalty=0)).strip() == "Pieces of eight"
+    assert error_of(server.chat("polly", top_p=0.5), 400, "unsupported")["param"] == "top_p"
 
 
 def test_a_command_takes_part_in_fallback(tmp_path, start):

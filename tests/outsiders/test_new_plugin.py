@@ -66,7 +66,7 @@ def test_the_tutorial_works_as_printed(tmp_path, new, start):
     models.link(models.download("google/flan-t5-small"), tmp_path / "flan")
     (tmp_path / "german.yaml").write_text("parameters: {model: flan}\nprefix: 'Translate to German: '\n")
 
-    assert "Zug" in text_of(start(PYTHONPATH=[site]).chat("german", "The train is late.", temperature=0))
+    assert "ist spät" in text_of(start(PYTHONPATH=[site]).chat("german", "The train is late.", temperature=0))
     result = run_cli(tmp_path, "plugin", "check", "t5", "--model", "flan", "--patience", 60, PYTHONPATH=[site])
     assert result.returncode == 0, result.stdout
 
@@ -85,7 +85,7 @@ def test_a_private_environment_holds_only_what_its_engine_needs(tmp_path, new, s
     assert "No module named 'roman'" in cli("run", "sample", "At dawn").stderr
     assert cli("backends", "install", "demo").returncode == 0
     private = tmp_path / ".backends/.environments/demo"
-    installed = {path.name for path in private.glob("lib/*/site-packages/*")}
+    installed = {path.stem for path in private.glob("lib/*/site-packages/*")}
     assert {"hostler_sdk", "hostler_demo", "roman", "grpc"} <= installed
     assert not installed & {"hostler", "aiohttp", "llama_cpp", "torch"}
 

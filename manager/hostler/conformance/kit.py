@@ -59,6 +59,10 @@ class Result(NamedTuple):
     detail: str = ""
 
 
+class _NotLoadedError(Exception):
+    """Its arguments are the step that failed, and the detail."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     plugins: Plugins
@@ -79,6 +83,7 @@ async def run_kit(trial: Trial, report: Callable[[Result], None]) -> None:
             async with _loaded(trial, request) as (instance, probe):
                 if pending is None:
                     report(Result("handshake", "ok"))
+                    report(Result("load", "ok"))
                     pending = _checks_for(probe)
                 while pending:
                     report(result := await _run(pending.pop(0), probe, instance))
@@ -89,8 +94,9 @@ async def run_kit(trial: Trial, report: Callable[[Result], None]) -> None:
                 else:
                     report(await _shutdown(instance, trial.patience))
                     return
-        except BreachError as error:
-            report(Result("handshake", "FAILED", str(error)))
+        except _NotLoadedError as error:
+            step, detail = error.args
+            report(Result(step, "FAILED", detail))
             return
 
 
@@ -112,18 +118,17 @@ async def _loaded(trial: Trial, request: pb.LoadRequest) -> AsyncIterator[tuple[
     try:
         child = await Launcher(trial.plugins).launch(trial.backend)
     except OSError as error:
-        raise BreachError(f"It could not be started: {error}\nCheck its command.") from None
+        raise _NotLoadedError("handshake", f"It could not be started: {error}\nCheck its command.") from None
     instance = Instance(trial.backend.name, child, trial.stall_timeout)
     try:
         try:
             await instance.load(request, lambda _: None)
         except LoadFailedError as error:
-            remedy = (
-                "Report SERVING, and end Load with a `loaded` event. A Python engine loads in its constructor."
-                if instance.listening
-                else "It must listen on $HOSTLER_SOCKET, then announce its protocol on $HOSTLER_ANNOUNCE_FD."
-            )
-            raise BreachError(f"It did not load: {error}\n{remedy}{_last_output(instance)}") from None
+            if instance.listening:
+                raise _NotLoadedError("load", f"{error}{_last_output(instance)}") from None
+            remedy = "It must listen on $HOSTLER_SOCKET, then announce its protocol on $HOSTLER_ANNOUNCE_FD."
+            advice = f"\n{remedy}" if trial.backend.command else ""
+            raise _NotLoadedError("handshake", f"{error}{advice}{_last_output(instance)}") from None
         with grpc.insecure_channel(f"unix:{child.socket}", CHANNEL_OPTIONS) as channel:
             prompt = trial.prompt or DEFAULT_PROMPT
             yield instance, Probe(channel, instance.loaded, prompt, trial.patience, trial.stall_timeout)

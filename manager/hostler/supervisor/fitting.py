@@ -10,6 +10,8 @@ _USES = {
     pb.CAPABILITY_EMBED: "embeds text",
     pb.CAPABILITY_RERANK: "reranks",
 }
+# Many clients send these by default. They change nothing, so a backend without the field honours them too.
+_NEUTRAL = {"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
 
 def require(instance: Instance, capability: pb.Capability.ValueType, what: str, param: str = "") -> None:
@@ -46,15 +48,16 @@ def fit(request: pb.GenerateRequest, config: ModelConfig, instance: Instance, ch
         if asked:
             require(instance, capability, what, param)
     honoured = instance.loaded.sampling_fields
-    for field, _ in request.sampling.ListFields():
-        if field.name not in honoured:
-            message = f"The {instance.backend} backend does not support {field.name}. Leave it out."
-            raise HostlerError("unsupported", message, param=field.name)
-
     defaults = pb.Sampling(**{key: value for key, value in config.sampling.items() if key in honoured})
     fitted = pb.GenerateRequest(sampling=defaults, max_tokens=config.max_tokens or None, stop=config.stop)
     fitted.MergeFrom(request)
     fitted.ClearField("n")
+    for field, value in request.sampling.ListFields():
+        if field.name not in honoured:
+            if value != _NEUTRAL.get(field.name):
+                message = f"The {instance.backend} backend does not support {field.name}. Leave it out."
+                raise HostlerError("unsupported", message, param=field.name)
+            fitted.sampling.ClearField(field.name)  # type: ignore[arg-type]
     if fitted.sampling.HasField("seed"):
         fitted.sampling.seed ^= choice  # or all n answers would be the same
     return fitted
