@@ -40,7 +40,7 @@ def _bytes(text: str) -> bytes:
 
 def check_host(settings: FrontSettings, host: str) -> None:
     """A page can point its own name at 127.0.0.1, and then only the Host header gives it away."""
-    if not is_loopback(settings.http.host) and not settings.allowed_hosts:
+    if "*" in settings.allowed_hosts or not (is_loopback(settings.http.host) or settings.allowed_hosts):
         return
     try:
         name = urlsplit(f"//{host}").hostname or ""

@@ -41,7 +41,9 @@ def serve(
     allow_unauthenticated: Annotated[
         bool, option("--allow-unauthenticated", "Listen beyond loopback with no API key.")
     ] = False,
-    allowed_host: Annotated[list[str] | None, option("--allowed-host", "A Host header to accept. Repeatable.")] = None,
+    allowed_host: Annotated[
+        list[str] | None, option("--allowed-host", "A Host header to accept, or *. Repeatable.")
+    ] = None,
     cors_origin: Annotated[
         list[str] | None, option("--cors-origin", "An origin whose pages may call the server, or *. Repeatable.")
     ] = None,

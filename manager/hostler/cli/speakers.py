@@ -75,6 +75,7 @@ def local_speaker(model: str, folder: Path | None, settings: SupervisorSettings)
 
 def _speak(portal: "BlockingPortal", supervisor: "Supervisor", name: str, fields: dict[str, Any]) -> Pieces:
     from hostler.reports import to_json
+    from hostler.supervisor.trace import Trace
     from hostler_sdk.v1 import backend_pb2 as pb
 
     request = pb.GenerateRequest(
@@ -88,7 +89,7 @@ def _speak(portal: "BlockingPortal", supervisor: "Supervisor", name: str, fields
     else:
         request.prompt = fields["prompt"]
     stack = contextlib.ExitStack()
-    answer = portal.call(stack.enter_context, supervisor.generate(request))
+    answer = portal.call(stack.enter_context, supervisor.generate(Trace(), request))
     try:
         while True:
             chunk = portal.call(answer.__anext__)

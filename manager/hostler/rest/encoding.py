@@ -2,25 +2,22 @@
 
 import base64
 import struct
-from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from pydantic import AliasChoices, Field
 
 from hostler.rest.chat import Message
-from hostler.rest.exchange import HEADERS, SUPERVISOR, Body, Count, read_body, reply
-from hostler.supervisor.answers import Origin
+from hostler.rest.exchange import SUPERVISOR, TRACE, Body, Count, read_body, reply
 from hostler.supervisor.requests import invalid
+from hostler.supervisor.supervisor import UnaryRequest
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
 
 
-async def infer(request: web.Request, method: Callable[[Any, Origin], Awaitable[Any]], message: Any) -> Any:
-    result = await method(message, origin := Origin())
-    request[HEADERS] |= origin.headers()
-    return result
+async def infer(request: web.Request, message: UnaryRequest) -> Any:
+    return await request.app[SUPERVISOR].call(request[TRACE], message)
 
 
 def _usage(usage: pb.Usage) -> dict[str, int]:
@@ -47,7 +44,7 @@ async def embeddings(request: web.Request) -> web.Response:
             "In LangChain, set check_embedding_ctx_length=False.",
         )
     message = pb.EmbedRequest(model=body.model, inputs=inputs, dimensions=body.dimensions, truncate=body.truncate)
-    result = await infer(request, request.app[SUPERVISOR].embed, message)
+    result = await infer(request, message)
 
     def encoded(values: list[float]) -> str | list[float]:
         if body.encoding_format == "float":
@@ -79,7 +76,7 @@ async def rerank(request: web.Request) -> web.Response:
     body = await read_body(request, _Rerank)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     message = pb.RerankRequest(model=body.model, query=body.query, documents=texts, truncate=body.truncate)
-    result = await infer(request, request.app[SUPERVISOR].rerank, message)
+    result = await infer(request, message)
     results = [
         {"index": n, "relevance_score": score} | ({"document": {"text": texts[n]}} if body.return_documents else {})
         for n, score in sorted(enumerate(result.scores), key=lambda pair: -pair[1])[: body.top_n]
@@ -100,7 +97,7 @@ async def tokenize(request: web.Request) -> web.Response:
         raise invalid("text", "or messages must be given, and not both.")
     chat = None if body.messages is None else pb.Chat(messages=map(Message.to_proto, body.messages))
     message = pb.TokenizeRequest(model=body.model, text=body.text or "", chat=chat)
-    result = await infer(request, request.app[SUPERVISOR].tokenize, message)
+    result = await infer(request, message)
     return reply({"tokens": list(result.tokens), "count": len(result.tokens)})
 
 
@@ -113,4 +110,4 @@ class _Detokenize(Body):
 async def detokenize(request: web.Request) -> web.Response:
     body = await read_body(request, _Detokenize)
     message = pb.DetokenizeRequest(model=body.model, tokens=body.tokens)
-    return reply({"text": (await infer(request, request.app[SUPERVISOR].detokenize, message)).text})
+    return reply({"text": (await infer(request, message)).text})

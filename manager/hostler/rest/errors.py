@@ -3,6 +3,7 @@
 from typing import Any
 
 from hostler.reports import to_json
+from hostler.rest.exchange import event
 from hostler_sdk import HostlerError
 from hostler_sdk._errors import STATUSES
 
@@ -25,3 +26,12 @@ def openai_error(error: HostlerError) -> dict[str, Any]:
 
 def anthropic_error(error: HostlerError) -> dict[str, Any]:
     return {"type": "error", "error": _details(error, _ANTHROPIC_TYPES, "api_error")}
+
+
+def error_body(path: str, error: HostlerError) -> dict[str, Any]:
+    return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+
+
+def error_event(path: str, error: HostlerError) -> bytes:
+    """Ends any dialect's stream so that its official clients raise."""
+    return event(error_body(path, error), "error" if path.startswith("/v1/messages") else "")

@@ -14,10 +14,12 @@ from aiohttp import web
 from hostler.settings import FrontSettings
 from hostler.supervisor.requests import MAX_MESSAGES, MAX_REQUEST_BYTES, check_count, check_json_size, too_deep
 from hostler.supervisor.supervisor import Supervisor
+from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
 
 SUPERVISOR = web.AppKey("supervisor", Supervisor)
 SETTINGS = web.AppKey("settings", FrontSettings)
+TRACE = web.RequestKey("trace", Trace)
 HEADERS = web.RequestKey("headers", dict[str, str])  # added to whatever reply the request gets
 
 _MAX_IGNORED_HEADER = 1000
@@ -63,17 +65,20 @@ async def read_body(request: web.Request, shape: type[B]) -> B:
     return body
 
 
+def too_large() -> HostlerError:
+    return HostlerError("request_too_large", f"The body is larger than {MAX_REQUEST_BYTES // 2**20} MiB.")
+
+
 async def _read_bytes(request: web.Request) -> bytes:
-    too_large = HostlerError("request_too_large", f"The body is larger than {MAX_REQUEST_BYTES // 2**20} MiB.")
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
-        raise too_large
+        raise too_large()
     chunks, size = [], 0
     try:
         while not request.content.at_eof():
             async with asyncio.timeout(request.app[SETTINGS].client_timeout):
                 chunks.append(await request.content.readany())
             if (size := size + len(chunks[-1])) > MAX_REQUEST_BYTES:
-                raise too_large
+                raise too_large()
         return b"".join(chunks)
     except TimeoutError:
         raise HostlerError("invalid_request", "The body stopped arriving before its end.") from None

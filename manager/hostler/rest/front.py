@@ -9,11 +9,12 @@ from aiohttp.typedefs import Handler
 
 from hostler import access
 from hostler.plugins.registry import describe_exception
-from hostler.rest import admin, chat, completions, encoding, messages, models, responses
-from hostler.rest.errors import anthropic_error, openai_error
-from hostler.rest.exchange import HEADERS, SETTINGS, SUPERVISOR, reply
+from hostler.rest import admin, chat, completions, encoding, messages, models, page, responses
+from hostler.rest.errors import error_body
+from hostler.rest.exchange import HEADERS, SETTINGS, SUPERVISOR, TRACE, reply
 from hostler.settings import Address, FrontSettings
 from hostler.supervisor.supervisor import Supervisor
+from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
 from hostler_sdk._errors import STATUSES
 
@@ -30,6 +31,11 @@ async def _ready(request: web.Request) -> web.Response:
     return reply({"status": "ready"}) if request.app[SUPERVISOR].ready else reply({"status": "not ready"}, 503)
 
 
+async def _metrics(request: web.Request) -> web.Response:
+    text = request.app[SUPERVISOR].metrics.render()
+    return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+
 def _admit(request: web.Request) -> web.Response | None:
     """Raises if the caller is not allowed. Returns the reply to a browser's preflight."""
     settings, headers = request.app[SETTINGS], request[HEADERS]
@@ -42,7 +48,7 @@ def _admit(request: web.Request) -> web.Response | None:
             headers["Access-Control-Allow-Methods"] = "GET, POST"
             headers["Access-Control-Allow-Headers"] = request.headers.get("Access-Control-Request-Headers", "")
             return web.Response(status=204)
-    if request.path not in _HEALTH_PATHS:
+    if request.path not in _HEALTH_PATHS and request.path not in page.FILES:
         keys = request.headers.get("Authorization", ""), request.headers.get("X-Api-Key", "")
         access.check_key(settings, *keys, admin=request.path.startswith("/admin/"))
     return None
@@ -50,7 +56,7 @@ def _admit(request: web.Request) -> web.Response | None:
 
 @web.middleware
 async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    request[HEADERS] = {}
+    request[HEADERS], request[TRACE] = {}, Trace(request.headers.get("X-Request-Id", ""))
     try:
         preflight = _admit(request)
         return await handler(request) if preflight is None else preflight
@@ -62,13 +68,14 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     except ConnectionError:
         return web.Response(status=499)  # the client has gone, so this is never sent
     except Exception as error:
-        log.exception("unexpected error in a request", path=request.path)
+        log.exception("unexpected error in a request", id=request[TRACE].id, path=request.path)
         return _error_reply(request, HostlerError("internal", describe_exception(error)), 500)
 
 
 def _error_reply(request: web.Request, error: HostlerError, status: int) -> web.Response:
-    envelope = anthropic_error if request.path.startswith("/v1/messages") else openai_error
-    response = reply(envelope(error), status)
+    if request.method == "POST" and request.path.startswith("/v1/"):
+        request[TRACE].record(request.app[SUPERVISOR].metrics, "", error.code)
+    response = reply(error_body(request.path, error), status)
     if error.retry_after:
         response.headers["Retry-After"] = str(error.retry_after)
     if status == 401:
@@ -77,15 +84,16 @@ def _error_reply(request: web.Request, error: HostlerError, status: int) -> web.
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update(request.get(HEADERS, {}))
+    if TRACE in request:  # not if aiohttp itself refuses the request
+        response.headers.update(request[HEADERS] | request[TRACE].headers())
 
 
 def make_app(supervisor: Supervisor, settings: FrontSettings) -> web.Application:
     app = web.Application(middlewares=[_guard])
     app[SUPERVISOR], app[SETTINGS] = supervisor, settings
     app.on_response_prepare.append(_add_headers)
-    app.add_routes([web.get("/healthz", _healthy), web.get("/readyz", _ready)])
-    for module in (admin, chat, completions, encoding, messages, models, responses):
+    app.add_routes([web.get("/healthz", _healthy), web.get("/readyz", _ready), web.get("/metrics", _metrics)])
+    for module in (admin, chat, completions, encoding, messages, models, page, responses):
         app.add_routes(module.routes)
     return app
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Protocol
 from aiohttp import web
 from pydantic import Field
 
-from hostler.rest.exchange import HEADERS, SUPERVISOR, Body, Count, Stream, refuse, reply
+from hostler.rest.exchange import SUPERVISOR, TRACE, Body, Count, Stream, refuse, reply
 from hostler.supervisor.requests import invalid
 from hostler_sdk import HostlerError
 from hostler_sdk._chunks import merge_chunk
@@ -129,11 +129,9 @@ async def respond(
     request: web.Request, dialect: Dialect, *prompts: pb.GenerateRequest, streamed: bool
 ) -> web.StreamResponse:
     stream, totals = Stream(request), dict[int, pb.GenerateChunk]()
-    with request.app[SUPERVISOR].generate(*prompts) as answer:
+    with request.app[SUPERVISOR].generate(request[TRACE], *prompts) as answer:
         try:
             async for chunk in answer:
-                if not stream.started:
-                    request[HEADERS] |= answer.headers()
                 if streamed:
                     await stream.write(dialect.events(chunk))
                 if (total := totals.setdefault(chunk.index, chunk)) is not chunk:

@@ -12,7 +12,7 @@ from pydantic import Field
 from hostler.rest.blocks import Block, BlocksDialect
 from hostler.rest.encoding import infer
 from hostler.rest.errors import anthropic_error
-from hostler.rest.exchange import SUPERVISOR, Body, Count, event, read_body, refuse, reply
+from hostler.rest.exchange import Body, Count, event, read_body, refuse, reply
 from hostler.rest.generating import Generating, Json, TextPart, respond, text_of, tool
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -200,7 +200,5 @@ async def messages(request: web.Request) -> web.StreamResponse:
 @routes.post("/v1/messages/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     body = await read_body(request, _Conversation)
-    counted = await infer(
-        request, request.app[SUPERVISOR].tokenize, pb.TokenizeRequest(model=body.model, chat=body.to_chat())
-    )
+    counted = await infer(request, pb.TokenizeRequest(model=body.model, chat=body.to_chat()))
     return reply({"input_tokens": len(counted.tokens)})

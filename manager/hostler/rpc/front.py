@@ -7,8 +7,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from hostler.access import check_key
-from hostler.rpc.service import Context, ManagerService
+from hostler.rpc.service import Context, ManagerService, send_headers, trace_of
 from hostler.settings import Address, FrontSettings
+from hostler.supervisor.metrics import Metrics
 from hostler.supervisor.requests import MAX_REQUEST_BYTES
 from hostler.supervisor.supervisor import Supervisor
 from hostler_sdk import HostlerError
@@ -24,7 +25,8 @@ _OPTIONS = (
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, settings: FrontSettings) -> None:
+    def __init__(self, settings: FrontSettings, metrics: Metrics) -> None:
+        self._metrics = metrics
         self._settings = settings
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
@@ -35,9 +37,12 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
             keys = metadata.get("authorization", ""), metadata.get("x-api-key", "")
             check_key(self._settings, *keys, admin=details.method in _ADMIN_METHODS)
         except HostlerError as error:
-            refusal = error
+            refusal, trace = error, trace_of(details.invocation_metadata)
+            if details.method.startswith(f"/{_MANAGER}/") and details.method not in _ADMIN_METHODS:
+                trace.record(self._metrics, "", error.code)
 
             async def refuse(_: Any, context: Context) -> None:
+                await send_headers(context, trace)
                 await abort(context, refusal)
 
             # On the wire this shape fits every kind of call, and it does not wait for the request.
@@ -49,7 +54,9 @@ class GrpcFront:
     def __init__(self, supervisor: Supervisor, settings: FrontSettings) -> None:
         self._settings = settings
         guarded = settings.api_keys or settings.admin_key
-        self._server = grpc.aio.server(options=_OPTIONS, interceptors=[_KeyCheck(settings)] if guarded else [])
+        self._server = grpc.aio.server(
+            options=_OPTIONS, interceptors=[_KeyCheck(settings, supervisor.metrics)] if guarded else []
+        )
         self._health: Any = health.aio.HealthServicer()
         add_ManagerServicer_to_server(ManagerService(supervisor, settings.client_timeout), self._server)  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

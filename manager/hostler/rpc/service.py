@@ -8,9 +8,10 @@ from typing import Any
 import grpc
 import structlog
 
-from hostler.supervisor.answers import Origin
-from hostler.supervisor.supervisor import Supervisor
+from hostler.supervisor.supervisor import Supervisor, UnaryRequest
+from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
+from hostler_sdk._protocol import REQUEST_ID_KEY
 from hostler_sdk._status import abort
 from hostler_sdk.v1 import backend_pb2 as shared
 from hostler_sdk.v1 import manager_pb2 as pb
@@ -26,8 +27,23 @@ async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
         await abort(context, error)
 
 
-async def _name_backend(context: Context, origin: Origin) -> None:
-    await context.send_initial_metadata([(key.lower(), value) for key, value in origin.headers().items()])
+def trace_of(metadata: Any) -> Trace:
+    return Trace(next((value for key, value in metadata or () if key == REQUEST_ID_KEY), ""))
+
+
+async def send_headers(context: Context, trace: Trace) -> None:
+    await context.send_initial_metadata([(key.lower(), value) for key, value in trace.headers().items()])
+
+
+@contextlib.asynccontextmanager
+async def _until_first_reply(context: Context, trace: Trace) -> AsyncIterator[None]:
+    """The headers go out once the backend is known, and before an error too."""
+    try:
+        yield
+    except HostlerError:
+        await send_headers(context, trace)
+        raise
+    await send_headers(context, trace)
 
 
 class ManagerService:
@@ -45,31 +61,22 @@ class ManagerService:
             raise asyncio.CancelledError from None
 
     async def Generate(self, request: shared.GenerateRequest, context: Context) -> None:
+        trace = trace_of(context.invocation_metadata())
         async with _errors_as_statuses(context):
-            with self._supervisor.generate(request) as answer:
-                first = await anext(answer)
-                await _name_backend(context, answer)
+            with contextlib.ExitStack() as working:
+                async with _until_first_reply(context, trace):
+                    answer = working.enter_context(self._supervisor.generate(trace, request))
+                    first = await anext(answer)
                 await self._write(context, first)
                 async for chunk in answer:
                     await self._write(context, chunk)
 
-    async def _infer(self, method: Any, request: Any, context: Context) -> Any:
-        async with _errors_as_statuses(context):
-            reply = await method(request, origin := Origin())
-        await _name_backend(context, origin)
-        return reply
+    async def _infer(self, request: UnaryRequest, context: Context) -> Any:
+        trace = trace_of(context.invocation_metadata())
+        async with _errors_as_statuses(context), _until_first_reply(context, trace):
+            return await self._supervisor.call(trace, request)
 
-    async def Embed(self, request: shared.EmbedRequest, context: Context) -> Any:
-        return await self._infer(self._supervisor.embed, request, context)
-
-    async def Rerank(self, request: shared.RerankRequest, context: Context) -> Any:
-        return await self._infer(self._supervisor.rerank, request, context)
-
-    async def Tokenize(self, request: shared.TokenizeRequest, context: Context) -> Any:
-        return await self._infer(self._supervisor.tokenize, request, context)
-
-    async def Detokenize(self, request: shared.DetokenizeRequest, context: Context) -> Any:
-        return await self._infer(self._supervisor.detokenize, request, context)
+    Embed = Rerank = Tokenize = Detokenize = _infer
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         return self._supervisor.list_models()

@@ -5,9 +5,9 @@ A task of the supervisor reads the backend, so a slow or vanishing client never 
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self, TypeVar
-from urllib.parse import quote
 
 import anyio
+import structlog
 
 from hostler.reports import fallback_summary
 from hostler.supervisor.fitting import fit
@@ -15,6 +15,7 @@ from hostler.supervisor.instance import ConnectionLostError, Instance
 from hostler.supervisor.leases import Lease, next_ticket
 from hostler.supervisor.loading import Load
 from hostler.supervisor.runner import Runner
+from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
 from hostler_sdk._chunks import merge_chunk
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -22,23 +23,11 @@ from hostler_sdk.v1 import backend_pb2 as pb
 _RETRIES = 2
 T = TypeVar("T")
 
-
-class Origin:
-    """Which backend served a request, and which failed before it."""
-
-    backend = ""
-    fallback_from = ""
-
-    def note(self, load: Load, instance: Instance) -> None:
-        self.backend, self.fallback_from = instance.backend, fallback_summary(load.report)
-
-    def headers(self) -> dict[str, str]:
-        values = {"X-Hostler-Backend": self.backend, "X-Hostler-Fallback-From": self.fallback_from}
-        return {key: quote(value, safe=", ") for key, value in values.items() if value}
+log = structlog.get_logger()
 
 
 async def with_retries(
-    runner: Runner, work: Callable[[Load, Instance], Awaitable[T]], *, takes_place: bool = True
+    runner: Runner, trace: Trace, work: Callable[[Load, Instance], Awaitable[T]], *, takes_place: bool = True
 ) -> T:
     """Do `work` under a lease, and again on the replacement if the process dies meanwhile."""
     ticket = next_ticket()
@@ -49,9 +38,10 @@ async def with_retries(
             async with runner.lease(lease, is_retry=retry > 0) as load:
                 assert load.instance is not None
                 instance = load.instance
+                trace.backend, trace.fallback_from = instance.backend, fallback_summary(load.report)
                 return await work(load, instance)
         except ConnectionLostError:
-            continue
+            log.warning("request lost its backend", id=trace.id, model=trace.model, backend=trace.backend)
         except HostlerError as error:
             if retry and error.code in ("model_load_failed", "model_invalid"):
                 message = f"The backend died while serving this request, and did not come back. {error.message}"
@@ -70,10 +60,11 @@ async def _death(runner: Runner, instance: Instance, when: str) -> HostlerError:
     )
 
 
-class Answer(Origin):
+class Answer:
     """Iterate for the chunks of all its choices. Unread ones merge, so the context bounds its size."""
 
-    def __init__(self, runner: Runner, requests: Sequence[pb.GenerateRequest]) -> None:
+    def __init__(self, runner: Runner, trace: Trace, requests: Sequence[pb.GenerateRequest]) -> None:
+        self.trace = trace
         wanted = [(request, number) for request in requests for number in range(request.n or 1)]
         self._choices = [_Choice(self, runner, index, *each) for index, each in enumerate(wanted)]
         self._unfinished = len(wanted)
@@ -100,13 +91,15 @@ class Answer(Origin):
         if (unread := self._unread.setdefault(chunk.index, chunk)) is not chunk:
             merge_chunk(unread, chunk)
         self._unfinished -= chunk.HasField("finish")
-        self._ended |= not self._unfinished
+        if not self._unfinished and not self._ended:
+            self._ended, self.trace.outcome = True, "ok"
         self._news.set()
 
     def end(self, error: HostlerError | None = None) -> None:
         """Stop the work. Synchronous, because aiohttp's cancellation pierces shields."""
         if not self._ended:
             self._ended, self._error = True, error
+            self.trace.outcome = error.code if error else "cancelled"
             self._scope.cancel()
             self._news.set()
 
@@ -131,11 +124,13 @@ class _Choice:
         self._queue_seconds = 0.0
         self._delivered = False
         self._tokens: list[int] = []
+        self._resumed_at = 0
+        self._counted: dict[str, int] = {}
         self._previous: tuple[Load, Instance, pb.GenerateRequest] | None = None
 
     async def run(self) -> None:
         try:
-            await with_retries(self._runner, self._generate)
+            await with_retries(self._runner, self._answer.trace, self._generate)
         except HostlerError as error:
             self._answer.end(error)
 
@@ -152,9 +147,9 @@ class _Choice:
             self._queue_seconds = anyio.current_time() - self._arrived
             self._tokens.clear()
             request = fit(self._request, self._runner.entry.config, instance, self._number)
-        self._previous = load, instance, request
-        self._answer.note(load, instance)
-        await instance.generate(pb.BackendGenerateRequest(request=request, resume_tokens=self._tokens), self._deliver)
+        self._previous, self._resumed_at = (load, instance, request), len(self._tokens)
+        wrapped = pb.BackendGenerateRequest(request=request, resume_tokens=self._tokens)
+        await instance.generate(wrapped, self._answer.trace.id, self._deliver)
 
     def _deliver(self, wrapped: pb.BackendGenerateChunk) -> None:
         self._tokens += wrapped.tokens
@@ -163,5 +158,21 @@ class _Choice:
             return
         if chunk.HasField("finish"):
             chunk.finish.timings.queue_seconds = self._queue_seconds
+        self._measure(chunk)
         chunk.index, self._delivered = self._index, True
         self._answer.deliver(chunk)
+
+    def _measure(self, chunk: pb.GenerateChunk) -> None:
+        """Tokens count as they come, so that a long answer shows at once and an abandoned one at all."""
+        meter, totals = self._runner.meter, {"completion_tokens": len(self._tokens)}
+        if not self._delivered:
+            meter.first_token.observe(anyio.current_time() - self._arrived)
+            totals |= {"prompt_tokens": chunk.prompt.tokens, "cached_tokens": chunk.prompt.cached_tokens}
+        if chunk.HasField("finish"):
+            usage = chunk.finish.usage
+            totals |= {field: getattr(usage, field) for field in meter.tokens}
+            meter.note_pace(usage.completion_tokens - self._resumed_at, chunk.finish.timings.generation_seconds)
+        for field, total in totals.items():
+            if (more := total - self._counted.get(field, 0)) > 0:
+                meter.tokens[field].inc(more)
+                self._counted[field] = total

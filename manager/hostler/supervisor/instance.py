@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hostler.racing import first_of
 from hostler.supervisor.process import STOP_GRACE_SECONDS, Child, StartError
 from hostler_sdk import HostlerError
-from hostler_sdk._protocol import UNLIMITED_MESSAGES
+from hostler_sdk._protocol import REQUEST_ID_KEY, UNLIMITED_MESSAGES
 from hostler_sdk._status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1.backend_pb2_grpc import BackendStub
@@ -122,19 +122,19 @@ class Instance:
             raise LoadFailedError(error.message, lacked_resources=error.code == "overloaded") from None
 
     @contextlib.asynccontextmanager
-    async def _streaming(self, method: Any, request: Any) -> AsyncIterator[Any]:
+    async def _streaming(self, method: Any, request: Any, request_id: str = "") -> AsyncIterator[Any]:
         async with _guarded():
-            call = method(request)
+            call = method(request, metadata=((REQUEST_ID_KEY, request_id),))
             try:
                 yield call
             finally:
                 call.cancel()  # leaving the loop does not end the call
 
     async def generate(
-        self, request: pb.BackendGenerateRequest, deliver: Callable[[pb.BackendGenerateChunk], None]
+        self, request: pb.BackendGenerateRequest, request_id: str, deliver: Callable[[pb.BackendGenerateChunk], None]
     ) -> None:
         with self._working():
-            async with self._streaming(self._stub.Generate, request) as chunks:
+            async with self._streaming(self._stub.Generate, request, request_id) as chunks:
                 async for chunk in chunks:
                     self._events += 1
                     self.spoke = True
@@ -144,10 +144,10 @@ class Instance:
                         return
         raise HostlerError("backend_failed", f"{self.backend} ended an answer without saying why it finished.")
 
-    async def call(self, method: str, request: Any) -> Any:
+    async def call(self, method: str, request: Any, request_id: str) -> Any:
         with self._working():
             async with _guarded():
-                reply = await getattr(self._stub, method)(request)
+                reply = await getattr(self._stub, method)(request, metadata=((REQUEST_ID_KEY, request_id),))
         self.answered = True
         return reply
 

@@ -19,6 +19,7 @@ from hostler.reports import failure_message
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.instance import Instance, LoadFailedError
 from hostler.supervisor.launcher import Launcher
+from hostler.supervisor.metrics import Metrics
 from hostler.supervisor.output import ModelLog
 from hostler.supervisor.room import Room, Tenant
 from hostler_sdk import Attempt, HostlerError, ModelFacts
@@ -40,6 +41,7 @@ class Services:
     inspector: Inspector
     launcher: Launcher
     room: Room
+    metrics: Metrics
     on_progress: Callable[[backend_pb2.LoadProgress], None]
 
 
@@ -123,6 +125,7 @@ class Load:
             evidence = f"{error}\n{record.stderr_tail}"
             error.lacked_resources |= lacked_resources(evidence)
             record.outcome, record.reason, record.remedy = pb.OUTCOME_FAILED, str(error), remedy_for(name, evidence)
+            services.metrics.loads.labels(self.entry.name, name, "failed").inc()
             self._log.warning("backend failed to load", backend=name, reason=record.reason, remedy=record.remedy)
             raise
         finally:
@@ -157,6 +160,11 @@ class Load:
         loaded, record = instance.loaded, self.report.attempts[-1]
         record.outcome = pb.OUTCOME_LOADED
         record.notes.extend(loaded.notes)
+        metrics = self._services.metrics
+        metrics.loads.labels(self.entry.name, instance.backend, "loaded").inc()
+        metrics.load_time.labels(self.entry.name).observe(record.seconds)
+        if self.choice != (plan.candidates[0].backend.name, 0):
+            metrics.fallbacks.labels(self.entry.name, instance.backend).inc()
         self._warn(*candidate.warnings, *attempt.warnings, *loaded.warnings)
         if attempt.context_size < plan.context_size:
             self._warn(f"The context holds {attempt.context_size} tokens, since {plan.context_size} did not fit.")

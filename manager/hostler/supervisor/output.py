@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 import anyio
 import structlog
 
+from hostler_sdk._protocol import RECEIPT
 from hostler_sdk.v1.manager_pb2 import LogLine
 
 _MAX_LINE = 2000
@@ -62,6 +63,8 @@ class ModelLog:
         for text in lines[-_RING_LINES:]:
             self._ring.append(LogLine(time=now, backend=backend, text=text))
             self._written += 1
+            if text.startswith(RECEIPT):
+                continue
             self._logged_this_second += 1
             if self._logged_this_second <= _LOGGED_LINES_PER_SECOND:
                 log.info("backend output", model=self._model, backend=backend, line=text)

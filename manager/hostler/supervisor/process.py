@@ -17,7 +17,7 @@ import anyio
 from anyio.abc import Process
 
 from hostler.supervisor.output import LineSplitter
-from hostler_sdk._protocol import ANNOUNCE_VARIABLE, PROTOCOL_VERSION, SOCKET_VARIABLE
+from hostler_sdk._protocol import ANNOUNCE_VARIABLE, PROTOCOL_VERSION, RECEIPT, SOCKET_VARIABLE
 
 STOP_GRACE_SECONDS = 5.0
 _TAIL_CHARACTERS = 2000
@@ -113,7 +113,7 @@ class Child:
         return True
 
     def _record(self, lines: list[str]) -> None:
-        self._tail.extend(lines)
+        self._tail.extend(line for line in lines if not line.startswith(RECEIPT))
         if lines and self._listener is not None:
             self._listener(lines)
 

@@ -16,6 +16,7 @@ from hostler.racing import first_of
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.leases import Lease, LeaseQueue
 from hostler.supervisor.loading import Choice, Load, Services, note_ending
+from hostler.supervisor.metrics import Meter
 from hostler.supervisor.output import ModelLog
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import manager_pb2 as pb
@@ -31,6 +32,7 @@ class Runner:
     def __init__(self, entry: Entry, services: Services) -> None:
         self.entry = entry
         self.output = ModelLog(entry.name)
+        self.meter = Meter(services.metrics, entry.name)
         self.keep_when_idle = False
         self.state = pb.MODEL_STATE_STOPPED
         self._services = services
@@ -108,6 +110,7 @@ class Runner:
             active_requests=len(self._leases.held),
             queued_requests=len(self._leases.waiting),
             crashes=self._crashes.total,
+            tokens_per_second=self.meter.tokens_per_second,
             report=self._load.report if self._load else None,
             error=self._failure.message if self._failure else self.entry.error,
         )
@@ -229,6 +232,7 @@ class Runner:
         return self._last_used + timeout - anyio.current_time()
 
     def _note_crash(self, load: Load, instance: Instance, uptime: float) -> None:
+        self._services.metrics.restarts.labels(self.entry.name, instance.backend).inc()
         crashes = self._crashes
         crashes.note_crash(uptime=uptime, spoke=instance.spoke, answered=instance.answered)
         self._log.warning("backend died", backend=instance.backend, reason=instance.failure, restart_in=crashes.backoff)

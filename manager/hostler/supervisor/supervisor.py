@@ -17,18 +17,29 @@ from hostler.planning.offers import expected_offer
 from hostler.planning.planner import make_plan
 from hostler.plugins.registry import Plugins, describe_exception
 from hostler.settings import SupervisorSettings
-from hostler.supervisor.answers import Answer, Origin, with_retries
+from hostler.supervisor.answers import Answer, with_retries
 from hostler.supervisor.fitting import require, require_chat
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.launcher import Launcher
 from hostler.supervisor.loading import Load, Services
+from hostler.supervisor.metrics import Metrics
 from hostler.supervisor.requests import MAX_ANSWERS, check_count, invalid, validate, validate_chat, validate_encoding
 from hostler.supervisor.room import Room
 from hostler.supervisor.runner import Runner
+from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2
 from hostler_sdk.v1 import manager_pb2 as pb
 
+UnaryRequest = (
+    backend_pb2.EmbedRequest | backend_pb2.RerankRequest | backend_pb2.TokenizeRequest | backend_pb2.DetokenizeRequest
+)
+_UNARY_CALLS = {  # the backend's method, the capability that it needs, and that capability in words
+    backend_pb2.EmbedRequest: ("Embed", backend_pb2.CAPABILITY_EMBED, "embeddings"),
+    backend_pb2.RerankRequest: ("Rerank", backend_pb2.CAPABILITY_RERANK, "reranking"),
+    backend_pb2.TokenizeRequest: ("Tokenize", backend_pb2.CAPABILITY_TOKENS, "token ids"),
+    backend_pb2.DetokenizeRequest: ("Detokenize", backend_pb2.CAPABILITY_TOKENS, "token ids"),
+}
 _CALM_SECONDS = 1.0
 
 log = structlog.get_logger()
@@ -43,7 +54,7 @@ async def supervise(
 ) -> AsyncIterator["Supervisor"]:
     """When this block ends, so has every backend process."""
     room = Room(hardware.probe, settings.max_loaded)
-    services = Services(settings, plugins, Inspector(plugins), Launcher(plugins), room, on_progress)
+    services = Services(settings, plugins, Inspector(plugins), Launcher(plugins), room, Metrics(), on_progress)
     failure = None
     async with anyio.create_task_group() as tasks:
         try:
@@ -59,6 +70,7 @@ class Supervisor:
     def __init__(self, catalog: Catalog, services: Services, tasks: TaskGroup) -> None:
         self.catalog = catalog
         self.ready = False
+        self.metrics = services.metrics
         self._services = services
         self._tasks = tasks
         self._runners: dict[str, Runner] = {}
@@ -67,6 +79,7 @@ class Supervisor:
         self._in_flight: set[Callable[[HostlerError], None]] = set()
         self._quiet = anyio.Event()
         self._last_request = -math.inf
+        self.metrics.watch(lambda: [runner.status() for runner in self._runners.values()])
         if services.settings.spare:
             tasks.start_soon(self._keep_spare)
 
@@ -87,55 +100,60 @@ class Supervisor:
     # Inference.
 
     @contextlib.contextmanager
-    def generate(self, *requests: backend_pb2.GenerateRequest) -> Iterator[Answer]:
+    def generate(self, trace: Trace, *requests: backend_pb2.GenerateRequest) -> Iterator[Answer]:
         """The answers to one or more prompts for one model. Leaving the block stops the work."""
-        for request in requests:
-            validate(request)
-        check_count("prompt times n", sum(request.n or 1 for request in requests), MAX_ANSWERS)
-        answer = Answer(self._runner(requests[0].model), requests)
-        with self._tracked(answer.end):
-            self._tasks.start_soon(self._pump, answer)
-            try:
-                yield answer
-            finally:
-                answer.end()
+        with self._recorded(trace, "generate"):
+            for request in requests:
+                validate(request)
+            check_count("prompt times n", sum(request.n or 1 for request in requests), MAX_ANSWERS)
+            answer = Answer(self._runner(requests[0].model, trace), trace, requests)
+            with self._tracked(answer.end):
+                self._tasks.start_soon(self._pump, answer)
+                try:
+                    yield answer
+                finally:
+                    answer.end()
 
     async def _pump(self, answer: Answer) -> None:
         try:
             await answer.pump()
         except Exception as error:  # a fault in one request must not end the server
-            log.exception("unexpected error in a request")
+            log.exception("unexpected error in a request", id=answer.trace.id)
             answer.end(HostlerError("internal", describe_exception(error)))
 
-    async def embed(self, request: backend_pb2.EmbedRequest, origin: Origin) -> Any:
-        validate_encoding(request)
-        return await self._call("Embed", request, origin, backend_pb2.CAPABILITY_EMBED, "embeddings")
+    async def call(self, trace: Trace, request: UnaryRequest) -> Any:
+        """Embed, rerank, tokenize or detokenize, by the kind of request."""
+        method, needs, what = _UNARY_CALLS[type(request)]
+        chat = request.chat if isinstance(request, backend_pb2.TokenizeRequest) and request.HasField("chat") else None
 
-    async def rerank(self, request: backend_pb2.RerankRequest, origin: Origin) -> Any:
-        validate_encoding(request)
-        return await self._call("Rerank", request, origin, backend_pb2.CAPABILITY_RERANK, "reranking")
-
-    async def tokenize(self, request: backend_pb2.TokenizeRequest, origin: Origin) -> Any:
-        if request.HasField("chat"):
-            validate_chat(request.chat)
-        return await self._call("Tokenize", request, origin, backend_pb2.CAPABILITY_TOKENS, "token ids")
-
-    async def detokenize(self, request: backend_pb2.DetokenizeRequest, origin: Origin) -> Any:
-        return await self._call("Detokenize", request, origin, backend_pb2.CAPABILITY_TOKENS, "token ids")
-
-    async def _call(
-        self, method: str, request: Any, origin: Origin, needs: backend_pb2.Capability.ValueType, what: str
-    ) -> Any:
         async def work(load: Load, instance: Instance) -> Any:
             require(instance, needs, what, "model")
-            if method == "Tokenize" and request.HasField("chat"):
-                require_chat(instance, request.chat)
-            origin.note(load, instance)
-            return await instance.call(method, request)
+            if chat is not None:
+                require_chat(instance, chat)
+            return await instance.call(method, request, trace.id)
 
-        with self._interruptible():
-            runner = self._runner(request.model)
-            return await with_retries(runner, work, takes_place=needs != backend_pb2.CAPABILITY_TOKENS)
+        with self._recorded(trace, method.lower()), self._interruptible():
+            if encodes := isinstance(request, backend_pb2.EmbedRequest | backend_pb2.RerankRequest):
+                validate_encoding(request)
+            elif chat is not None:
+                validate_chat(chat)
+            runner = self._runner(request.model, trace)
+            reply = await with_retries(runner, trace, work, takes_place=encodes)
+            if encodes:
+                runner.meter.tokens["prompt_tokens"].inc(reply.usage.prompt_tokens)
+            return reply
+
+    @contextlib.contextmanager
+    def _recorded(self, trace: Trace, call: str) -> Iterator[None]:
+        outcome = "cancelled"
+        try:
+            yield
+            outcome = "ok"
+        except Exception as error:
+            outcome = error.code if isinstance(error, HostlerError) else "internal"
+            raise
+        finally:
+            trace.record(self.metrics, call, outcome)
 
     async def offer(self, entry: Entry) -> backend_pb2.Loaded:
         """A model's context size and capabilities: its backend's word if it has one, else its files'."""
@@ -168,11 +186,11 @@ class Supervisor:
         async def nothing(load: Load, instance: Instance) -> None:
             pass
 
-        runner = self._runner(name)
+        runner = self._runner(name, trace := Trace())
         runner.keep_when_idle |= keep_when_idle
         runner.forget_failures()
         with self._interruptible():
-            await with_retries(runner, nothing, takes_place=False)
+            await with_retries(runner, trace, nothing, takes_place=False)
         return runner.status()
 
     async def unload(self, name: str) -> pb.ModelStatus:
@@ -232,10 +250,12 @@ class Supervisor:
         if scope.cancelled_caught:
             raise _shutting_down()
 
-    def _runner(self, name: str) -> Runner:
+    def _runner(self, name: str, trace: Trace | None = None) -> Runner:
         if not name:
             raise invalid("model", "is missing. Name one of those at /v1/models.")
         entry = self.catalog.get(name)
+        if trace is not None:
+            trace.model = entry.name
         self._say_once(entry)
         if (runner := self._runners.get(entry.name)) is None:
             runner = self._runners[entry.name] = Runner(entry, self._services)

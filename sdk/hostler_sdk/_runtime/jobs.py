@@ -28,6 +28,8 @@ class Job:
 
 class AnswerJob(Job):
     cached_tokens = 0
+    _drafted = 0
+    _drafts_accepted = 0
 
     def __init__(
         self, stream: Stream, prompt_tokens: int, max_tokens: int, stops: Iterable[str], parser: AnswerParser | None
@@ -70,6 +72,7 @@ class AnswerJob(Job):
         finish.usage.prompt_tokens, finish.usage.completion_tokens = self._prompt_tokens, self.generated
         finish.usage.cached_tokens = min(self.cached_tokens, self._prompt_tokens)
         finish.usage.reasoning_tokens = self._reasoning_tokens
+        finish.usage.draft_tokens, finish.usage.accepted_draft_tokens = self._drafted, self._drafts_accepted
         first_token = self._first_token or now
         finish.timings.prompt_seconds, finish.timings.generation_seconds = (
             first_token - self._arrived,

@@ -1,21 +1,24 @@
 """The Backend gRPC service over an engine. It runs on the event loop and never computes."""
 
 import asyncio
+import contextlib
+import os
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.json_format import MessageToDict
 
 from hostler_sdk._engine import BatchEngine, EncoderEngine, Engine, LoadSpec, TextEngine
 from hostler_sdk._errors import HostlerError, LoadError
+from hostler_sdk._protocol import RECEIPT, REQUEST_ID_KEY
 from hostler_sdk._runtime.driver import Driver
 from hostler_sdk._runtime.encoding import EncoderDriver, EncodingJob
 from hostler_sdk._runtime.generation import BatchDriver, TextDriver
-from hostler_sdk._runtime.outbox import Outbox
+from hostler_sdk._runtime.outbox import Outbox, Stream
 from hostler_sdk._runtime.worker import Worker
 from hostler_sdk._status import abort
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -80,19 +83,10 @@ class BackendService(BackendServicer):
             await abort(context, _load_failure(event))
         yield pb.LoadEvent(loaded=loaded)
 
-    async def Generate(
-        self, request: pb.BackendGenerateRequest, context: Context
-    ) -> AsyncIterator[pb.BackendGenerateChunk]:
-        stream = self._outbox.open()
-        try:
-            job = await asyncio.to_thread(self._loaded().prepare, request, stream)
-            self._worker.submit(job)
+    async def Generate(self, request: pb.BackendGenerateRequest, context: Context) -> None:  # type: ignore[override]
+        async with _serving(context), self._running(self._loaded().prepare, request) as (_, stream):
             async for chunk in stream.chunks():
-                yield chunk
-        except HostlerError as error:
-            await abort(context, error)
-        finally:
-            stream.abandoned = True
+                await context.write(chunk)
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         job = await self._encode(request, context)
@@ -103,30 +97,28 @@ class BackendService(BackendServicer):
         return pb.RerankResponse(scores=[vector[0] for vector in job.vectors], usage=job.usage)
 
     async def _encode(self, request: pb.EmbedRequest | pb.RerankRequest, context: Context) -> EncodingJob:
-        stream = self._outbox.open()
-        try:
-            job: EncodingJob = await asyncio.to_thread(self._loaded().prepare_encoding, request, stream)
-            self._worker.submit(job)
+        async with _serving(context), self._running(self._loaded().prepare_encoding, request) as (job, stream):
             async for _ in stream.chunks():
                 pass
-        except HostlerError as error:
-            await abort(context, error)
+        return cast(EncodingJob, job)
+
+    @contextlib.asynccontextmanager
+    async def _running(self, prepare: Callable[[Any, Stream], Any], request: Any) -> AsyncIterator[tuple[Any, Stream]]:
+        stream = self._outbox.open()
+        try:
+            job = await asyncio.to_thread(prepare, request, stream)
+            self._worker.submit(job)
+            yield job, stream
         finally:
             stream.abandoned = True
-        return job
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        try:
+        async with _serving(context):
             return pb.TokenizeResponse(tokens=await asyncio.to_thread(self._loaded().tokenize, request))
-        except HostlerError as error:
-            await abort(context, error)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        try:
-            text = await asyncio.to_thread(self._loaded().detokenize, list(request.tokens))
-        except HostlerError as error:
-            await abort(context, error)
-        return pb.DetokenizeResponse(text=text)
+        async with _serving(context):
+            return pb.DetokenizeResponse(text=await asyncio.to_thread(self._loaded().detokenize, list(request.tokens)))
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         return pb.StatusResponse(progress=self._worker.steps, active_requests=len(self._worker.active))
@@ -135,6 +127,24 @@ class BackendService(BackendServicer):
         if self._driver is None:
             raise HostlerError("invalid_request", "No model is loaded. Call Load first.")
         return self._driver
+
+
+@contextlib.asynccontextmanager
+async def _serving(context: Context) -> AsyncIterator[None]:
+    """Names the request in this process's output, and turns its errors into statuses."""
+    request_id = next((value for key, value in context.invocation_metadata() or () if key == REQUEST_ID_KEY), "")
+    if request_id:
+        _say(f"{RECEIPT}{request_id!s}")
+    try:
+        yield
+    except HostlerError as error:
+        if error.code == "internal":
+            _say(f"request {request_id!s} failed")
+        await abort(context, error)
+
+
+def _say(line: str) -> None:
+    os.write(2, f"{line}\n".encode())  # in one piece, since the engine's thread writes here too
 
 
 def _driver_for(engine: Engine, request: pb.LoadRequest) -> Driver:

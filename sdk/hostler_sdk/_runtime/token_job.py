@@ -47,6 +47,7 @@ class TokenJob(AnswerJob, Sequence):
         self._guide = guide
         self._sampler = Sampler(sampling, len(prompt))
         self._lookup = PromptLookup()
+        self._draft: list[int] = []  # the part of the latest guess that may still be right
         self._top = request.logprobs if request.HasField("logprobs") else None
         self.wants_prompt_logits = request.echo and self._top is not None
         self._prompt_logprobs = [self._entry(prompt[0])]
@@ -79,7 +80,9 @@ class TokenJob(AnswerJob, Sequence):
         if limit <= 0:
             return []
         forced = self._guide.forced_tokens()[:limit] if self._guide is not None else []
-        return forced if forced or forced_only else self._lookup.guess(self.tokens, limit)
+        self._draft = forced if forced or forced_only else self._lookup.guess(self.tokens, limit)
+        self._drafted += len(self._draft)
+        return self._draft
 
     def advance(self, logits: Logits) -> int:
         self.wants_prompt_logits = False
@@ -99,6 +102,9 @@ class TokenJob(AnswerJob, Sequence):
         guide = self._guide
         token = self._sampler.choose(guide.restrict(logits) if guide is not None else logits, self.tokens)
         self.tokens.append(token)
+        foreseen = self._draft[:1] == [token]
+        self._draft = self._draft[1:] if foreseen else []
+        self._drafts_accepted += foreseen
         if token in self._end_tokens:
             self.emit("", token, ends=True)
             return

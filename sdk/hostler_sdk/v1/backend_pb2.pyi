@@ -854,6 +854,8 @@ class Usage(google.protobuf.message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """The whole prompt, cached or not."""
     completion_tokens: builtins.int
@@ -862,6 +864,9 @@ class Usage(google.protobuf.message.Message):
     """The part of the prompt that did not have to be computed."""
     reasoning_tokens: builtins.int
     """The part of the completion that was spent thinking."""
+    draft_tokens: builtins.int
+    """Tokens that were guessed ahead to save passes, and those of them that were right."""
+    accepted_draft_tokens: builtins.int
     def __init__(
         self,
         *,
@@ -869,8 +874,10 @@ class Usage(google.protobuf.message.Message):
         completion_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
         reasoning_tokens: builtins.int = ...,
+        draft_tokens: builtins.int = ...,
+        accepted_draft_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "draft_tokens", b"draft_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
 
 Global___Usage: typing_extensions.TypeAlias = Usage
 

@@ -153,6 +153,7 @@ class ModelStatus(google.protobuf.message.Message):
     CRASHES_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___ModelState.ValueType
     backend: builtins.str
@@ -166,6 +167,8 @@ class ModelStatus(google.protobuf.message.Message):
     """How often a process of this model has died or stalled."""
     error: builtins.str
     """Why its last load failed, or what is wrong with its config."""
+    tokens_per_second: builtins.float
+    """The pace of its latest answer, after the first token."""
     @property
     def loaded(self) -> hostler_sdk.v1.backend_pb2.Loaded:
         """What the backend said when it loaded."""
@@ -193,9 +196,10 @@ class ModelStatus(google.protobuf.message.Message):
         crashes: builtins.int = ...,
         report: Global___LoadReport | None = ...,
         error: builtins.str = ...,
+        tokens_per_second: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["loaded", b"loaded", "progress", b"progress", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "backend", b"backend", "crashes", b"crashes", "error", b"error", "loaded", b"loaded", "memory_bytes", b"memory_bytes", "name", b"name", "pid", b"pid", "progress", b"progress", "queued_requests", b"queued_requests", "report", b"report", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "backend", b"backend", "crashes", b"crashes", "error", b"error", "loaded", b"loaded", "memory_bytes", b"memory_bytes", "name", b"name", "pid", b"pid", "progress", b"progress", "queued_requests", b"queued_requests", "report", b"report", "state", b"state", "tokens_per_second", b"tokens_per_second"]) -> None: ...
 
 Global___ModelStatus: typing_extensions.TypeAlias = ModelStatus
 

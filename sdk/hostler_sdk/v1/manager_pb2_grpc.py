@@ -30,6 +30,7 @@ class ManagerStub(object):
     """The public service. A failed call's status details hold a Failure, and after a failed load also a
     LoadReport. With an API key, send the metadata "authorization: Bearer KEY". Inference calls load
     their model if need be, and name the backend that served them in the metadata "x-hostler-backend".
+    Their "x-request-id" is the one that was sent, or a new one.
     """
 
     def __init__(self, channel):
@@ -94,6 +95,7 @@ class ManagerServicer(object):
     """The public service. A failed call's status details hold a Failure, and after a failed load also a
     LoadReport. With an API key, send the metadata "authorization: Bearer KEY". Inference calls load
     their model if need be, and name the backend that served them in the metadata "x-hostler-backend".
+    Their "x-request-id" is the one that was sent, or a new one.
     """
 
     def Generate(self, request, context):
@@ -231,6 +233,7 @@ class Manager(object):
     """The public service. A failed call's status details hold a Failure, and after a failed load also a
     LoadReport. With an API key, send the metadata "authorization: Bearer KEY". Inference calls load
     their model if need be, and name the backend that served them in the metadata "x-hostler-backend".
+    Their "x-request-id" is the one that was sent, or a new one.
     """
 
     @staticmethod

@@ -190,6 +190,7 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
     """The public service. A failed call's status details hold a Failure, and after a failed load also a
     LoadReport. With an API key, send the metadata "authorization: Bearer KEY". Inference calls load
     their model if need be, and name the backend that served them in the metadata "x-hostler-backend".
+    Their "x-request-id" is the one that was sent, or a new one.
     """
 
     @typing.overload
@@ -357,6 +358,7 @@ class ManagerServicer(metaclass=abc.ABCMeta):
     """The public service. A failed call's status details hold a Failure, and after a failed load also a
     LoadReport. With an API key, send the metadata "authorization: Bearer KEY". Inference calls load
     their model if need be, and name the backend that served them in the metadata "x-hostler-backend".
+    Their "x-request-id" is the one that was sent, or a new one.
     """
 
     @abc.abstractmethod

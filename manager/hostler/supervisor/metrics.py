@@ -1,0 +1,82 @@
+"""What /metrics shows. No label holds a client's text: a model's name counts only once the catalog has it."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from hostler_sdk.v1 import manager_pb2 as pb
+
+_WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+_TOKENS = {  # by the fields of Usage
+    "prompt_tokens": "Tokens of prompts and of texts to embed or rerank, cached or not.",
+    "cached_tokens": "Prompt tokens that did not have to be computed.",
+    "completion_tokens": "Generated tokens.",
+    "draft_tokens": "Tokens that were guessed ahead.",
+    "accepted_draft_tokens": "Guessed tokens that were right.",
+}
+_GAUGES: dict[str, tuple[str, Callable[[pb.ModelStatus], float]]] = {
+    "model_ready": ("1 while the model is loaded and takes requests.", lambda each: each.state == pb.MODEL_STATE_READY),
+    "active_requests": ("Requests that the backend is working on.", lambda each: each.active_requests),
+    "queued_requests": ("Requests that wait for a load or a free place.", lambda each: each.queued_requests),
+    "backend_memory_bytes": ("Resident memory of the model's process.", lambda each: each.memory_bytes),
+}
+
+prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(f"hostler_{name}", text, ("model", *labels), registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> prometheus.Histogram:
+            return prometheus.Histogram(f"hostler_{name}", text, ("model",), buckets=buckets, registry=registry)
+
+        self.requests = counter("requests", "Inference requests that have ended.", "call", "outcome")
+        self.tokens = {field: counter(field, text) for field, text in _TOKENS.items()}
+        self.first_token = histogram("first_token_seconds", "From arrival to an answer's first token.", _WAITS)
+        self.token_gap = histogram("between_tokens_seconds", "Each answer's mean time between tokens.", _GAPS)
+        self.loads = counter("loads", "Attempts to load.", "backend", "outcome")
+        self.load_time = histogram("load_seconds", "How long an attempt took that loaded.", _WAITS)
+        self.fallbacks = counter("fallbacks", "Loads that worked after another attempt had failed.", "backend")
+        self.restarts = counter("restarts", "Loaded backends that died or stalled.", "backend")
+
+    def watch(self, statuses: Callable[[], Iterable[pb.ModelStatus]]) -> None:
+        self._registry.register(_Gauges(statuses))
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self._registry)
+
+
+class _Gauges(Collector):
+    def __init__(self, statuses: Callable[[], Iterable[pb.ModelStatus]]) -> None:
+        self._statuses = statuses
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        statuses = list(self._statuses())
+        for name, (text, read) in _GAUGES.items():
+            family = GaugeMetricFamily(f"hostler_{name}", text, labels=["model"])
+            for status in statuses:
+                family.add_metric([status.name], read(status))
+            yield family
+
+
+class Meter:
+    """One model's series of tokens and times, looked up once instead of for every chunk."""
+
+    def __init__(self, metrics: Metrics, model: str) -> None:
+        self.tokens_per_second = 0.0  # of the latest answer
+        self.tokens = {field: counter.labels(model) for field, counter in metrics.tokens.items()}
+        self.first_token = metrics.first_token.labels(model)
+        self._token_gap = metrics.token_gap.labels(model)
+
+    def note_pace(self, tokens: int, seconds: float) -> None:
+        if tokens > 1 and seconds > 0:
+            self.tokens_per_second = (tokens - 1) / seconds
+            self._token_gap.observe(seconds / (tokens - 1))

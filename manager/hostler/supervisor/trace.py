@@ -1,0 +1,41 @@
+"""One request's id, and what became of it. A front makes it, and the supervisor fills it in."""
+
+import re
+import secrets
+import time
+from urllib.parse import quote
+
+import structlog
+
+from hostler.supervisor.metrics import Metrics
+
+_USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
+
+log = structlog.get_logger()
+
+
+class Trace:
+    model = ""  # as the catalog names it
+    backend = ""
+    fallback_from = ""
+    outcome = ""  # "ok", "cancelled" or an error's code
+    _recorded = False
+
+    def __init__(self, offered_id: str = "") -> None:
+        self.id = offered_id if _USABLE_ID.fullmatch(offered_id) else secrets.token_hex(8)
+        self._arrived = time.monotonic()
+
+    def headers(self) -> dict[str, str]:
+        values = {"X-Hostler-Backend": self.backend, "X-Hostler-Fallback-From": self.fallback_from}
+        return {"X-Request-Id": self.id} | {key: quote(value, safe=", ") for key, value in values.items() if value}
+
+    def record(self, metrics: Metrics, call: str, outcome: str) -> None:
+        """Count and log the request, unless that is done. `call` is empty if it never reached the supervisor."""
+        if self._recorded:
+            return
+        self._recorded, outcome = True, self.outcome or outcome
+        metrics.requests.labels(self.model, call, outcome).inc()
+        seconds = round(time.monotonic() - self._arrived, 3)
+        log.info(
+            "request", id=self.id, call=call, model=self.model, backend=self.backend, outcome=outcome, seconds=seconds
+        )
