@@ -1,5 +1,6 @@
 """One request's id, and what became of it. A front makes it, and the supervisor fills it in."""
 
+import asyncio
 import re
 import secrets
 import time
@@ -36,6 +37,6 @@ class Trace:
         self._recorded, outcome = True, self.outcome or outcome
         metrics.requests.labels(self.model, call, outcome).inc()
         seconds = round(time.monotonic() - self._arrived, 3)
-        log.info(
-            "request", id=self.id, call=call, model=self.model, backend=self.backend, outcome=outcome, seconds=seconds
-        )
+        fields = {"id": self.id, "call": call, "model": self.model, "backend": self.backend, "outcome": outcome}
+        # After the reply, which need not wait for whoever reads the log.
+        asyncio.get_running_loop().call_soon(lambda: log.info("request", **fields, seconds=seconds))

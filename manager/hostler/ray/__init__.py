@@ -1,0 +1,36 @@
+"""hostler on Ray Serve: `serve run hostler.ray:app`. Ray places, scales and replaces the replicas."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+from ray import serve
+
+from hostler.ray.replica import Replica
+from hostler.ray.router import Router
+from hostler.settings import SupervisorSettings
+
+__all__ = ["app"]
+
+
+class _Arguments(pydantic.BaseModel, extra="forbid"):
+    replicas: pydantic.PositiveInt = 1
+    pull: list[str] = []
+
+
+def app(arguments: Mapping[str, Any]) -> Any:
+    """Takes `replicas`, and `pull`: models for each replica to fetch as it starts."""
+    chosen = _Arguments.model_validate(arguments)
+    replicas = serve.deployment(
+        Replica,
+        num_replicas=chosen.replicas,
+        max_replicas_per_node=1,  # a supervisor plans with its whole node's cores and memory
+        max_ongoing_requests=32,  # beyond this, a model's requests spill over to another replica
+        max_queued_requests=SupervisorSettings.max_queue,
+        health_check_period_s=2,
+        graceful_shutdown_timeout_s=45,
+    )
+    routers = serve.deployment(
+        Router, num_replicas=chosen.replicas, max_ongoing_requests=1024, ray_actor_options={"num_cpus": 0}
+    )
+    return routers.bind(replicas.bind(chosen.pull))

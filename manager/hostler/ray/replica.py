@@ -1,0 +1,116 @@
+"""A replica: one `hostler serve`, and a relay to it. So the routes, checks and flags are the server's own."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+import aiohttp
+import yarl
+from ray import serve
+
+from hostler.racing import first_of
+from hostler.supervisor.process import Child
+
+_HOSTLER = (sys.executable, "-P", "-m", "hostler")
+_REMEMBERED_MODELS = 16
+_OF_ONE_CONNECTION = ("connection", "content-length", "date", "expect", "keep-alive", "server", "transfer-encoding")
+
+Headers = list[tuple[str, str]]
+
+
+class Call(NamedTuple):
+    method: str
+    target: str  # the path and query, as they were sent
+    headers: Headers
+    body: bytes
+    model: str
+
+
+class Head(NamedTuple):
+    status: int
+    headers: Headers
+
+
+def _end_to_end(headers: Headers) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() not in _OF_ONE_CONNECTION]
+
+
+def _server_variables() -> dict[str, str]:
+    """The server listens on loopback, so it cannot see that Ray opens it to others."""
+    if not os.environ.get("HOSTLER_API_KEY") and os.environ.get("HOSTLER_ALLOW_UNAUTHENTICATED") not in ("1", "true"):
+        raise RuntimeError(
+            "Anyone who can reach Ray's HTTP port could use this server. "
+            "Set HOSTLER_API_KEY, or HOSTLER_ALLOW_UNAUTHENTICATED=true, on every node or in runtime_env."
+        )
+    defaults = {"HOSTLER_HTTP": "127.0.0.1:0", "HOSTLER_GRPC": "127.0.0.1:0", "HOSTLER_ALLOWED_HOST": "*"}
+    fixed = {"HOSTLER_LOG_FORMAT": "json"}
+    if os.environ.get("HOSTLER_LOG_LEVEL") not in (None, "debug", "info") or os.environ.get("HOSTLER_TLS_CERT"):
+        raise RuntimeError("Under Ray, leave HOSTLER_LOG_LEVEL at info or debug, and set up TLS in Ray's proxy.")
+    return {**defaults, **os.environ, **fixed}
+
+
+class Replica:
+    async def __init__(self, pull: Sequence[str]) -> None:  # type: ignore[misc]  # Ray awaits it
+        variables = _server_variables()
+        for model in pull:
+            await asyncio.to_thread(_pull, model)
+        self._address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        # As a Child, the server dies with this process however that ends, and its backends die with the server.
+        self._server = await Child.spawn([*_HOSTLER, "serve"], variables)
+        self._server.listen(self._pass_on_log)
+        outcome = await first_of(lambda: self._address, self._server.exited)
+        if self._server.returncode is not None:
+            await self._server.stop()
+            raise RuntimeError(f"hostler serve {outcome}:\n{self._server.tail}")
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self._note_loaded = serve.multiplexed(max_num_models_per_replica=_REMEMBERED_MODELS)(_mark)
+
+    def _pass_on_log(self, lines: list[str]) -> None:
+        for line in lines:
+            print(line, file=sys.stderr)
+            if not self._address.done() and '"event": "listening"' in line:
+                self._address.set_result(json.loads(line)["http"])
+
+    async def relay(self, call: Call) -> AsyncIterator[Head | bytes]:
+        """Yields the reply's Head, then its body as it comes."""
+        url = yarl.URL(self._address.result() + call.target, encoded=True)
+        async with self._session.request(
+            call.method, url, headers=_end_to_end(call.headers), data=call.body or None, allow_redirects=False
+        ) as response:
+            # Only now is it known that the name is a model's, that the caller may use it, and that it has loaded.
+            loaded = "X-Hostler-Backend" in response.headers or call.target == "/admin/load"
+            if response.ok and loaded and call.model:
+                await self._note_loaded(call.model)
+            yield Head(response.status, _end_to_end(list(response.headers.items())))
+            async for data in response.content.iter_any():
+                yield data
+
+    async def check_health(self) -> None:
+        async with self._session.get(f"{self._address.result()}/healthz", headers={"Host": "localhost"}) as response:
+            response.raise_for_status()
+
+    async def __del__(self) -> None:
+        """Ray calls this once the replica's requests have ended."""
+        if hasattr(self, "_session"):
+            await self._session.close()
+            await self._server.stop()
+
+
+async def _mark(model: str) -> str:
+    """Ray sends a model's requests to the replicas that have called this for it."""
+    return model
+
+
+def _pull(model: str) -> None:
+    result = subprocess.run([*_HOSTLER, "pull", "--", model], capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"hostler pull {model} failed:\n{result.stderr[-2000:]}")
