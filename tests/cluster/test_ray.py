@@ -81,7 +81,7 @@ def backends_under(pid):
 
 
 def raylet(node):
-    return node.all_processes["raylet"][0].process.pid
+    return node.all_processes["raylet"][0].process
 
 
 def test_two_models_stream_through_one_address_and_each_is_loaded_once(http):
@@ -120,16 +120,17 @@ def test_a_killed_node_leaves_no_backend_and_requests_succeed_again(http, cluste
     # Ray chooses where a new model goes, so add models until one lands on the node that will die.
     for number in range(30):
         Path(folder, f"copy{number}.script").write_bytes((folder / "letters.script").read_bytes())
-        before = backends_under(raylet(worker))
+        before = backends_under(raylet(worker).pid)
         held = stream(model := f"copy{number}", "hold on")
         next(held)
-        if backends_under(raylet(worker)) != before:
+        if backends_under(raylet(worker).pid) != before:
             break
         held.close()
-    doomed = backends_under(raylet(worker))
+    doomed = backends_under(raylet(worker).pid)
     assert doomed != before
 
-    os.kill(raylet(worker), 9)
+    raylet(worker).kill()
+    raylet(worker).wait()  # to its workers, a zombie is still alive
     with pytest.raises(openai.APIError):
         list(held)
     wait_until_gone(doomed)

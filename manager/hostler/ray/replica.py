@@ -36,7 +36,7 @@ class Head(NamedTuple):
 
 
 def _end_to_end(headers: Headers) -> Headers:
-    return [(name, value) for name, value in headers if name.lower() not in _OF_ONE_CONNECTION]
+    return [(name.lower(), value) for name, value in headers if name.lower() not in _OF_ONE_CONNECTION]
 
 
 def _server_variables() -> dict[str, str]:

@@ -36,7 +36,8 @@ class Router:
             headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
             return Response(dumps(error_body(path, error)), STATUSES[error.code].http, headers, "application/json")
         headers = dict(head.headers)
-        is_event_stream = headers.get("Content-Type", "").startswith("text/event-stream")
+        headers.pop("x-request-id", None)  # Ray's proxy gave the request this id, and adds it to the reply
+        is_event_stream = headers.get("content-type", "").startswith("text/event-stream")
         return StreamingResponse(_body(rest, path, is_event_stream), head.status, headers)
 
     async def _begin(self, call: Call) -> tuple[Head, Any]:
