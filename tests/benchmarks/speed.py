@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import json
 import secrets
-import statistics
 import sys
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,8 @@ from random import Random
 import aiohttp
 
 from tests.benchmarks import servers
-from tests.benchmarks.workloads import SECONDS, WORKLOADS, Target
+from tests.benchmarks.report import table
+from tests.benchmarks.workloads import WORKLOADS, Target
 
 _BETWEEN_TURNS = 0.2  # compute threads spin for a moment after their last step
 _BEFORE_COLD = 3.0  # "up and idle"
@@ -90,25 +90,6 @@ async def measure(options):
 def _rotated(items, by):
     by %= len(items)
     return items[by:] + items[:by]
-
-
-def ratios(name, ours, theirs):
-    """One for each round, since both had the same prompts in it. Above 1, ours is faster."""
-    return [b / a if name in SECONDS else a / b for a, b in zip(ours, theirs, strict=True)]
-
-
-def table(results):
-    first, *others = next(iter(results.values()))
-    headings = ["Workload", first, *others, *(f"vs {label} (range)" for label in others)]
-    rows = [headings, ["---"] * len(headings)]
-    for name, figures in results.items():
-        unit = "{:.3f} s" if name in SECONDS else "{:.1f} tok/s"
-        row = [name, *(unit.format(statistics.median(figures[x])) if x in figures else "" for x in (first, *others))]
-        for label in others:
-            each = ratios(name, figures[first], figures[label]) if label in figures else None
-            row.append(f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})" if each else "")
-        rows.append(row)
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main(arguments=None):

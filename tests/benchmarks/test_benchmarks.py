@@ -1,12 +1,12 @@
 """The benchmark commands work. Their speeds are not judged here."""
 
-from tests.benchmarks import chaos, speed
+from tests.benchmarks import chaos, report, speed
 
 
 def test_a_short_chaos_run_breaks_no_promise():
-    report = chaos.run(chaos.parse_arguments(["--requests", "400", "--clients", "32"]))
-    assert report["faults"]
-    assert chaos.broken_promises(report) == [], report
+    result = chaos.run(chaos.parse_arguments(["--requests", "400", "--clients", "32"]))
+    assert result["faults"]
+    assert chaos.broken_promises(result) == [], result
 
 
 def test_the_speed_benchmark_compares_running_servers(server, capsys):
@@ -18,5 +18,5 @@ def test_the_speed_benchmark_compares_running_servers(server, capsys):
 
 
 def test_a_ratio_above_one_means_faster():
-    assert speed.ratios("solo", [120], [100]) == [1.2]
-    assert speed.ratios("cold", [0.5], [1.0]) == [2.0]
+    assert report.ratios("solo", [120], [100]) == [1.2]
+    assert report.ratios("cold", [0.5], [1.0]) == [2.0]
