@@ -1,13 +1,15 @@
 """Guesses that an answer will go on as its last few tokens did before."""
 
 from collections import defaultdict
+from itertools import cycle, islice
 
-# On a CPU one more token in a pass costs about this much of a pass of its own. So a guess goes on for as
-# long as the chance that all of it is right stays above this.
-_BREAK_EVEN = 0.4
+# How many right tokens a guess of each length must bring to pay for itself on a CPU. The first extra token in a
+# pass costs the most, and the kernels work in tiles, so the lengths between these are no cheaper than the next.
+# Fixed rather than measured, since the size of a pass changes its rounding, and answers must repeat.
+_BREAK_EVEN = {1: 0.8, 3: 1.4, 5: 2.0, 7: 2.6, 11: 3.9, 15: 4.9, 23: 7.8, 31: 10.3}
 # How often a match predicts the next token, by its length, until the answer itself has shown better.
-_PRIOR = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.9)
-_PRIOR_WEIGHT = 4
+_PRIOR = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85, 0.85, 0.9, 0.9, 0.9, 0.9, 0.9, 0.9, 0.95)
+_PRIOR_WEIGHT = 10
 _LONGEST = len(_PRIOR) - 1
 _PLACES_CHECKED = 8
 
@@ -29,13 +31,15 @@ class PromptLookup:
         self._judged = len(tokens)
 
         start, length = self._match(tokens, len(tokens))
-        count, chance = 0, 1.0
-        while length and count < limit:
-            matched = min(length + count, _LONGEST)
-            if (chance := chance * self._hits[matched] / self._tries[matched]) < _BREAK_EVEN:
-                break
-            count += 1
-        return tokens[start : start + count]
+        chance, expected, best = 1.0, 0.0, (0.0, 0)
+        for count in range(1, limit + 1 if length else 0):
+            matched = min(length + count - 1, _LONGEST)
+            chance *= self._hits[matched] / self._tries[matched]
+            expected += chance
+            if count in _BREAK_EVEN:
+                best = max(best, (expected - _BREAK_EVEN[count], count))
+        # A match close to the end is a loop, and goes round again.
+        return list(islice(cycle(tokens[start : start + best[1]]), best[1]))
 
     def _match(self, tokens: list[int], end: int) -> tuple[int, int]:
         """Where the text before `end` went on the last time that it best matched, and how far back it matched."""

@@ -14,7 +14,7 @@ from hostler_sdk._chunks import merge_chunk
 from hostler_sdk._errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
-_FLUSH_SECONDS = 0.05
+_FLUSH_SECONDS = 0.08
 
 
 class Outbox:
