@@ -33,7 +33,7 @@ resources: {}
 # How long answers may go on after a pod is told to stop.
 shutdownGraceSeconds: 30
 
-# Any other flag as its variable, such as HOSTLER_MAX_LOADED: 2.
+# Other flags as their variables, such as HOSTLER_MAX_LOADED: 2. Not the addresses or TLS.
 env: {}
 
 service:

@@ -58,7 +58,7 @@ def http(cluster):
 
     from hostler.ray import app
 
-    serve.run(app({"replicas": 2}))
+    serve.run(app({"replicas": "2"}))
     with httpx2.Client(base_url=URL, headers={"Authorization": "Bearer secret"}, timeout=PATIENCE) as client:
         yield client
 

@@ -16,7 +16,7 @@ from hostler_sdk import HostlerError
 from hostler_sdk.v1.backend_pb2 import GenerateRequest
 from hostler_sdk.v1.manager_pb2 import ListModelsRequest
 from hostler_sdk.v1.manager_pb2_grpc import ManagerStub
-from tests.support.server import error_of
+from tests.support.server import error_of, run_cli
 
 
 def code_of(call):
@@ -149,3 +149,12 @@ def test_deep_nesting_is_refused(server, depth):
 def test_a_body_of_very_many_values_is_refused(server):
     error_of(server.complete("smol", [1] * 500_001), 413, "request_too_large")
     assert error_of(server.chat("smol", [{}] * 10_001), 400, "invalid_request")["param"] == "messages"
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "problem"),
+    [("API", "a long secret", "cannot have spaces"), ("API", "\n", "it is empty"), ("ADMIN", " ", "it is empty")],
+)
+def test_a_key_that_would_guard_less_than_it_seems_is_refused(tmp_path, variable, value, problem):
+    result = run_cli(tmp_path, "serve", **{f"HOSTLER_{variable}_KEY": value})
+    assert (result.returncode, problem in result.stderr) == (2, True)

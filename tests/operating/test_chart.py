@@ -105,6 +105,7 @@ def test_hostler_takes_the_variables_and_answers_the_probes(start):
         ("image.repository=x", "Set secretName"),
         ("secretName=x", "Set image.repository"),
         ("replicaCount=2", "replicaCount"),
+        ("image.repository=x,secretName=x,env.HOSTLER_TLS_CERT=x", "Leave HOSTLER_TLS_CERT out"),
     ],
 )
 def test_wrong_values_are_refused(values, problem):

@@ -83,7 +83,7 @@ def test_a_private_environment_holds_only_what_its_engine_needs(tmp_path, new, s
         return run_cli(tmp_path, *arguments, PYTHONPATH=[site])
 
     assert "No module named 'roman'" in cli("run", "sample", "At dawn").stderr
-    assert cli("backends", "install", "demo").returncode == 0
+    assert cli("backends", "install", "demo", "--with", "six").returncode == 0
     private = tmp_path / ".backends/.environments/demo"
     installed = {path.stem for path in private.glob("lib/*/site-packages/*")}
     assert {"hostler_sdk", "hostler_demo", "roman", "grpc"} <= installed
@@ -98,8 +98,15 @@ def test_a_private_environment_holds_only_what_its_engine_needs(tmp_path, new, s
     upgraded = site / "hostler_demo/engine.py"
     upgraded.write_text(upgraded.read_text().replace("{words[-1]}", "{words[-1].upper()}"))
     assert "hostler backends install demo" in cli("run", "sample", "At dawn").stderr
-    assert cli("backends", "install", "demo").returncode == 0
+    assert "other code than is installed" in cli("plugin", "check", "demo", "--model", "sample").stderr
+    assert "Copied only the code" in cli("backends", "install", "demo", "--with", "six").stderr
     assert cli("run", "sample", "At dawn", "--temperature", 0, "--max-tokens", 1).stdout.strip() == "THE"
+
+    upgraded.write_text("import absent")
+    failed = cli("backends", "install", "demo", "--with", "idna")
+    assert "No module named 'absent'" in failed.stderr
+    assert "Collecting six" in failed.stderr  # remembered
+    assert cli("run", "sample", "At dawn").returncode == 0
 
     assert cli("backends", "uninstall", "demo").returncode == 0
     assert not list(private.parent.glob("demo*"))

@@ -32,6 +32,9 @@ env:
   {{- if hasKey .Values.env "HOSTLER_SHUTDOWN_GRACE" }}
   {{- fail "Set shutdownGraceSeconds instead of HOSTLER_SHUTDOWN_GRACE, so that the pod's grace period follows it." }}
   {{- end }}
+  {{- range keys (pick .Values.env "HOSTLER_HTTP" "HOSTLER_GRPC" "HOSTLER_TLS_CERT" "HOSTLER_TLS_KEY") }}
+  {{- fail (printf "Leave %s out of env: the probes and the Service expect plain ports 8080 and 50051. End TLS at an ingress." .) }}
+  {{- end }}
   {{- range $name, $value := mergeOverwrite $defaults .Values.env (dict "HOSTLER_SHUTDOWN_GRACE" .Values.shutdownGraceSeconds) }}
   - {name: {{ $name | quote }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
   {{- end }}

@@ -66,12 +66,13 @@ def install(
     from hostler.plugins import installer
     from hostler.plugins.discovery import discover
 
-    installer.install(discover().get(name), more or (), python)
+    if not installer.install(discover().get(name), more or (), python):
+        say(f"Copied only the code. To build its packages anew, first run: hostler backends uninstall {name}")
     (status,) = _try_here(stall_timeout, only=name)
     print_backends([status])
     if status["state"] == "broken":
         raise HostlerError("invalid_request", f"{name} does not start there. Add what it lacks, using --with.")
-    say("A running server uses it after a restart.")
+    say("Restart any running server now.")
 
 
 @app.command()
@@ -82,4 +83,4 @@ def uninstall(name: _Name) -> None:
 
     backend = discover().find(name)  # its plugin may be gone already
     installer.uninstall(backend.name if backend else name)
-    say(f"Deleted the private environment of {name}.")
+    say(f"Deleted the private environment of {name}. Restart any running server now.")

@@ -1,5 +1,6 @@
 """serve."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -58,8 +59,7 @@ def serve(
     from hostler import logs, server
     from hostler.cli.local import open_catalog, resolve
 
-    if api_key and not split_commas(api_key):
-        raise typer.BadParameter("it is empty, which would leave the server open.", param_hint="--api-key")
+    _check_keys(api_key or [], admin_key)
     fronts = FrontSettings(
         http=parse_address(http, "--http"),
         grpc=parse_address(grpc, "--grpc"),
@@ -86,3 +86,13 @@ def serve(
     catalog, plugins = open_catalog(models, must_exist=not preload)
     names = [name for model in preload or () for name in resolve(catalog, model)]
     anyio.run(server.serve, catalog, plugins, settings, fronts, names)
+
+
+def _check_keys(api_keys: list[str], admin_key: str) -> None:
+    # The variable is read again, since the parser has cut it at its spaces, and each word would be a key.
+    given = [*api_keys, *filter(None, [os.environ.get("HOSTLER_API_KEY")])]
+    for flag, values in (("--api-key", given), ("--admin-key", [admin_key] if admin_key else [])):
+        if values and not split_commas(values):
+            raise typer.BadParameter("it is empty, which would leave the server open.", param_hint=flag)
+    if any(len(key.split()) > 1 for key in split_commas(given)):
+        raise typer.BadParameter("a key cannot have spaces. Put commas between several keys.", param_hint="--api-key")

@@ -101,6 +101,8 @@ async def run_kit(trial: Trial, report: Callable[[Result], None]) -> None:
 
 
 async def _plan(trial: Trial) -> pb.LoadRequest:
+    if staleness := trial.plugins.staleness(trial.backend.name):  # a pass would say nothing of today's code
+        raise HostlerError("invalid_request", staleness)
     facts, name = await Inspector(trial.plugins).facts(trial.entry), trial.backend.name
     settings = trial.entry.config.load
     size = settings.context_size or min(context_sizes(facts, settings)[0], _CONTEXT)

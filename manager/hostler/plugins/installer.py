@@ -30,20 +30,21 @@ _SDK_NEEDS = (
 )
 
 
-def install(backend: Backend, more: Sequence[str], python: str | None) -> Environment:
-    """`more` and `python` are remembered. After a failure, any earlier environment is as it was."""
+def install(backend: Backend, more: Sequence[str], python: str | None) -> bool:
+    """Returns whether it built anew. `more` and `python` are remembered. A failed build changes nothing."""
     if not backend.engine:
         raise HostlerError("invalid_request", f"{backend.name} is a command, so it needs no Python environment.")
     current = Environment(place_of(backend.name), backend)
     with _locked(current.folder):
         known = current.record
-        more, python = list(more or known.get("with", ())), python or known.get("python")
+        latest = {canonicalize_name(_parse(text).name): text for text in (*known.get("with", ()), *more)}
+        more, python = list(latest.values()), python or known.get("python")
         wanted = {"requirements": requirements_for(backend, more), "with": more, "python": python}
         record = json.dumps({"format": 1, "fingerprint": current.fingerprint, **wanted})
         if wanted.items() <= known.items() and current.python.exists():
             _copy_code(current)  # an upgrade that changed only code need not fetch torch again
             (current.folder / RECORD).write_text(record)
-            return current
+            return False
         fresh = Environment(Path(tempfile.mkdtemp(prefix=f"{backend.name}@", dir=current.folder.parent)), backend)
         try:
             _build(fresh, python or sys.executable, requirements_for(backend, more))
@@ -53,7 +54,7 @@ def install(backend: Backend, more: Sequence[str], python: str | None) -> Enviro
             link.replace(current.folder)
         finally:
             _delete_unused(current.folder)
-    return current
+    return True
 
 
 def uninstall(name: str) -> None:
@@ -68,16 +69,20 @@ def uninstall(name: str) -> None:
 def requirements_for(backend: Backend, more: Iterable[str] = ()) -> list[str]:
     """The SDK's, those of the plugin's own distribution, and the engine's."""
     wanted = [each for each in _declared("hostler") if canonicalize_name(each.name) in _SDK_NEEDS]
-    owners = metadata.packages_distributions()
-    for owner in {owner for module in plugin_modules(backend) for owner in owners.get(module, ())} - {"hostler"}:
+    modules = plugin_modules(backend)
+    points = [each for each in metadata.entry_points(group="hostler") if each.module.partition(".")[0] in modules]
+    for owner in {each.dist.name for each in points if each.dist} - {"hostler"}:
         wanted += _declared(owner)
-    for text in (*backend.requirements, *more):
-        try:
-            wanted.append(Requirement(text))
-        except InvalidRequirement:
-            message = f"{text!r} is not a requirement. Write one like torch==2.13.0 or 'name @ file:///path'."
-            raise HostlerError("invalid_request", message) from None
+    wanted += map(_parse, (*backend.requirements, *more))
     return sorted({str(each) for each in wanted if canonicalize_name(each.name) != "hostler"})
+
+
+def _parse(text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        message = f"{text!r} is not a requirement. Write one like torch==2.13.0 or 'name @ file:///path'."
+        raise HostlerError("invalid_request", message) from None
 
 
 def _declared(distribution: str) -> list[Requirement]:
@@ -97,16 +102,25 @@ def _build(environment: Environment, python: str, requirements: list[str]) -> No
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: hostler\nVersion: {version}\n")
     pip = [str(environment.python), "-I", "-m", "pip", "install", "--disable-pip-version-check"]
     _run([*pip, f"hostler=={version}", *requirements], "pip failed, for the reason above. Nothing was changed.")
+    imports = "import pkgutil, sys; sys.tracebacklimit = 0; pkgutil.resolve_name(sys.argv[1])"
+    _run(
+        [str(environment.python), "-I", "-c", imports, environment.backend.engine],
+        "The engine does not import there, for the reason above. Add what it lacks with --with. Nothing was changed.",
+    )
 
 
 def _copy_code(environment: Environment) -> None:
     for source in copied_code(environment.backend):
         target = environment.site_packages / source.name
-        if source.is_dir():
-            shutil.rmtree(target, ignore_errors=True)
-            shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
-        else:
-            shutil.copy(source, target)
+        with tempfile.TemporaryDirectory(dir=environment.folder) as scratch:  # a full disk must not leave half a copy
+            copy = Path(scratch, "new")
+            if source.is_dir():
+                shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
+            else:
+                shutil.copy(source, copy)
+            if target.exists():
+                target.rename(Path(scratch, "old"))
+            copy.rename(target)
 
 
 def _run(command: list[str], failure: str) -> None:

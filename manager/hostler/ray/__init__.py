@@ -15,11 +15,13 @@ __all__ = ["app"]
 
 class _Arguments(pydantic.BaseModel, extra="forbid"):
     replicas: pydantic.PositiveInt = 1
-    pull: list[str] = []
+    pull: list[str] | str = []  # the command line can only give a string, with commas
+    http: str = "127.0.0.1:0"
+    grpc: str = "127.0.0.1:0"
 
 
 def app(arguments: Mapping[str, Any]) -> Any:
-    """Takes `replicas`, and `pull`: models for each replica to fetch as it starts."""
+    """Takes `replicas`; `pull`, models for each to fetch as it starts; and `http` and `grpc`, each one's own ports."""
     chosen = _Arguments.model_validate(arguments)
     replicas = serve.deployment(
         Replica,
@@ -33,4 +35,5 @@ def app(arguments: Mapping[str, Any]) -> Any:
     routers = serve.deployment(
         Router, num_replicas=chosen.replicas, max_ongoing_requests=1024, ray_actor_options={"num_cpus": 0}
     )
-    return routers.bind(replicas.bind(chosen.pull))
+    pull = chosen.pull.split(",") if isinstance(chosen.pull, str) else chosen.pull
+    return routers.bind(replicas.bind(pull, chosen.http, chosen.grpc))

@@ -39,23 +39,23 @@ def _end_to_end(headers: Headers) -> Headers:
     return [(name.lower(), value) for name, value in headers if name.lower() not in _OF_ONE_CONNECTION]
 
 
-def _server_variables() -> dict[str, str]:
+def _server_variables(http: str, grpc: str) -> dict[str, str]:
     """The server listens on loopback, so it cannot see that Ray opens it to others."""
     if not os.environ.get("HOSTLER_API_KEY") and os.environ.get("HOSTLER_ALLOW_UNAUTHENTICATED") not in ("1", "true"):
         raise RuntimeError(
             "Anyone who can reach Ray's HTTP port could use this server. "
             "Set HOSTLER_API_KEY, or HOSTLER_ALLOW_UNAUTHENTICATED=true, on every node or in runtime_env."
         )
-    defaults = {"HOSTLER_HTTP": "127.0.0.1:0", "HOSTLER_GRPC": "127.0.0.1:0", "HOSTLER_ALLOWED_HOST": "*"}
-    fixed = {"HOSTLER_LOG_FORMAT": "json"}
     if os.environ.get("HOSTLER_LOG_LEVEL") not in (None, "debug", "info") or os.environ.get("HOSTLER_TLS_CERT"):
         raise RuntimeError("Under Ray, leave HOSTLER_LOG_LEVEL at info or debug, and set up TLS in Ray's proxy.")
-    return {**defaults, **os.environ, **fixed}
+    # The addresses come from the application: an image's own would take a port that KubeRay uses.
+    fixed = {"HOSTLER_HTTP": http, "HOSTLER_GRPC": grpc, "HOSTLER_LOG_FORMAT": "json"}
+    return {"HOSTLER_ALLOWED_HOST": "*", **os.environ, **fixed}
 
 
 class Replica:
-    async def __init__(self, pull: Sequence[str]) -> None:  # type: ignore[misc]  # Ray awaits it
-        variables = _server_variables()
+    async def __init__(self, pull: Sequence[str], http: str, grpc: str) -> None:  # type: ignore[misc]  # Ray awaits it
+        variables = _server_variables(http, grpc)
         for model in pull:
             await asyncio.to_thread(_pull, model)
         self._address: asyncio.Future[str] = asyncio.get_running_loop().create_future()

@@ -13,7 +13,8 @@ from starlette.responses import Response, StreamingResponse
 
 from hostler.ray.replica import Call, Head
 from hostler.rest.errors import error_body, error_event
-from hostler.rest.exchange import dumps, too_large
+from hostler.rest.exchange import dumps, too_large, unfinished_body
+from hostler.settings import FrontSettings
 from hostler.supervisor.requests import MAX_REQUEST_BYTES
 from hostler_sdk import HostlerError
 from hostler_sdk._errors import STATUSES
@@ -57,11 +58,14 @@ class Router:
 async def _read(request: Request) -> Call:
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large()
-    body = bytearray()
-    async for data in request.stream():
-        body += data
-        if len(body) > MAX_REQUEST_BYTES:
-            raise too_large()
+    body, arriving = bytearray(), request.stream()
+    try:
+        while data := await asyncio.wait_for(anext(arriving, b""), FrontSettings.client_timeout):
+            body += data
+            if len(body) > MAX_REQUEST_BYTES:
+                raise too_large()
+    except TimeoutError:
+        raise unfinished_body() from None
     model = request.query_params.get("model", "")
     with contextlib.suppress(ValueError, LookupError, TypeError):  # the replica says what is wrong with it
         model = pydantic_core.from_json(body)["model"]

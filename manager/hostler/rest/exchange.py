@@ -69,6 +69,10 @@ def too_large() -> HostlerError:
     return HostlerError("request_too_large", f"The body is larger than {MAX_REQUEST_BYTES // 2**20} MiB.")
 
 
+def unfinished_body() -> HostlerError:
+    return HostlerError("invalid_request", "The body stopped arriving before its end.")
+
+
 async def _read_bytes(request: web.Request) -> bytes:
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise too_large()
@@ -81,7 +85,7 @@ async def _read_bytes(request: web.Request) -> bytes:
                 raise too_large()
         return b"".join(chunks)
     except TimeoutError:
-        raise HostlerError("invalid_request", "The body stopped arriving before its end.") from None
+        raise unfinished_body() from None
     except web.RequestPayloadError:
         raise HostlerError("invalid_request", "The body does not match its Content-Encoding or length.") from None
     finally:

@@ -8,8 +8,9 @@ from typing import Any
 import grpc
 import structlog
 
+from hostler.plugins.registry import describe_exception
 from hostler.supervisor.supervisor import Supervisor, UnaryRequest
-from hostler.supervisor.trace import Trace
+from hostler.supervisor.trace import CLIENT_GONE, Trace
 from hostler_sdk import HostlerError
 from hostler_sdk._protocol import REQUEST_ID_KEY
 from hostler_sdk._status import abort
@@ -25,6 +26,11 @@ async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
         yield
     except HostlerError as error:
         await abort(context, error)
+    except CLIENT_GONE:
+        raise
+    except Exception as error:
+        structlog.get_logger().exception("unexpected error in a request")
+        await abort(context, HostlerError("internal", describe_exception(error)))
 
 
 def trace_of(metadata: Any) -> Trace:

@@ -26,7 +26,7 @@ from hostler.supervisor.metrics import Metrics
 from hostler.supervisor.requests import MAX_ANSWERS, check_count, invalid, validate, validate_chat, validate_encoding
 from hostler.supervisor.room import Room
 from hostler.supervisor.runner import Runner
-from hostler.supervisor.trace import Trace
+from hostler.supervisor.trace import CLIENT_GONE, Trace
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2
 from hostler_sdk.v1 import manager_pb2 as pb
@@ -149,8 +149,13 @@ class Supervisor:
         try:
             yield
             outcome = "ok"
-        except Exception as error:
-            outcome = error.code if isinstance(error, HostlerError) else "internal"
+        except HostlerError as error:
+            outcome = error.code
+            raise
+        except CLIENT_GONE:
+            raise
+        except Exception:
+            trace.outcome = "internal"
             raise
         finally:
             trace.record(self.metrics, call, outcome)

@@ -6,10 +6,13 @@ import secrets
 import time
 from urllib.parse import quote
 
+import grpc
 import structlog
 
 from hostler.supervisor.metrics import Metrics
 
+# What aiohttp and gRPC raise on a write to a client that has left.
+CLIENT_GONE = (ConnectionError, grpc.aio.BaseError, asyncio.InvalidStateError)
 _USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 
 log = structlog.get_logger()
