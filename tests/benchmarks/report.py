@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.benchmarks.workloads import SECONDS
 
 _COLOURS = ("#0b5cad", "#d98a00", "#6b7480")
-_BAR, _AXIS, _PIXELS_PER_DOUBLING = 14, 230, 170
+_BAR, _AXIS, _PIXELS_PER_DOUBLING = 14, 230, 150
 
 
 def ratios(name, ours, theirs):
