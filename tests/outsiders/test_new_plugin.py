@@ -1,5 +1,6 @@
 """A plugin author's way: the scaffold, the tutorial, and a private environment."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -105,7 +106,7 @@ def test_a_private_environment_holds_only_what_its_engine_needs(tmp_path, new, s
     upgraded.write_text("import absent")
     failed = cli("backends", "install", "demo", "--with", "idna")
     assert "No module named 'absent'" in failed.stderr
-    assert "Collecting six" in failed.stderr  # remembered
+    assert re.search(r"Successfully installed .* idna-.* six-", failed.stderr)  # the earlier --with is remembered
     assert cli("run", "sample", "At dawn").returncode == 0
 
     assert cli("backends", "uninstall", "demo").returncode == 0
