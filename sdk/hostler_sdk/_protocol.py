@@ -1,4 +1,6 @@
-"""Constants of the process protocol, shared by the supervisor and the backend runtime."""
+"""The process protocol's names, shared by the supervisor and the backend runtime."""
+
+from typing import Any
 
 PROTOCOL_VERSION = 1
 SOCKET_VARIABLE = "HOSTLER_SOCKET"
@@ -9,3 +11,7 @@ RECEIPT = "received request "
 
 # The supervisor limits what comes in, so the private channel needs no limit of its own.
 UNLIMITED_MESSAGES = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
+
+
+def request_id_in(metadata: Any) -> str:
+    return next((value for key, value in metadata or () if key == REQUEST_ID_KEY), "")

@@ -12,7 +12,7 @@ from hostler.plugins.registry import describe_exception
 from hostler.supervisor.supervisor import Supervisor, UnaryRequest
 from hostler.supervisor.trace import CLIENT_GONE, Trace
 from hostler_sdk import HostlerError
-from hostler_sdk._protocol import REQUEST_ID_KEY
+from hostler_sdk._protocol import request_id_in
 from hostler_sdk._status import abort
 from hostler_sdk.v1 import backend_pb2 as shared
 from hostler_sdk.v1 import manager_pb2 as pb
@@ -34,7 +34,7 @@ async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
 
 
 def trace_of(metadata: Any) -> Trace:
-    return Trace(next((value for key, value in metadata or () if key == REQUEST_ID_KEY), ""))
+    return Trace(request_id_in(metadata))
 
 
 async def send_headers(context: Context, trace: Trace) -> None:

@@ -14,7 +14,7 @@ from google.protobuf.json_format import MessageToDict
 
 from hostler_sdk._engine import BatchEngine, EncoderEngine, Engine, LoadSpec, TextEngine
 from hostler_sdk._errors import HostlerError, LoadError
-from hostler_sdk._protocol import RECEIPT, REQUEST_ID_KEY
+from hostler_sdk._protocol import RECEIPT, request_id_in
 from hostler_sdk._runtime.driver import Driver
 from hostler_sdk._runtime.encoding import EncoderDriver, EncodingJob
 from hostler_sdk._runtime.generation import BatchDriver, TextDriver
@@ -132,14 +132,14 @@ class BackendService(BackendServicer):
 @contextlib.asynccontextmanager
 async def _serving(context: Context) -> AsyncIterator[None]:
     """Names the request in this process's output, and turns its errors into statuses."""
-    request_id = next((value for key, value in context.invocation_metadata() or () if key == REQUEST_ID_KEY), "")
+    request_id = request_id_in(context.invocation_metadata())
     if request_id:
-        _say(f"{RECEIPT}{request_id!s}")
+        _say(f"{RECEIPT}{request_id}")
     try:
         yield
     except HostlerError as error:
         if error.code == "internal":
-            _say(f"request {request_id!s} failed")
+            _say(f"request {request_id} failed")
         await abort(context, error)
 
 
