@@ -1,5 +1,6 @@
 """Who may call: API keys, and the checks that keep a web page from using a local server."""
 
+import functools
 import hmac
 import ipaddress
 from urllib.parse import urlsplit
@@ -8,6 +9,7 @@ from hostler.settings import FrontSettings
 from hostler_sdk import HostlerError
 
 
+@functools.lru_cache(maxsize=16)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

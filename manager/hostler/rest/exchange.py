@@ -23,6 +23,7 @@ TRACE = web.RequestKey("trace", Trace)
 HEADERS = web.RequestKey("headers", dict[str, str])  # added to whatever reply the request gets
 
 _MAX_IGNORED_HEADER = 1000
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 log = structlog.get_logger()
 
@@ -76,6 +77,12 @@ def unfinished_body() -> HostlerError:
 async def _read_bytes(request: web.Request) -> bytes:
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise too_large()
+    if (
+        request.content.is_eof()
+        and request.content.total_bytes <= MAX_REQUEST_BYTES
+        and not request.content.exception()
+    ):
+        return request.content.read_nowait()  # a small body comes with its headers, and needs no deadline
     chunks, size = [], 0
     try:
         while not request.content.at_eof():
@@ -120,7 +127,7 @@ def _ignored(value: Any) -> Iterator[str]:
 
 
 def dumps(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def reply(value: Any, status: int = 200) -> web.Response:

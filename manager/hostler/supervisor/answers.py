@@ -1,15 +1,18 @@
 """An answer on its way from a backend to a front, through any crashes.
 
-A task of the supervisor reads the backend, so a slow or vanishing client never holds a lease.
+A task of its own reads the backend, so a slow or vanishing client never holds a lease.
+What runs for every request uses asyncio's tasks and events, which cost a fraction of anyio's.
 """
 
+import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self, TypeVar
 
 import anyio
 import structlog
 
-from hostler.reports import fallback_summary
+from hostler.plugins.registry import describe_exception
 from hostler.supervisor.fitting import fit
 from hostler.supervisor.instance import ConnectionLostError, Instance
 from hostler.supervisor.leases import Lease, next_ticket
@@ -38,7 +41,7 @@ async def with_retries(
             async with runner.lease(lease, is_retry=retry > 0) as load:
                 assert load.instance is not None
                 instance = load.instance
-                trace.backend, trace.fallback_from = instance.backend, fallback_summary(load.report)
+                trace.backend, trace.fallback_from = instance.backend, load.fallback_from
                 return await work(load, instance)
         except ConnectionLostError:
             log.warning("request lost its backend", id=trace.id, model=trace.model, backend=trace.backend)
@@ -69,7 +72,7 @@ class Answer:
         self._choices = [_Choice(self, runner, index, *each) for index, each in enumerate(wanted)]
         self._unfinished = len(wanted)
         self._scope = anyio.CancelScope()
-        self._news = anyio.Event()
+        self._news = asyncio.Event()
         self._unread: dict[int, pb.GenerateChunk] = {}
         self._error: HostlerError | None = None
         self._ended = False
@@ -83,7 +86,7 @@ class Answer:
                 raise self._error
             if self._ended:
                 raise StopAsyncIteration
-            self._news = anyio.Event()
+            self._news.clear()
             await self._news.wait()
         return self._unread.pop(next(iter(self._unread)))
 
@@ -103,7 +106,20 @@ class Answer:
             self._scope.cancel()
             self._news.set()
 
-    async def pump(self) -> None:
+    def start(self) -> None:
+        """The caller must see to `end`."""
+        self._task = asyncio.create_task(self._pump())
+
+    async def _pump(self) -> None:
+        try:
+            await self._run_choices()
+        except Exception as error:
+            log.exception("unexpected error in a request", id=self.trace.id)
+            self.end(HostlerError("internal", describe_exception(error)))
+
+    async def _run_choices(self) -> None:
+        if self._ended:
+            return
         with self._scope:
             if len(self._choices) == 1:  # the usual case, spared a task and its group
                 await self._choices[0].run()
@@ -120,7 +136,7 @@ class _Choice:
         self._index = index
         self._request = request
         self._number = number
-        self._arrived = anyio.current_time()
+        self._arrived = time.monotonic()
         self._queue_seconds = 0.0
         self._delivered = False
         self._tokens: list[int] = []
@@ -144,7 +160,7 @@ class _Choice:
             if instance.loaded.context_size < earlier.loaded.context_size:
                 raise await _death(self._runner, earlier, "in mid-answer, and its replacement has a smaller context")
         else:
-            self._queue_seconds = anyio.current_time() - self._arrived
+            self._queue_seconds = time.monotonic() - self._arrived
             self._tokens.clear()
             request = fit(self._request, self._runner.entry.config, instance, self._number)
         self._previous, self._resumed_at = (load, instance, request), len(self._tokens)
@@ -158,15 +174,15 @@ class _Choice:
             return
         if chunk.HasField("finish"):
             chunk.finish.timings.queue_seconds = self._queue_seconds
-        self._measure(chunk)
-        chunk.index, self._delivered = self._index, True
+        chunk.index, first, self._delivered = self._index, not self._delivered, True
         self._answer.deliver(chunk)
+        asyncio.get_running_loop().call_soon(self._measure, chunk, first)  # once the front has had its turn
 
-    def _measure(self, chunk: pb.GenerateChunk) -> None:
+    def _measure(self, chunk: pb.GenerateChunk, first: bool) -> None:
         """Tokens count as they come, so that a long answer shows at once and an abandoned one at all."""
         meter, totals = self._runner.meter, {"completion_tokens": len(self._tokens)}
-        if not self._delivered:
-            meter.first_token.observe(anyio.current_time() - self._arrived)
+        if first:
+            meter.first_token.observe(time.monotonic() - self._arrived)
             totals |= {"prompt_tokens": chunk.prompt.tokens, "cached_tokens": chunk.prompt.cached_tokens}
         if chunk.HasField("finish"):
             usage = chunk.finish.usage

@@ -141,6 +141,7 @@ class Instance:
                     deliver(chunk)
                     if chunk.chunk.HasField("finish"):
                         self.answered = True
+                        await asyncio.sleep(0)  # lets the front reply before the call is tidied away
                         return
         raise HostlerError("backend_failed", f"{self.backend} ended an answer without saying why it finished.")
 

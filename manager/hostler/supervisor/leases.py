@@ -1,11 +1,10 @@
 """The line of requests for one model. A lease is the right to use its process, which stays until it ends."""
 
+import asyncio
 import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-
-import anyio
 
 from hostler.supervisor.loading import Load
 from hostler_sdk import HostlerError
@@ -24,7 +23,7 @@ class Lease:
     alone: bool = False
     load: Load | None = None  # set when granted
     error: HostlerError | None = None
-    settled: anyio.Event = field(default_factory=anyio.Event)
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class LeaseQueue:

@@ -15,7 +15,7 @@ from hostler.planning.diagnosis import lacked_resources, remedy_for
 from hostler.planning.eviction import Footprint
 from hostler.planning.planner import Candidate, Plan, make_plan
 from hostler.plugins.registry import Plugins
-from hostler.reports import failure_message
+from hostler.reports import failure_message, fallback_summary
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.instance import Instance, LoadFailedError
 from hostler.supervisor.launcher import Launcher
@@ -54,6 +54,7 @@ class Load:
         self.progress = backend_pb2.LoadProgress()
         self.instance: Instance | None = None
         self.choice = ("", 0)
+        self.fallback_from = ""
         self._proven: Choice | None = None
         self._tenant = tenant
         self._services = services
@@ -80,6 +81,7 @@ class Load:
             self.report.attempts.add(backend=name, outcome=pb.OUTCOME_SKIPPED, reason=skip.reason, remedy=skip.remedy)
         if instance is None:
             raise HostlerError("model_load_failed", failure_message(self.report), report=self.report)
+        self.fallback_from = fallback_summary(self.report)
         return instance
 
     async def _walk(self, facts: ModelFacts, plan: Plan, deposed: dict[Choice, pb.AttemptRecord]) -> Instance | None:

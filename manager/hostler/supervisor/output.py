@@ -1,5 +1,6 @@
 """What backends write: cut into lines, kept in a bounded ring, and passed to the log."""
 
+import asyncio
 import codecs
 import itertools
 import re
@@ -7,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 
-import anyio
 import structlog
 
 from hostler_sdk._protocol import RECEIPT
@@ -52,7 +52,7 @@ class ModelLog:
         self._model = model
         self._ring: deque[LogLine] = deque(maxlen=_RING_LINES)
         self._written = 0
-        self._grew = anyio.Event()
+        self._grew = asyncio.Event()
         self._second = 0
         self._logged_this_second = 0
 
@@ -71,7 +71,7 @@ class ModelLog:
             elif self._logged_this_second == _LOGGED_LINES_PER_SECOND + 1:
                 log.warning("too much backend output; see hostler logs", model=self._model, backend=backend)
         self._grew.set()
-        self._grew = anyio.Event()
+        self._grew = asyncio.Event()
 
     async def lines(self, *, follow: bool) -> AsyncIterator[LogLine]:
         seen = 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import AsyncIterator, Callable
 
 import anyio
@@ -38,11 +39,11 @@ class Runner:
         self._services = services
         self._log = log.bind(model=entry.name)
         self._changed = anyio.Event()
-        self._leases = LeaseQueue(self._notify)
+        self._leases = LeaseQueue(self._leases_changed)
         self._load: Load | None = None
         self._stop_reason = ""
         self._stops = 0
-        self._last_used = anyio.current_time()
+        self._last_used = time.monotonic()
         self._crashes = CrashRecord()
         self._deposed: dict[Choice, pb.AttemptRecord] = {}
         self._proven: Choice | None = None
@@ -80,7 +81,7 @@ class Runner:
                 raise _copy(lease.error)
             yield lease.load
         finally:
-            self._last_used = anyio.current_time()
+            self._last_used = time.monotonic()
             self._leases.leave(lease)
 
     def request_stop(self, reason: str) -> None:
@@ -139,7 +140,7 @@ class Runner:
     async def run(self) -> None:
         while True:
             await self._until(lambda: bool(self._leases.waiting) or self._restart)
-            if (wait := self._not_before - anyio.current_time()) > 0:
+            if (wait := self._not_before - time.monotonic()) > 0:
                 await self._back_off(wait)
                 continue
             self._restart = False
@@ -155,6 +156,10 @@ class Runner:
 
     def _notify(self) -> None:
         self._changed.set()
+
+    def _leases_changed(self) -> None:
+        if self.state != pb.MODEL_STATE_READY:  # while ready, the owner waits only for a reason to stop
+            self._notify()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -198,17 +203,17 @@ class Runner:
         # Looking at files again costs nothing, so only failures that started a process back off.
         if any(attempt.outcome == pb.OUTCOME_FAILED for attempt in load.report.attempts) and not self._stop_reason:
             self._failed_loads += 1
-            self._not_before = anyio.current_time() + load_backoff(self._failed_loads)
+            self._not_before = time.monotonic() + load_backoff(self._failed_loads)
         self._leases.refuse(self._failure)
         return None
 
     async def _serve(self, load: Load, instance: Instance) -> None:
-        started = self._last_used = anyio.current_time()
+        started = self._last_used = time.monotonic()
         self._leases.open(load)
         await first_of(instance.watch, lambda: self._serve_until_drained(instance))
         await instance.stop(gently=not instance.failure)
         if instance.failure:
-            self._note_crash(load, instance, anyio.current_time() - started)
+            self._note_crash(load, instance, time.monotonic() - started)
         else:
             self._log.info("model unloaded", because=self._stop_reason)
             self._crashes.note_clean_stop()
@@ -229,7 +234,7 @@ class Runner:
         timeout = self._services.settings.idle_timeout or math.inf
         if self._leases.held or self._leases.waiting or self.keep_when_idle or self.entry.config.pinned:
             return timeout
-        return self._last_used + timeout - anyio.current_time()
+        return self._last_used + timeout - time.monotonic()
 
     def _note_crash(self, load: Load, instance: Instance, uptime: float) -> None:
         self._services.metrics.restarts.labels(self.entry.name, instance.backend).inc()
@@ -245,7 +250,7 @@ class Runner:
             record.remedy = remedy_for(instance.backend, f"{reason}\n{record.stderr_tail}")
             self._deposed[load.choice] = record
             self._log.warning("backend keeps crashing and gives way to the next attempt", backend=instance.backend)
-        self._not_before = anyio.current_time() + crashes.backoff
+        self._not_before = time.monotonic() + crashes.backoff
         self._restart = not self._stop_reason and crashes.in_a_row < _RESTARTS_WITHOUT_DEMAND
 
 

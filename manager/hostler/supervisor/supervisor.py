@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from hostler.catalog.inspector import Inspector
 from hostler.planning.backends import backend_statuses
 from hostler.planning.offers import expected_offer
 from hostler.planning.planner import make_plan
-from hostler.plugins.registry import Plugins, describe_exception
+from hostler.plugins.registry import Plugins
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.answers import Answer, with_retries
 from hostler.supervisor.fitting import require, require_chat
@@ -94,7 +95,7 @@ class Supervisor:
         await services.launcher.keep_spare(self._until_calm)
 
     async def _until_calm(self) -> None:
-        while self._in_flight or anyio.current_time() - self._last_request < _CALM_SECONDS:
+        while self._in_flight or time.monotonic() - self._last_request < _CALM_SECONDS:
             await anyio.sleep(_CALM_SECONDS)
 
     # Inference.
@@ -108,18 +109,11 @@ class Supervisor:
             check_count("prompt times n", sum(request.n or 1 for request in requests), MAX_ANSWERS)
             answer = Answer(self._runner(requests[0].model, trace), trace, requests)
             with self._tracked(answer.end):
-                self._tasks.start_soon(self._pump, answer)
+                answer.start()
                 try:
                     yield answer
                 finally:
                     answer.end()
-
-    async def _pump(self, answer: Answer) -> None:
-        try:
-            await answer.pump()
-        except Exception as error:  # a fault in one request must not end the server
-            log.exception("unexpected error in a request", id=answer.trace.id)
-            answer.end(HostlerError("internal", describe_exception(error)))
 
     async def call(self, trace: Trace, request: UnaryRequest) -> Any:
         """Embed, rerank, tokenize or detokenize, by the kind of request."""
@@ -244,7 +238,7 @@ class Supervisor:
             yield
         finally:
             self._in_flight.remove(interrupt)
-            self._last_request = anyio.current_time()
+            self._last_request = time.monotonic()
             if not self._accepting and not self._in_flight:
                 self._quiet.set()
 

@@ -38,8 +38,10 @@ class Trace:
         if self._recorded:
             return
         self._recorded, outcome = True, self.outcome or outcome
-        metrics.requests.labels(self.model, call, outcome).inc()
-        seconds = round(time.monotonic() - self._arrived, 3)
-        fields = {"id": self.id, "call": call, "model": self.model, "backend": self.backend, "outcome": outcome}
         # After the reply, which need not wait for whoever reads the log.
-        asyncio.get_running_loop().call_soon(lambda: log.info("request", **fields, seconds=seconds))
+        asyncio.get_running_loop().call_soon(self._publish, metrics, call, outcome, time.monotonic() - self._arrived)
+
+    def _publish(self, metrics: Metrics, call: str, outcome: str, seconds: float) -> None:
+        metrics.requests.labels(self.model, call, outcome).inc()
+        fields = {"id": self.id, "call": call, "model": self.model, "backend": self.backend, "outcome": outcome}
+        log.info("request", **fields, seconds=round(seconds, 3))
