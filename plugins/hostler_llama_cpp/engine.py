@@ -1,20 +1,18 @@
 """Continuous batching on llama.cpp: all sequences share each decode."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import llama_cpp
 
 from hostler_llama_cpp import sizes
 from hostler_llama_cpp.embedder import LlamaCppEmbedder
-from hostler_llama_cpp.native import Context, load_model, placement
+from hostler_llama_cpp.native import Context, is_k_quantized, load_model, placement
 from hostler_llama_cpp.native_log import LOG
+from hostler_llama_cpp.passes import pass_sizes
 from hostler_llama_cpp.scheduler import Scheduler
 from hostler_llama_cpp.tokenizer import GgufTokenizer
 from hostler_sdk import BatchEngine, HuggingFaceTokenizer, LoadError, LoadSpec, Sequence
-
-# Roughly the weights that one CPU thread multiplies in a second.
-_WEIGHTS_PER_THREAD_SECOND = 30e9
-_SMALLEST_EFFICIENT_CHUNK = 64
 
 
 def open_engine(spec: LoadSpec) -> "LlamaCppEmbedder | LlamaCppEngine":
@@ -36,20 +34,21 @@ class LlamaCppEngine(BatchEngine):
         model = load_model(path, spec.settings, lambda fraction: spec.progress("loading weights", fraction))
         if not llama_cpp.llama_model_has_decoder(model) or llama_cpp.llama_model_has_encoder(model):
             raise LoadError("it is an encoder-decoder model, and only decoder models are supported")
-        self.tokenizer = tokenizer or GgufTokenizer(model)
         self.placement = placement(spec)
-        self._context = Context(model, spec)
+        with ThreadPoolExecutor(1) as beside:  # clearing the KV cache and reading the vocabulary each take a while
+            vocabulary = beside.submit(lambda: tokenizer or GgufTokenizer(model))
+            self._context = Context(model, spec)
+        self.tokenizer = vocabulary.result()
         self.concurrency = min(sizes.ACTIVE_SEQUENCES, self._context.slots)
-        # A step should take about a second at most, since cancellation acts between steps.
-        per_second = int(spec.threads * _WEIGHTS_PER_THREAD_SECOND / llama_cpp.llama_model_n_params(model))
         offloaded, layers = LOG.gpu_layers
-        if offloaded and offloaded == layers:
-            per_second = 4 * sizes.BATCH_TOKENS
-        self._scheduler = Scheduler(
-            self._context,
-            chunk_alone=_chunk(per_second, sizes.BATCH_TOKENS),
-            chunk_beside_streams=_chunk(per_second // 4, sizes.BATCH_TOKENS - sizes.MAX_OUTPUTS),
+        passes = pass_sizes(
+            parameters=llama_cpp.llama_model_n_params(model),
+            threads=spec.threads,
+            on_gpu=0 < offloaded == layers,
+            k_quantized=is_k_quantized(model),
+            cpu_features=llama_cpp.llama_print_system_info().decode(),
         )
+        self._scheduler = Scheduler(self._context, passes)
 
     def add(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
@@ -59,7 +58,3 @@ class LlamaCppEngine(BatchEngine):
 
     def step(self) -> None:
         self._scheduler.step()
-
-
-def _chunk(tokens: int, limit: int) -> int:
-    return min(limit, max(1, tokens // _SMALLEST_EFFICIENT_CHUNK) * _SMALLEST_EFFICIENT_CHUNK)

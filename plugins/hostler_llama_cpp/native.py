@@ -1,6 +1,7 @@
 """A llama.cpp model and context, behind the few operations that the engine needs."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from hostler_llama_cpp import sizes
 from hostler_llama_cpp.native_log import LOG
-from hostler_llama_cpp.scheduler import Work
+from hostler_llama_cpp.scheduler import FILLER, Work
 from hostler_sdk import LoadError, LoadSpec
 
 _CACHE_TYPES = {  # enum ggml_type
@@ -66,6 +67,12 @@ def placement(spec: LoadSpec) -> str:
     return f"{offloaded} of {layers} layers on GPU" if offloaded else "CPU"
 
 
+def is_k_quantized(model: llama_cpp.llama_model_p) -> bool:
+    kind: int = llama_cpp.llama_model_ftype(model) & ~llama_cpp.LLAMA_FTYPE_GUESSED
+    named_so = llama_cpp.LLAMA_FTYPE_MOSTLY_Q2_K <= kind <= llama_cpp.LLAMA_FTYPE_MOSTLY_Q6_K
+    return named_so and not llama_cpp.llama_model_n_embd(model) % sizes.K_QUANT_BLOCK
+
+
 class Batch:
     def __init__(self, capacity: int) -> None:
         self._native: Any = llama_cpp.llama_batch_init(capacity, 0, 1)
@@ -114,7 +121,10 @@ class Context:
             raise LoadError(LOG.failure())
         self._context = context
         self._memory: Any = llama_cpp.llama_get_memory(context)
-        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        # A view of llama.cpp's buffer, once there is one. Only the rows of the latest decode may be read.
+        self._logits: NDArray[np.float32] = np.empty((sizes.MAX_OUTPUTS, vocab_size), np.float32)
+        self._logits_address = 0
         self._batch = Batch(sizes.BATCH_TOKENS)
 
     def truncate(self, slot: int, length: int) -> bool:
@@ -126,12 +136,14 @@ class Context:
     def decode(self, batch: list[Work]) -> list[NDArray[np.float32]] | None:
         """Each work's rows of logits, valid until the next decode; or None if the pool is full."""
         runs = [(work.slot.id, len(work.slot.tokens), work.tokens, work.outputs) for work in batch]
+        if (last := batch[-1]).padded:
+            runs.append((last.slot.id, len(last.slot.tokens) + len(last.tokens), [FILLER], 0))
         if not self._batch.decode(self._context, runs):
             return None
-        ends = np.cumsum([work.outputs for work in batch])
-        if ends[-1] == 0:
-            logits = np.empty((0, self._vocab_size), np.float32)
-        else:
+        if any(work.outputs for work in batch):
             pointer = llama_cpp.llama_get_logits(self._context)
-            logits = np.ctypeslib.as_array(pointer, (int(ends[-1]), self._vocab_size))
-        return [logits[end - work.outputs : end] for work, end in zip(batch, ends, strict=True)]
+            if (address := ctypes.addressof(pointer.contents)) != self._logits_address:  # wrapping it is slow
+                self._logits_address = address
+                self._logits = np.ctypeslib.as_array(pointer, self._logits.shape)
+        ends = itertools.accumulate(work.outputs for work in batch)
+        return [self._logits[end - work.outputs : end] for work, end in zip(batch, ends, strict=True)]

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from hostler_llama_cpp.passes import PassSizes
 from hostler_llama_cpp.sizes import MAX_OUTPUTS
 from hostler_sdk import Sequence, common_length
 
@@ -12,6 +13,8 @@ _WORTH_WAITING = 16
 # With more sequences than this, a pass over the weights is well used already and wrong guesses only cost.
 _MOST_WHO_GUESS = 2
 _MAX_GUESS = 31
+_WORTH_PADDING = 8  # tokens of a prompt
+FILLER = 0
 
 
 class Pool(Protocol):
@@ -39,13 +42,14 @@ class Work:
     slot: Slot
     tokens: list[int]
     outputs: int  # how many of the last tokens need logits
+    padded: bool = False  # FILLER follows the tokens, without logits; only a batch's last work has it
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, *, chunk_alone: int, chunk_beside_streams: int) -> None:
+    def __init__(self, pool: Pool, passes: PassSizes) -> None:
         self._pool = pool
-        self._chunk_alone = chunk_alone
-        self._chunk_beside_streams = chunk_beside_streams
+        self._passes = passes
+        self._turn = 0  # of streams that go in groups
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # oldest first
         self._idle = [Slot(number) for number in range(pool.slots)]  # least recently used first
@@ -81,14 +85,27 @@ class Scheduler:
         """Sequences that are answering go first, with their guesses; pieces of prompts fill the rest."""
         live = [(sequence, slot) for sequence, slot in self._running.items() if not sequence.finished]
         answering = [pair for pair in live if len(pair[0].tokens) - len(pair[1].tokens) == 1]
+        reading = [pair for pair in live if pair not in answering]
+        if len(answering) in self._passes.awkward and not reading:
+            first = self._turn % len(answering)
+            answering = (answering[first:] + answering[:first])[: self._passes.group]
+            self._turn = first + len(answering)
+        # A recurrent model cannot take back a wrong guess, and a full pool has no room for one.
+        may_guess = not self._pool.recurrent and not self._tight
         batch = []
         for sequence, slot in answering:
-            # A recurrent model cannot take back a wrong guess, and a full pool has no room for one.
-            room = 0 if self._pool.recurrent or self._tight else min(_MAX_GUESS, MAX_OUTPUTS // len(live) - 1)
+            room = min(_MAX_GUESS, MAX_OUTPUTS // len(live) - 1) if may_guess else 0
             guess = sequence.guess(room, forced_only=len(live) > _MOST_WHO_GUESS)
             batch.append(Work(sequence, slot, sequence.tokens[-1:] + guess, outputs=1 + len(guess)))
-        budget = self._chunk_beside_streams if batch else self._chunk_alone
-        reading = [pair for pair in live if pair not in answering]
+        if reading:
+            self._add_prompts(batch, reading)
+            if may_guess and self._passes.even:
+                _pad_to_even(batch)
+        return batch
+
+    def _add_prompts(self, batch: list[Work], reading: list[tuple[Sequence, Slot]]) -> None:
+        size = self._passes.beside_streams if batch else self._passes.alone
+        budget = max(size - _rows(batch), size // 2)
         # The shortest first, so that a long prompt does not hold up a question that came after it.
         for sequence, slot in sorted(reading, key=lambda pair: len(pair[0].tokens) - len(pair[1].tokens)):
             rows = MAX_OUTPUTS - sum(work.outputs for work in batch)
@@ -99,16 +116,19 @@ class Scheduler:
                 )
                 batch.append(Work(sequence, slot, piece, outputs))
                 budget -= len(piece)
-        return batch
 
     def _complete(self, work: Work, rows: Any) -> None:
         sequence, slot = work.sequence, work.slot
         slot.tokens += work.tokens
-        for position, logits in enumerate(rows, len(slot.tokens) - work.outputs):
+        length = len(slot.tokens)
+        if work.padded:
+            slot.tokens.append(FILLER)
+            self._truncate(slot, length)
+        for position, logits in enumerate(rows, length - work.outputs):
             if position < len(sequence.tokens) - 1:
                 sequence.score(position, logits)
                 continue
-            if slot.prompt_logits is None:
+            if slot.prompt_logits is None and slot.tokens:
                 slot.prompt_length, slot.prompt_logits = position + 1, logits.copy()
             # Each guess is held against the token really chosen, so guessing never changes the distribution.
             if [sequence.advance(logits)] != slot.tokens[position + 1 : position + 2] or sequence.finished:
@@ -191,3 +211,14 @@ class Scheduler:
         del slot.tokens[length:]
         if length < slot.prompt_length:
             slot.prompt_length, slot.prompt_logits = 0, None
+
+
+def _rows(batch: list[Work]) -> int:
+    return sum(len(work.tokens) for work in batch)
+
+
+def _pad_to_even(batch: list[Work]) -> None:
+    """The kernels take rows in pairs, and read all the weights once more for one that is left over."""
+    last = batch[-1]
+    ends_prompt = len(last.slot.tokens) + len(last.tokens) == len(last.sequence.tokens)
+    last.padded = ends_prompt and len(last.tokens) >= _WORTH_PADDING and _rows(batch) % 2 == 1

@@ -10,6 +10,7 @@ ACTIVE_SEQUENCES = 16
 SLOTS = 32  # active sequences and cached idle ones
 BATCH_TOKENS = 512
 MAX_OUTPUTS = 64  # rows of logits in one batch
+K_QUANT_BLOCK = 256  # rows of weights that do not fill such blocks get a wider type
 
 # Whole-file averages. The k-quants keep some tensors at a higher precision.
 BITS_PER_WEIGHT = {
@@ -56,8 +57,8 @@ def weight_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
     if quantization == "none":
         return model.size_bytes
     bits = BITS_PER_WEIGHT[quantization]
-    if "_k" in quantization and model.shape.hidden_size % 256:
-        bits += 1.5  # rows that do not fill a k-quant block get a wider type
+    if "_k" in quantization and model.shape.hidden_size % K_QUANT_BLOCK:
+        bits += 1.5
     return int(model.parameters * bits / 8)
 
 

@@ -3,10 +3,12 @@
 import itertools
 import zlib
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_llama_cpp.scheduler import Scheduler
+from hostler_llama_cpp.passes import PassSizes, pass_sizes
+from hostler_llama_cpp.scheduler import FILLER, Scheduler
 from hostler_sdk import Sequence, common_length
 from hostler_sdk._runtime.lookup import PromptLookup
 
@@ -57,7 +59,7 @@ class Pool:
         self.cells[target] = self.cells[source][:length]
 
     def decode(self, batch):
-        sizes = [len(work.tokens) for work in batch]
+        sizes = [len(work.tokens) + work.padded for work in batch]
         if len({cell for cells in self.cells for cell in cells}) + sum(sizes) > self.size:
             return None
         self.batches.append(sizes)
@@ -68,6 +70,8 @@ class Pool:
             cells += [(next(self.numbers), token) for token in work.tokens]
             held = [token for _, token in cells]
             rows.append([[next_token(held[: end + 1])] for end in range(len(held) - work.outputs, len(held))])
+        if batch[-1].padded:
+            cells.append((next(self.numbers), FILLER))
         return rows
 
     @property
@@ -75,8 +79,8 @@ class Pool:
         return sum(map(sum, self.batches))
 
 
-def make(pool):
-    return Scheduler(pool, chunk_alone=32, chunk_beside_streams=8)
+def make(pool, **more):
+    return Scheduler(pool, PassSizes(alone=32, beside_streams=8, **more))
 
 
 def run(scheduler, *requests):
@@ -106,10 +110,10 @@ prompts = st.builds(
 waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 30)), min_size=1, max_size=6), min_size=1, max_size=3)
 
 
-@given(waves, st.sampled_from([80, 120, 10_000]), st.integers(1, 8), st.booleans())
-def test_sharing_guessing_pausing_and_batching_never_change_an_answer(waves, size, slots, recurrent):
+@given(waves, st.sampled_from([80, 120, 10_000]), st.integers(1, 8), st.booleans(), st.booleans())
+def test_sharing_guessing_pausing_and_batching_never_change_an_answer(waves, size, slots, recurrent, shaped):
     pool = Pool(size, slots, recurrent)
-    scheduler = make(pool)
+    scheduler = make(pool, even=True, awkward=range(3, 6), group=2) if shaped else make(pool)
     for wave in waves:
         requests = [Guesser(*each) for each in wave]
         run(scheduler, *requests)
@@ -131,6 +135,12 @@ def test_guesses_back_off_when_they_miss():
     assert 0 < guesses < 10
 
 
+def test_a_guess_stops_where_its_source_ends_a_block():
+    tokens = [*range(100), *range(40)]
+    assert PromptLookup().guess(tokens, 15) == list(range(40, 55))
+    assert PromptLookup({50}).guess(tokens, 15) == list(range(40, 51))
+
+
 def test_concurrent_requests_share_each_decode():
     pool = Pool()
     run(make(pool), *(Request([n, 9], 3) for n in range(4)))
@@ -140,7 +150,42 @@ def test_concurrent_requests_share_each_decode():
 def test_a_long_prompt_goes_in_chunks_beside_a_stream():
     pool = Pool()
     run(make(pool), Request(range(100, 154), 1), Request([1, 2], 4))
-    assert pool.batches == [[2, 30], [1, 8], [1, 8], [1, 8]]
+    assert pool.batches == [[2, 30], [1, 7], [1, 7], [1, 7], [3]]
+
+
+@pytest.mark.parametrize(("length", "recurrent", "rows"), [(11, False, 12), (12, False, 12), (11, True, 11)])
+def test_an_odd_prompt_gets_a_filler_where_that_can_be_taken_back(length, recurrent, rows):
+    pool = Pool(recurrent=recurrent)
+    run(make(pool, even=True), request := Request(range(length), 2))
+    assert pool.batches == [[rows], [1]]
+    assert request.tokens == uninterrupted(range(length), 2)
+
+
+def test_an_awkward_number_of_streams_take_fair_turns():
+    pool = Pool()
+    scheduler = make(pool, awkward=range(5, 8), group=2)
+    requests = [Request([n, 9], 50) for n in range(5)]
+    for request in requests:
+        scheduler.add(request)
+    for _ in range(11):
+        scheduler.step()
+    assert pool.batches == [[2] * 5] + [[1, 1]] * 10
+    assert [len(request.tokens) for request in requests] == [2 + 1 + 4] * 5
+
+
+@pytest.mark.parametrize(
+    ("change", "takes_turns"),
+    [
+        ({}, True),
+        ({"on_gpu": True}, False),
+        ({"k_quantized": False}, False),
+        ({"cpu_features": "AVX2 = 1 | AVX512 = 1"}, False),
+        ({"cpu_features": "NEON = 1"}, False),
+    ],
+)
+def test_streams_take_turns_only_where_that_was_measured_to_pay(change, takes_turns):
+    facts = {"parameters": 10**9, "threads": 2, "on_gpu": False, "k_quantized": True, "cpu_features": "AVX2 = 1"}
+    assert (8 in pass_sizes(**facts | change).awkward) == takes_turns
 
 
 def test_a_prefix_that_arrives_together_is_computed_once():

@@ -13,6 +13,7 @@ from hostler_sdk._plugin import ToolFormat
 from hostler_sdk._runtime.chats import ChatRenderer, Conversation, must_call, offered_tools
 from hostler_sdk._runtime.driver import Driver, unsupported
 from hostler_sdk._runtime.jobs import Job, TextJob
+from hostler_sdk._runtime.lookup import PromptLookup
 from hostler_sdk._runtime.outbox import Stream
 from hostler_sdk._runtime.parsers import THINKING_TAGS, AnswerParser, ThinkingParser, ToolCallParser, open_thinking_tag
 from hostler_sdk._runtime.prompts import PromptEncoder, drop_old_turns, max_characters, too_long
@@ -100,6 +101,8 @@ class BatchDriver(_GeneratingDriver):
         variables = {**tokenizer.template_tokens, "start_tokens": decode(tokenizer, tokenizer.start_tokens)}
         super().__init__(engine, load, tokenizer.chat_template, tokenizer.tool_template, variables)
         self._encoder = PromptEncoder(tokenizer, engine.context_size)
+        fence = tokenizer.encode("\n```", control=True)[-1:]
+        self._boundaries = frozenset([*fence, *tokenizer.control_tokens.values()])
 
     def describe(self, loaded: pb.Loaded) -> None:
         super().describe(loaded)
@@ -130,6 +133,7 @@ class BatchDriver(_GeneratingDriver):
             parser=parser,
             markup=markup,
             guide=guide,
+            lookup=PromptLookup(self._boundaries),
         )
         job.resume(wrapped.resume_tokens)
         return job

@@ -1,21 +1,26 @@
 """Guesses that an answer will go on as its last few tokens did before."""
 
 from collections import defaultdict
+from collections.abc import Container
 from itertools import cycle, islice
 
 # How many right tokens a guess of each length must bring to pay for itself on a CPU. The first extra token in a
-# pass costs the most, and the kernels work in tiles, so the lengths between these are no cheaper than the next.
+# pass costs the most, and the kernels take rows in pairs, so an even length is no cheaper than the next.
 # Fixed rather than measured, since the size of a pass changes its rounding, and answers must repeat.
-_BREAK_EVEN = {1: 0.8, 3: 1.4, 5: 2.0, 7: 2.6, 11: 3.9, 15: 4.9, 23: 7.8, 31: 10.3}
+_BREAK_EVEN = {1: 0.8, 3: 1.4} | {count: 0.5 + 0.3 * count for count in range(5, 32, 2)}
 # How often a match predicts the next token, by its length, until the answer itself has shown better.
 _PRIOR = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85, 0.85, 0.9, 0.9, 0.9, 0.9, 0.9, 0.9, 0.95)
 _PRIOR_WEIGHT = 10
 _LONGEST = len(_PRIOR) - 1
 _PLACES_CHECKED = 8
+_CHANCE_PAST_BOUNDARY = 0.3
+_HOPELESS = 0.2  # no token this unlikely repays its row
 
 
 class PromptLookup:
-    def __init__(self) -> None:
+    def __init__(self, boundaries: Container[int] = ()) -> None:
+        """A copy tends to stop at `boundaries`: the tokens that end a code block or a message."""
+        self._boundaries = boundaries
         self._followers: dict[int, list[int]] = defaultdict(list)  # the positions after each token
         self._indexed = 1
         self._judged = 0
@@ -31,15 +36,20 @@ class PromptLookup:
         self._judged = len(tokens)
 
         start, length = self._match(tokens, len(tokens))
+        # A match close to the end is a loop, and goes round again.
+        source = list(islice(cycle(tokens[start : start + limit]), limit)) if length else []
         chance, expected, best = 1.0, 0.0, (0.0, 0)
-        for count in range(1, limit + 1 if length else 0):
+        for count, token in enumerate(source, 1):
             matched = min(length + count - 1, _LONGEST)
             chance *= self._hits[matched] / self._tries[matched]
+            if chance < _HOPELESS:
+                break
             expected += chance
             if count in _BREAK_EVEN:
                 best = max(best, (expected - _BREAK_EVEN[count], count))
-        # A match close to the end is a loop, and goes round again.
-        return list(islice(cycle(tokens[start : start + best[1]]), best[1]))
+            if token in self._boundaries:
+                chance *= _CHANCE_PAST_BOUNDARY
+        return source[: best[1]]
 
     def _match(self, tokens: list[int], end: int) -> tuple[int, int]:
         """Where the text before `end` went on the last time that it best matched, and how far back it matched."""

@@ -37,6 +37,7 @@ class TokenJob(AnswerJob, Sequence):
         parser: AnswerParser | None,
         markup: str,
         guide: Guide | None,
+        lookup: PromptLookup,
     ) -> None:
         """The control tokens that `markup` spells are passed on to the parser. All others leave no text."""
         super().__init__(stream, len(prompt), max_tokens, request.stop, parser)
@@ -46,7 +47,7 @@ class TokenJob(AnswerJob, Sequence):
         self._tokenizer = tokenizer
         self._guide = guide
         self._sampler = Sampler(sampling, len(prompt))
-        self._lookup = PromptLookup()
+        self._lookup = lookup
         self._draft: list[int] = []  # the part of the latest guess that may still be right
         self._top = request.logprobs if request.HasField("logprobs") else None
         self.wants_prompt_logits = request.echo and self._top is not None
