@@ -21,6 +21,15 @@ def ratios(name, ours, theirs):
     return [b / a if name in SECONDS else a / b for a, b in zip(ours, theirs, strict=True)]
 
 
+def interval(values):
+    """Where the true median lies, with 95% confidence and whatever the distribution. Under 9 values, their range."""
+    values, count = sorted(values), len(values)
+    dropped = 0
+    while 2 * sum(math.comb(count, below) for below in range(dropped + 2)) / 2**count <= 0.05:
+        dropped += 1
+    return values[dropped], values[-1 - dropped]
+
+
 def table(results):
     first, *others = next(iter(results.values()))
     headings = ["Workload", "Rounds", first, *(f"vs {label}" for label in others)]
@@ -30,7 +39,7 @@ def table(results):
         row = [name, str(len(ours)), unit.format(statistics.median(ours))]
         for label in others:
             each = ratios(name, ours, figures[label]) if label in figures else None
-            row.append(f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})" if each else "")
+            row.append("{:.2f} ({:.2f} to {:.2f})".format(statistics.median(each), *interval(each)) if each else "")
         rows.append(row)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -44,6 +53,8 @@ def chart(results):
     for name, figures in results.items():
         parts.append(f'<text x="10" y="{top + _BAR * len(others) / 2 + 4}">{name}</text>')
         for label, colour in zip(others, _COLOURS, strict=False):
+            if label not in figures:
+                continue
             ratio = statistics.median(ratios(name, figures[first], figures[label]))
             left, right = sorted((_AXIS, round(_AXIS + _PIXELS_PER_DOUBLING * math.log2(ratio))))
             parts.append(f'<rect x="{left}" y="{top}" width="{right - left}" height="{_BAR - 2}" fill="{colour}"/>')

@@ -28,6 +28,7 @@ def parse_arguments(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gguf", type=Path, help="start hostler, and the peers below, with this model")
     parser.add_argument("--llama-server", type=Path, help="its binary; run stock and tuned")
+    parser.add_argument("--no-tuned", action="store_true", help="run only stock")
     parser.add_argument("--ollama", type=Path, help="its binary")
     parser.add_argument("--server", action="append", default=[], metavar="LABEL=URL,MODEL", help="a running server")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -44,6 +45,7 @@ def starters(options):
     found = {"hostler": partial(servers.hostler, options.gguf)} if options.gguf else {}
     if options.llama_server:
         found["stock"] = partial(servers.llama_server, options.llama_server, [], options.gguf)
+    if options.llama_server and not options.no_tuned:
         found["tuned"] = partial(servers.llama_server, options.llama_server, servers.TUNED, options.gguf)
     if options.ollama:
         found["ollama"] = partial(servers.ollama, options.ollama, options.gguf)

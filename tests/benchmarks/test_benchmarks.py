@@ -20,3 +20,8 @@ def test_the_speed_benchmark_compares_running_servers(server, capsys):
 def test_a_ratio_above_one_means_faster():
     assert report.ratios("solo", [120], [100]) == [1.2]
     assert report.ratios("cold", [0.5], [1.0]) == [2.0]
+
+
+def test_the_interval_of_a_median_has_the_sign_tests_ranks():
+    found = {count: report.interval(range(1, count + 1)) for count in (1, 5, 8, 9, 15, 25)}
+    assert found == {1: (1, 1), 5: (1, 5), 8: (1, 8), 9: (2, 8), 15: (4, 12), 25: (8, 18)}
