@@ -84,7 +84,7 @@ class Scheduler:
     def _schedule(self) -> list[Work]:
         """Sequences that are answering go first, with their guesses; pieces of prompts fill the rest."""
         live = [(sequence, slot) for sequence, slot in self._running.items() if not sequence.finished]
-        answering = [pair for pair in live if len(pair[0].tokens) - len(pair[1].tokens) == 1]
+        answering = [pair for pair in live if _unread(pair) == 1]
         reading = [pair for pair in live if pair not in answering]
         if len(answering) in self._passes.awkward and not reading:
             first = self._turn % len(answering)
@@ -104,10 +104,12 @@ class Scheduler:
         return batch
 
     def _add_prompts(self, batch: list[Work], reading: list[tuple[Sequence, Slot]]) -> None:
-        size = self._passes.beside_streams if batch else self._passes.alone
+        # A burst of short prompts goes in at once: the few streams pause one time, and then all run in step.
+        burst = len(reading) > len(batch) and _rows(batch) + sum(map(_unread, reading)) <= self._passes.alone
+        size = self._passes.alone if burst or not batch else self._passes.beside_streams
         budget = max(size - _rows(batch), size // 2)
         # The shortest first, so that a long prompt does not hold up a question that came after it.
-        for sequence, slot in sorted(reading, key=lambda pair: len(pair[0].tokens) - len(pair[1].tokens)):
+        for sequence, slot in sorted(reading, key=_unread):
             rows = MAX_OUTPUTS - sum(work.outputs for work in batch)
             start, size = len(slot.tokens), min(budget, rows) if sequence.wants_prompt_logits else budget
             if rows and (piece := sequence.tokens[start : start + size]):
@@ -211,6 +213,11 @@ class Scheduler:
         del slot.tokens[length:]
         if length < slot.prompt_length:
             slot.prompt_length, slot.prompt_logits = 0, None
+
+
+def _unread(running: tuple[Sequence, Slot]) -> int:
+    sequence, slot = running
+    return len(sequence.tokens) - len(slot.tokens)
 
 
 def _rows(batch: list[Work]) -> int:

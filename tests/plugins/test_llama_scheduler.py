@@ -153,6 +153,18 @@ def test_a_long_prompt_goes_in_chunks_beside_a_stream():
     assert pool.batches == [[2, 30], [1, 7], [1, 7], [1, 7], [3]]
 
 
+@pytest.mark.parametrize(("length", "rows"), [(10, [1, 10, 10]), (20, [1, 7])])
+def test_a_burst_of_prompts_pauses_a_stream_only_if_one_pass_holds_them(length, rows):
+    pool = Pool()
+    scheduler = make(pool)
+    scheduler.add(Request([1, 2], 50))
+    scheduler.step()
+    for first in (100, 200):
+        scheduler.add(Request(range(first, first + length), 1))
+    scheduler.step()
+    assert pool.batches[1] == rows
+
+
 @pytest.mark.parametrize(("length", "recurrent", "rows"), [(11, False, 12), (12, False, 12), (11, True, 11)])
 def test_an_odd_prompt_gets_a_filler_where_that_can_be_taken_back(length, recurrent, rows):
     pool = Pool(recurrent=recurrent)

@@ -14,7 +14,9 @@ from hostler_sdk._chunks import merge_chunk
 from hostler_sdk._errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
-_FLUSH_SECONDS = 0.08
+# Every stream in a flush costs about a millisecond, so more of them wait longer.
+_SECONDS_PER_STREAM = 0.02
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.08, 0.15
 
 
 class Outbox:
@@ -44,7 +46,8 @@ class Outbox:
         for stream in streams:
             stream.ready.set()
         if streams:
-            self._timer = self._loop.call_later(_FLUSH_SECONDS, self._flush)
+            wait = min(max(_SHORTEST_WAIT, _SECONDS_PER_STREAM * len(streams)), _LONGEST_WAIT)
+            self._timer = self._loop.call_later(wait, self._flush)
 
 
 class Stream:
