@@ -138,7 +138,7 @@ def test_guesses_back_off_when_they_miss():
 def test_a_guess_stops_where_its_source_ends_a_block():
     tokens = [*range(100), *range(40)]
     assert PromptLookup().guess(tokens, 15) == list(range(40, 55))
-    assert PromptLookup({50}).guess(tokens, 15) == list(range(40, 51))
+    assert PromptLookup(lambda token: token == 50).guess(tokens, 15) == list(range(40, 51))
 
 
 def test_concurrent_requests_share_each_decode():

@@ -128,9 +128,9 @@ def _show(pieces: "Pieces") -> str:
             else:
                 totals = piece
     finally:
+        pieces.close()  # stops the work now, not when the generator is collected
         if text and not text.endswith("\n"):
             print(flush=True)
-        pieces.close()  # stops the work now, not when the generator is collected
     if totals is None:
         raise HostlerError("backend_failed", "The answer was cut off: the server went away.")
     count, seconds = totals["completion_tokens"], totals.get("generation_seconds", 0)

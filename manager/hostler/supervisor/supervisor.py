@@ -58,10 +58,13 @@ async def supervise(
     services = Services(settings, plugins, Inspector(plugins), Launcher(plugins), room, Metrics(), on_progress)
     failure = None
     async with anyio.create_task_group() as tasks:
+        supervisor = Supervisor(catalog, services, tasks)
         try:
-            yield Supervisor(catalog, services, tasks)
+            yield supervisor
         except Exception as error:  # raised below, so that it comes out as itself and not in a group
             failure = error
+        finally:
+            supervisor.interrupt_requests()
         tasks.cancel_scope.cancel()
     if failure is not None:
         raise failure
@@ -212,7 +215,7 @@ class Supervisor:
         with anyio.move_on_after(grace):
             if self._in_flight:
                 await self._quiet.wait()
-        self._interrupt_all()
+        self.interrupt_requests()
 
     async def stop_backends(self) -> None:
         async with anyio.create_task_group() as stopping:
@@ -221,10 +224,10 @@ class Supervisor:
 
     def abort(self) -> None:
         self.ready = self._accepting = False
-        self._interrupt_all()
+        self.interrupt_requests()
         self._services.launcher.kill_all()
 
-    def _interrupt_all(self) -> None:
+    def interrupt_requests(self) -> None:
         for interrupt in list(self._in_flight):
             interrupt(_shutting_down())
         self._quiet.set()

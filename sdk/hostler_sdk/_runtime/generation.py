@@ -101,8 +101,7 @@ class BatchDriver(_GeneratingDriver):
         variables = {**tokenizer.template_tokens, "start_tokens": decode(tokenizer, tokenizer.start_tokens)}
         super().__init__(engine, load, tokenizer.chat_template, tokenizer.tool_template, variables)
         self._encoder = PromptEncoder(tokenizer, engine.context_size)
-        fence = tokenizer.encode("\n```", control=True)[-1:]
-        self._boundaries = frozenset([*fence, *tokenizer.control_tokens.values()])
+        self._control_ids = frozenset(tokenizer.control_tokens.values())
 
     def describe(self, loaded: pb.Loaded) -> None:
         super().describe(loaded)
@@ -133,10 +132,13 @@ class BatchDriver(_GeneratingDriver):
             parser=parser,
             markup=markup,
             guide=guide,
-            lookup=PromptLookup(self._boundaries),
+            lookup=PromptLookup(self._is_boundary),
         )
         job.resume(wrapped.resume_tokens)
         return job
+
+    def _is_boundary(self, token: int) -> bool:
+        return token in self._control_ids or b"```" in self._tokenizer.piece(token)
 
     def _form(self, request: pb.GenerateRequest, prompt: list[int]) -> tuple[AnswerParser | None, str, Any]:
         """How the answer is parsed, the markup that it may hold, and what keeps it in form."""

@@ -1,7 +1,7 @@
 """Guesses that an answer will go on as its last few tokens did before."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable
 from itertools import cycle, islice
 
 # How many right tokens a guess of each length must bring to pay for itself on a CPU. The first extra token in a
@@ -18,9 +18,9 @@ _HOPELESS = 0.2  # no token this unlikely repays its row
 
 
 class PromptLookup:
-    def __init__(self, boundaries: Container[int] = ()) -> None:
-        """A copy tends to stop at `boundaries`: the tokens that end a code block or a message."""
-        self._boundaries = boundaries
+    def __init__(self, is_boundary: Callable[[int], bool] = lambda _: False) -> None:
+        """A copy tends to stop at a boundary: a token that ends a code block or a message."""
+        self._is_boundary = is_boundary
         self._followers: dict[int, list[int]] = defaultdict(list)  # the positions after each token
         self._indexed = 1
         self._judged = 0
@@ -47,7 +47,7 @@ class PromptLookup:
             expected += chance
             if count in _BREAK_EVEN:
                 best = max(best, (expected - _BREAK_EVEN[count], count))
-            if token in self._boundaries:
+            if self._is_boundary(token):
                 chance *= _CHANCE_PAST_BOUNDARY
         return source[: best[1]]
 
