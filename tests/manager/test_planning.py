@@ -1,6 +1,7 @@
 """Plans, eviction and limits, for described hardware."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hostler.planning.crashes import CrashRecord
 from hostler.planning.eviction import Footprint, Resident, choose_victims
 from hostler.planning.planner import make_plan
 from hostler.plugins.discovery import discover
+from hostler.plugins.environments import Environment
 from hostler_sdk import Gpu, Hardware, ModelFacts, Shape
 from tests.support.server import run_cli
 
@@ -27,12 +29,12 @@ def machine(ram=128, vram=0):
     return Hardware(threads=8, total_ram_bytes=ram * GIB, free_ram_bytes=ram * GIB, gpus=gpus)
 
 
-def plan(kind="GGUF", on=None, quantization="F16", metadata=CONFIG, **settings):
+def plan(kind="GGUF", on=None, quantization="F16", metadata=CONFIG, plugins=PLUGINS, **settings):
     model = ModelFacts(
         path=Path("model"), format=kind, size_bytes=8 * GIB, parameters=13 * 10**9, quantization=quantization,
         trained_context=131072, shape=SHAPE, metadata=metadata,
     )  # fmt: skip
-    return make_plan(model, LoadSettings(**settings), PLUGINS, on or machine())
+    return make_plan(model, LoadSettings(**settings), plugins, on or machine())
 
 
 def order(result):
@@ -132,6 +134,12 @@ def test_one_gpu_layer_of_41_warns():
 @pytest.mark.usefixtures("cpu_builds")
 def test_gpu_layers_on_a_cpu_only_build_warns():
     assert all(part in warning_for(22) for part in ("gpu_layers: 22", "CPU speed", "GGML_CUDA"))
+
+
+def test_a_warning_names_the_pip_of_a_private_environment(cpu_builds):
+    private = {"llama-cpp": Environment(Path("/private"), PLUGINS.get("llama-cpp"))}
+    result = plan(on=machine(vram=24), plugins=replace(PLUGINS, environments=private), backends=("llama-cpp",))
+    assert "/private/bin/python -m pip install" in result.candidates[0].attempts[0].warnings[0]
 
 
 def test_an_absurd_context_is_refused_with_the_figures_unless_overridden():

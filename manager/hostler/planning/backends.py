@@ -25,9 +25,9 @@ def backend_statuses(
             elif why := start_failures.get(backend.name):
                 status.state, status.reason, status.remedy = "broken", why, remedy_for(backend.name, why)
             else:
-                status.remedy = plugins.staleness(backend.name) or backend.advice(hardware)
-                if environment:  # a bare pip would change hostler's own environment
-                    status.remedy = status.remedy.replace("pip install", f"{environment.python} -m pip install")
+                status.remedy = plugins.staleness(backend.name) or plugins.with_its_pip(
+                    backend.name, backend.advice(hardware)
+                )
         except Exception as error:
             status.state, status.reason = "broken", describe_exception(error)
         statuses.append(status)

@@ -1,6 +1,6 @@
 """Model, plugins and hardware in; an ordered list of attempts out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hostler.catalog.config import LoadSettings
 from hostler.plugins.registry import Plugins, describe_exception
@@ -48,7 +48,7 @@ def make_plan(model: ModelFacts, settings: LoadSettings, plugins: Plugins, hardw
         else:
             options = settings.options.get(backend.name, {})
             request = PlanRequest(model=model, hardware=hardware, context_sizes=sizes, options=options)
-            outcome = _ask(backend, request, settings)
+            outcome = _ask(backend, request, settings, plugins)
         if isinstance(outcome, Skip):
             plan.skipped[backend.name] = outcome
         else:
@@ -92,7 +92,7 @@ def _preferred(settings: LoadSettings, plugins: Plugins, plan: Plan) -> list[str
     return list(dict.fromkeys(names))
 
 
-def _ask(backend: Backend, request: PlanRequest, settings: LoadSettings) -> Candidate | Skip:
+def _ask(backend: Backend, request: PlanRequest, settings: LoadSettings, plugins: Plugins) -> Candidate | Skip:
     if request.model.format not in backend.formats:
         return Skip(f"does not read {request.model.format}")
     if request.model.task not in backend.tasks:
@@ -107,6 +107,10 @@ def _ask(backend: Backend, request: PlanRequest, settings: LoadSettings) -> Cand
                 _shortfall(attempts[-1], request.hardware),
                 "Lower context_size or use a smaller quantisation. check_memory: false tries it anyway.",
             )
+        fitting = [
+            replace(each, warnings=tuple(plugins.with_its_pip(backend.name, text) for text in each.warnings))
+            for each in fitting
+        ]
     except Exception as error:
         return Skip(f"its plugin failed: {describe_exception(error)}")
     ignored = sorted(settings.shared_options - request.options.keys())

@@ -28,6 +28,11 @@ class Plugins:
         hint = f"Did you mean {guesses[0]}?" if guesses else "Install its plugin first; hostler backends lists them."
         raise HostlerError("invalid_request", f"There is no backend named {name!r}. {hint}")
 
+    def with_its_pip(self, name: str, advice: str) -> str:
+        """For a backend in a private environment, a bare pip would change hostler's own instead."""
+        environment = self.environments.get(name)
+        return advice.replace("pip install", f"{environment.python} -m pip install") if environment else advice
+
     def staleness(self, name: str) -> str:
         environment = self.environments.get(name)
         if environment is None or not environment.stale:
