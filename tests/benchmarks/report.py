@@ -30,6 +30,19 @@ def interval(values):
     return values[dropped], values[-1 - dropped]
 
 
+def pooled(runs):
+    """Several runs' figures as one. A workload that is in more than one must have the same servers in each."""
+    merged = {}
+    for run in runs:
+        for name, figures in run.items():
+            known = merged.setdefault(name, {label: [] for label in figures})
+            if known.keys() != figures.keys():
+                raise SystemExit(f"The runs of {name} have different servers. Report them apart.")
+            for label, rounds in figures.items():
+                known[label] += rounds
+    return merged
+
+
 def table(results):
     first, *others = next(iter(results.values()))
     headings = ["Workload", "Rounds", first, *(f"vs {label}" for label in others)]
@@ -73,7 +86,7 @@ if __name__ == "__main__":
     parser.add_argument("figures", type=Path, nargs="+", help="what speed --json wrote, for one model")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    merged = {name: each for path in options.figures for name, each in json.loads(path.read_text()).items()}
+    merged = pooled(json.loads(path.read_text()) for path in options.figures)
     print(table(merged))
     if options.chart:
         options.chart.write_text(chart(merged))

@@ -25,3 +25,8 @@ def test_a_ratio_above_one_means_faster():
 def test_the_interval_of_a_median_has_the_sign_tests_ranks():
     found = {count: report.interval(range(1, count + 1)) for count in (1, 5, 8, 9, 15, 25)}
     assert found == {1: (1, 1), 5: (1, 5), 8: (1, 8), 9: (2, 8), 15: (4, 12), 25: (8, 18)}
+
+
+def test_runs_of_one_workload_add_their_rounds():
+    runs = [{"solo": {"ours": [1], "theirs": [2]}}, {"solo": {"theirs": [4], "ours": [3]}, "cold": {"ours": [5]}}]
+    assert report.pooled(runs) == {"solo": {"ours": [1, 3], "theirs": [2, 4]}, "cold": {"ours": [5]}}

@@ -141,6 +141,11 @@ def test_a_guess_stops_where_its_source_ends_a_block():
     assert PromptLookup(lambda token: token == 50).guess(tokens, 15) == list(range(40, 51))
 
 
+def test_a_long_guess_needs_as_long_a_match():
+    lengths = [len(PromptLookup().guess([*range(100), *range(copied)], 31)) for copied in (12, 16)]
+    assert lengths == [11, 15]
+
+
 def test_concurrent_requests_share_each_decode():
     pool = Pool()
     run(make(pool), *(Request([n, 9], 3) for n in range(4)))

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from itertools import cycle, islice
 
 # How many right tokens a guess of each length must bring to pay for itself on a CPU. The first extra token in a
-# pass costs the most, and the kernels take rows in pairs, so an even length is no cheaper than the next.
+# pass costs the most, and the kernels take rows in pairs, so the lengths between these save little.
 # Fixed rather than measured, since the size of a pass changes its rounding, and answers must repeat.
-_BREAK_EVEN = {1: 0.8, 3: 1.4} | {count: 0.5 + 0.3 * count for count in range(5, 32, 2)}
+_BREAK_EVEN = {1: 0.8, 3: 1.4, 5: 2.0, 7: 2.6, 11: 3.9, 15: 4.9, 23: 7.8, 31: 10.3}
 # How often a match predicts the next token, by its length, until the answer itself has shown better.
 _PRIOR = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85, 0.85, 0.9, 0.9, 0.9, 0.9, 0.9, 0.9, 0.95)
 _PRIOR_WEIGHT = 10
 _LONGEST = len(_PRIOR) - 1
+_LONGEST_GUESS = max(_BREAK_EVEN)
+_SHORT_GUESS = 7
 _PLACES_CHECKED = 8
 _CHANCE_PAST_BOUNDARY = 0.3
 _HOPELESS = 0.2  # no token this unlikely repays its row
@@ -31,11 +33,14 @@ class PromptLookup:
         # Every new token shows whether a guess would have hit, so learning needs no guess to be tried.
         for end in range(max(self._judged or len(tokens), len(tokens) - 32), len(tokens)):
             start, length = self._match(tokens, end)
+            length = min(length, _LONGEST)
             self._tries[length] += 1
             self._hits[length] += length > 0 and tokens[start] == tokens[end]
         self._judged = len(tokens)
 
         start, length = self._match(tokens, len(tokens))
+        # An edited copy breaks off again and again, so a long guess needs as long a match behind it.
+        limit = min(limit, max(length, _SHORT_GUESS))
         # A match close to the end is a loop, and goes round again.
         source = list(islice(cycle(tokens[start : start + limit]), limit)) if length else []
         chance, expected, best = 1.0, 0.0, (0.0, 0)
@@ -58,7 +63,7 @@ class PromptLookup:
         self._indexed = max(self._indexed, end)
         best = (0, 0)
         for start in self._followers.get(tokens[end - 1], ())[-_PLACES_CHECKED:]:
-            length, reach = 1, min(start, _LONGEST)
+            length, reach = 1, min(start, _LONGEST_GUESS)
             while length < reach and tokens[start - 1 - length] == tokens[end - 1 - length]:
                 length += 1
             if length >= best[1]:
