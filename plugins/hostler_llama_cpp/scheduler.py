@@ -106,8 +106,8 @@ class Scheduler:
     def _add_prompts(self, batch: list[Work], reading: list[tuple[Sequence, Slot]]) -> None:
         # A burst of short prompts goes in at once: the few streams pause one time, and then all run in step.
         burst = len(reading) > len(batch) and _rows(batch) + sum(map(_unread, reading)) <= self._passes.alone
-        size = self._passes.alone if burst or not batch else self._passes.beside_streams
-        budget = max(size - _rows(batch), size // 2)
+        pass_size = self._passes.alone if burst or not batch else self._passes.beside_streams
+        budget = max(pass_size - _rows(batch), pass_size // 2)
         # The shortest first, so that a long prompt does not hold up a question that came after it.
         for sequence, slot in sorted(reading, key=_unread):
             rows = MAX_OUTPUTS - sum(work.outputs for work in batch)
@@ -130,7 +130,7 @@ class Scheduler:
             if position < len(sequence.tokens) - 1:
                 sequence.score(position, logits)
                 continue
-            if slot.prompt_logits is None and slot.tokens:
+            if slot.prompt_logits is None and slot.tokens:  # a failed truncation leaves none
                 slot.prompt_length, slot.prompt_logits = position + 1, logits.copy()
             # Each guess is held against the token really chosen, so guessing never changes the distribution.
             if [sequence.advance(logits)] != slot.tokens[position + 1 : position + 2] or sequence.finished:

@@ -77,17 +77,14 @@ def unfinished_body() -> HostlerError:
 async def _read_bytes(request: web.Request) -> bytes:
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise too_large()
-    if (
-        request.content.is_eof()
-        and request.content.total_bytes <= MAX_REQUEST_BYTES
-        and not request.content.exception()
-    ):
-        return request.content.read_nowait()  # a small body comes with its headers, and needs no deadline
     chunks, size = [], 0
     try:
         while not request.content.at_eof():
-            async with asyncio.timeout(request.app[SETTINGS].client_timeout):
-                chunks.append(await request.content.readany())
+            if request.content.is_eof():  # a small body comes with its headers, and needs no deadline
+                chunks.append(request.content.read_nowait())
+            else:
+                async with asyncio.timeout(request.app[SETTINGS].client_timeout):
+                    chunks.append(await request.content.readany())
             if (size := size + len(chunks[-1])) > MAX_REQUEST_BYTES:
                 raise too_large()
         return b"".join(chunks)

@@ -174,7 +174,8 @@ class _Choice:
             return
         if chunk.HasField("finish"):
             chunk.finish.timings.queue_seconds = self._queue_seconds
-        chunk.index, first, self._delivered = self._index, not self._delivered, True
+        first = not self._delivered
+        chunk.index, self._delivered = self._index, True
         self._answer.deliver(chunk)
         asyncio.get_running_loop().call_soon(self._measure, chunk, first)  # once the front has had its turn
 
