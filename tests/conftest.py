@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from hypothesis import settings
 
-from tests.support import models
+from tests.support import models, parrot
 from tests.support.server import Server, run_cli
 
 # Tests run side by side, and compute threads that spin while they wait would starve each other.
@@ -41,6 +41,7 @@ def shared_server(tmp_path_factory, smol, gguf, cache):
     folder = tmp_path_factory.mktemp("models")
     models.link(gguf, folder / "smol.gguf")
     models.link(smol, folder / "smol-folder")
+    parrot.write(folder / "parrot.gguf")
     models.link(models.download(models.EMBEDDER), folder / "embedder")
     models.link(models.download(models.RERANKER), folder / "reranker")
     with Server(folder, HOSTLER_CACHE=cache) as server:
@@ -49,10 +50,13 @@ def shared_server(tmp_path_factory, smol, gguf, cache):
 
 @pytest.fixture
 def server(shared_server):
-    """One server with default flags for all tests. It has "smol" (GGUF), "smol-folder", "embedder" and "reranker"."""
+    """One server with default flags for all tests.
+
+    It has "smol" (GGUF), "smol-folder", "embedder", "reranker", and "parrot" for where the wording matters.
+    """
     yield shared_server
     for status in shared_server.http.get("/admin/models").json()["models"]:
-        if status["pid"] and not status["name"].startswith(("smol", "embedder", "reranker")):
+        if status["pid"] and not status["name"].startswith(("smol", "parrot", "embedder", "reranker")):
             shared_server.admin("unload", status["name"])
 
 

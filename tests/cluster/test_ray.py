@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support import models
+from tests.support import parrot
 from tests.support.server import PATIENCE, collect, environment, error_of, eventually, wait_until_gone
 
 URL = "http://127.0.0.1:8000"
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, smol):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    models.link(smol, folder / "smol")
+    parrot.write(folder / "parrot.gguf")
     hold = "reading = 'hold' in prompt and count == 2"
     (folder / "letters.script").write_text(json.dumps({"first": {"on_token": hold, "step_seconds": 0.01}}))
     return folder
@@ -86,14 +86,14 @@ def raylet(node):
 
 def test_two_models_stream_through_one_address_and_each_is_loaded_once(http):
     for _ in range(8):
-        text, reason, usage = collect(stream("smol", "What is the capital of France?", max_tokens=6))
-        assert (text, reason, usage.completion_tokens) == ("The capital of France is Paris", "length", 6)
+        text, reason, usage = collect(stream("parrot", "What is the capital of France?", max_tokens=6))
+        assert (text, reason, usage.completion_tokens) == ("The ca", "length", 6)
         assert len(collect(stream("letters", "hi", max_tokens=9))[0]) == 9
     assert len(backends_under(os.getpid())) == 2
 
 
 def test_the_routes_and_refusals_are_the_servers_own(http):
-    assert [each["id"] for each in http.get("/v1/models").json()["data"]] == ["letters", "smol"]
+    assert [each["id"] for each in http.get("/v1/models").json()["data"]] == ["letters", "parrot"]
     body = {"model": "letters", "max_tokens": 2, "messages": [{"role": "user", "content": "hi"}], "odd": 1}
     reply = http.post("/v1/messages", json=body, headers={"X-Request-Id": "mine", "Host": "models.example"})
     assert reply.json()["stop_reason"] == "max_tokens"
@@ -140,4 +140,4 @@ def test_a_killed_node_leaves_no_backend_and_requests_succeed_again(http, cluste
             return collect(stream(name, "What is the capital of France?", max_tokens=6))[0]
 
     assert len(eventually(lambda: answer(model), bool)) == 6
-    assert eventually(lambda: answer("smol"), bool) == "The capital of France is Paris"
+    assert eventually(lambda: answer("parrot"), bool) == "The ca"

@@ -8,18 +8,24 @@ import sys
 
 import pytest
 
-from tests.support import models
+from tests.support import models, parrot
 from tests.support.server import HOSTLER, environment, run_cli
 
 
 def test_run_pulls_converts_and_answers_and_rm_undoes_it(tmp_path, smol):
     result = run_cli(tmp_path, "run", models.SMOL, models.FRANCE[0]["content"], "--temperature", 0, "--max-tokens", 6)
-    assert result.stdout == "The capital of France is Paris\n"
-    assert all(part in result.stderr for part in ("Q8_0", "tokens/s"))
+    assert result.returncode == 0, result.stderr
+    assert all(part in result.stderr for part in ("Q8_0", "prompt: 37 tokens"))
     assert models.SMOL in run_cli(tmp_path, "list").stdout
     assert run_cli(tmp_path, "rm", models.SMOL).returncode == 0
     assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) == 0
     assert (smol / "model.safetensors").exists()
+
+
+def test_run_prints_the_answer_alone_and_its_figures_apart(tmp_path):
+    result = run_cli(tmp_path, "run", parrot.write(tmp_path / "parrot.gguf"), "Hi")
+    assert result.stdout == f"{parrot.ANSWER}\n"
+    assert "tokens/s" in result.stderr
 
 
 def test_run_uses_the_server_if_it_lists_the_model(server):

@@ -9,13 +9,13 @@ from hostler_sdk.v1 import manager_pb2 as pb
 from tests.support import models
 
 
-def test_a_chat_streams_from_the_real_model(server):
+def test_a_chat_streams_from_the_real_engine(server):
     request = shared.GenerateRequest(
-        model="smol", chat={"messages": models.FRANCE}, sampling={"temperature": 0}, max_tokens=6
+        model="parrot", chat={"messages": models.FRANCE}, sampling={"temperature": 0}, max_tokens=6
     )
     call = server.manager.Generate(request)
     chunks = list(call)
-    assert "".join(chunk.text for chunk in chunks) == "The capital of France is Paris"
+    assert "".join(chunk.text for chunk in chunks) == "The ca"
     assert (chunks[-1].finish.reason, chunks[-1].finish.usage.completion_tokens) == (shared.FINISH_REASON_LENGTH, 6)
     assert dict(call.initial_metadata())["x-hostler-backend"] == "llama-cpp"
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from hostler.supervisor.output import LineSplitter
 from hostler_sdk.v1 import backend_pb2, manager_pb2
-from tests.support import models
+from tests.support import models, reference
 from tests.support.server import error_of, run_cli, text_of, wait_until_gone
 
 
@@ -154,7 +154,8 @@ def test_transformers_answers_a_gguf_when_llama_cpp_dies(start, tmp_path, gguf, 
     models.link(gguf, tmp_path / "smol.gguf")
     server = start(PYTHONPATH=[deadly_llama_cpp])
     reply = server.chat("smol", models.FRANCE, temperature=0, max_tokens=6)
-    assert (text_of(reply), reply.headers["X-Hostler-Backend"]) == ("The capital of France is Paris", "transformers")
+    assert reply.headers["X-Hostler-Backend"] == "transformers"
+    assert reference.greedy_shortfall(server, "smol", "Name a river.", 6) < reference.QUANTISED
     assert reply.json()["usage"]["prompt_tokens"] == 37
     assert server.wait_for("SIGILL", level="warning", backend="llama-cpp")
 

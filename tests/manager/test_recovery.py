@@ -8,7 +8,8 @@ import grpc
 import openai
 import pytest
 
-from hostler_sdk.v1.backend_pb2 import GenerateRequest
+from hostler_sdk.v1.backend_pb2 import DetokenizeRequest, GenerateRequest
+from tests.support import reference
 from tests.support.server import collect, error_of, text_of, wait_until_gone
 
 PIECES = ["He", "\xf0\x9f", "\x98\x80", " E", "N", "o", " E", "N", "D", "never"]
@@ -31,17 +32,25 @@ def test_a_seeded_answer_with_penalties_resumes_as_it_would_have_gone_on(server)
     assert (interrupted, len(whole), server.status(model)["crashes"]) == (whole, 30, 2)
 
 
-def test_the_real_model_killed_in_mid_stream_gives_one_whole_answer(server):
+def test_the_real_model_killed_in_mid_stream_loses_and_repeats_nothing(server):
     pid = server.admin("load", "smol").json()["pid"]
-    stream = server.stream(
-        "smol", "Count from 1 to 50: 1, 2, 3,", max_tokens=100, temperature=0, logit_bias={"2": -100}
-    )
-    chunks = [next(stream) for _ in range(3)]
+    request = reference.greedy_request("smol", "Describe a harbour town in winter.", 150)
+    call = server.manager.Generate(request, metadata=[("x-request-id", "killed")])
+    before = [next(call) for _ in range(3)]
     os.kill(pid, signal.SIGKILL)
-    text, reason, usage = collect([*chunks, *stream])
-    assert (reason, usage.prompt_tokens, usage.completion_tokens) == ("length", 48, 100)
-    assert text.startswith("".join(chunk.choices[0].delta.content for chunk in chunks))
-    assert server.status("smol")["pid"] not in (0, pid)
+    chunks = [*before, *call]
+    assert server.wait_for(event="request lost its backend", id="killed")
+
+    tokens = reference.tokens_of(chunks)
+    assert len(tokens) == chunks[-1].finish.usage.completion_tokens == 150
+    spelled = server.manager.Detokenize(DetokenizeRequest(model="smol", tokens=tokens)).text
+    assert "".join(chunk.text for chunk in chunks) == spelled
+    assert reference.shortfall(server, request, tokens) < reference.QUANTISED
+
+    # The same measure does show a seam at which tokens are lost or repeated.
+    seam = len(reference.tokens_of(before))
+    for flawed in (tokens[:seam] + tokens[seam + 2 :], tokens[:seam] + tokens[seam - 2 :]):
+        assert reference.shortfall(server, request, flawed) > reference.QUANTISED
 
 
 @pytest.mark.parametrize(

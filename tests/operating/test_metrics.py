@@ -5,6 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hostler_sdk.v1 import backend_pb2 as pb
+from tests.support import parrot
 from tests.support.server import error_of, eventually, text_of
 
 KEY = {"Authorization": "Bearer secret"}
@@ -79,17 +80,18 @@ def test_the_queue_and_abandoned_requests(start):
     server.open_gate("more")
 
 
-def test_cache_and_draft_hits_of_the_real_model(server):
-    before, prompt = Scrape(server), "red green blue yellow " * 10 + "red"
-    usages = [server.complete("smol", prompt, temperature=0, max_tokens=20).json()["usage"] for _ in range(2)]
+def test_cache_and_draft_hits_of_the_real_engine(server):
+    # The prompt holds the answer, so drafts are copied from it.
+    before, prompt = Scrape(server), f"Repeat this: {parrot.ANSWER}\n"
+    usages = [server.complete("parrot", prompt, temperature=0, max_tokens=30).json()["usage"] for _ in range(2)]
     after = Scrape(server)
 
     def grown(name):
-        return after(f"{name}_tokens_total", model="smol") - before(f"{name}_tokens_total", model="smol")
+        return after(f"{name}_tokens_total", model="parrot") - before(f"{name}_tokens_total", model="parrot")
 
-    assert grown("cached") == sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages) >= 41
-    assert 30 <= grown("accepted_draft") <= grown("draft") < grown("completion") == 40
-    assert server.status("smol")["tokens_per_second"] > 0
+    assert grown("cached") == sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages) >= len(prompt)
+    assert 30 <= grown("accepted_draft") <= grown("draft") < grown("completion") == 60
+    assert server.status("parrot")["tokens_per_second"] > 0
 
 
 def backend_output(server, model):

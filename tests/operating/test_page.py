@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import models
+from tests.support import parrot
 from tests.support.programs import program
 from tests.support.server import PATIENCE
 
@@ -40,8 +40,8 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
-def test_loading_asking_and_unloading_by_keyboard_alone(tmp_path, gguf, start, visit):
-    models.link(gguf, tmp_path / "smol.gguf")
+def test_loading_asking_and_unloading_by_keyboard_alone(tmp_path, start, visit):
+    parrot.write(tmp_path / "parrot.gguf")
     page = visit(start("--api-key", "secret"))
     expect(page.get_by_label("API key")).to_be_focused()
     page.keyboard.type("wrong\n")
@@ -49,11 +49,11 @@ def test_loading_asking_and_unloading_by_keyboard_alone(tmp_path, gguf, start, v
     expect(page.locator("#overview")).to_be_hidden()
     page.keyboard.type("secret\n")
 
-    row = page.get_by_role("row", name="smol")
+    row = page.get_by_role("row", name="parrot")
     expect(row).to_contain_text("stopped")
     for _ in range(2):
         page.keyboard.press("Tab")
-    expect(button(page, "Load smol")).to_be_focused()
+    expect(button(page, "Load parrot")).to_be_focused()
     page.keyboard.press("Enter")
     expect(row).to_contain_text(re.compile(r"ready\s*llama-cpp\s*CPU.*\d+ MiB"))
     expect(page.locator("#report")).to_contain_text("llama-cpp loaded in")

@@ -24,7 +24,7 @@ def client(server):
 
 def examples(server, language):
     blocks = code_blocks("docs/grpc.md", language)
-    return [each.replace("127.0.0.1:50051", server.grpc_address).replace(models.SMOL, "smol") for each in blocks]
+    return [each.replace("127.0.0.1:50051", server.grpc_address).replace(models.SMOL, "parrot") for each in blocks]
 
 
 def test_the_python_examples(server):
@@ -34,7 +34,7 @@ def test_the_python_examples(server):
 def test_the_grpcurl_examples(server):
     program("grpcurl")
     output = run("bash", "-ec", examples(server, "sh")[-1])
-    assert '"text": " Paris"' in output
+    assert '"text": " "' in output
     assert '"name": "smol"' in output
 
 

@@ -60,6 +60,8 @@ def test_a_name_that_would_not_work_is_refused(tmp_path, new, name, problem):
 
 
 def test_the_tutorial_works_as_printed(tmp_path, new, start):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
     package = new("t5")
     for file, code in zip(("__init__.py", "engine.py"), code_blocks("docs/plugins.md", "python"), strict=True):
         (package / "src/hostler_t5" / file).write_text(code)
@@ -67,7 +69,11 @@ def test_the_tutorial_works_as_printed(tmp_path, new, start):
     models.link(models.download("google/flan-t5-small"), tmp_path / "flan")
     (tmp_path / "german.yaml").write_text("parameters: {model: flan}\nprefix: 'Translate to German: '\n")
 
-    assert "ist spät" in text_of(start(PYTHONPATH=[site]).chat("german", "The train is late.", temperature=0))
+    answer = text_of(start(PYTHONPATH=[site]).chat("german", "The train is late.", temperature=0))
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "flan")
+    prompt = tokenizer("Translate to German: The train is late.", return_tensors="pt")
+    (expected,) = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "flan").generate(**prompt, max_new_tokens=8)
+    assert answer == tokenizer.decode(expected, skip_special_tokens=True)
     result = run_cli(tmp_path, "plugin", "check", "t5", "--model", "flan", "--patience", 60, PYTHONPATH=[site])
     assert result.returncode == 0, result.stdout
 

@@ -1,16 +1,16 @@
 """One suite for all three plugins, each as a real process behind a real server."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
-from tests.support import models
+from tests.support import models, reference
 from tests.support.engines import reference_logits
 from tests.support.gpu import PRETEND_GPU, needs_gpu
 from tests.support.server import Server, collect, error_of, text_of
 
 ENDLESS = {"logit_bias": {"2": -100}, "temperature": 0}
+# The constraint fixes the words and how they are split into tokens.
+PARIS = {"regex": "The capital of France is Paris[.]"}
 KOREAN = "좋은 날씨"  # its last two characters are not in the vocabulary
 
 
@@ -35,19 +35,16 @@ def served(request, tmp_path_factory, smol, cache):
 
 
 def test_it_answers_with_true_usage_streamed_or_not(served):
-    reply = served.chat("smol", models.FRANCE, temperature=0, stop=".")
-    assert text_of(reply) == "The capital of France is Paris"
+    reply = served.chat("smol", models.FRANCE, stop=" Paris", **PARIS)
+    assert text_of(reply) == "The capital of France is"
     assert reply.headers["X-Hostler-Backend"] == served.backend
-    text, reason, usage = collect(served.stream("smol", models.FRANCE[0]["content"], temperature=0, stop="."))
-    assert (text, reason, usage.prompt_tokens, usage.completion_tokens) == (text_of(reply), "stop", 37, 7)
+    text, reason, usage = collect(served.stream("smol", models.FRANCE[0]["content"], stop=" Paris", extra_body=PARIS))
+    assert (text, reason, usage.prompt_tokens, usage.completion_tokens) == (text_of(reply), "stop", 37, 6)
 
 
 def test_limits_and_stops(served):
-    assert collect(served.stream("smol", models.FRANCE[0]["content"], temperature=0, max_tokens=3))[:2] == (
-        "The capital of",
-        "length",
-    )
-    assert text_of(served.chat("smol", models.FRANCE, temperature=0, stop="nce is")) == "The capital of Fra"
+    assert collect(served.stream("smol", max_tokens=3, extra_body=PARIS))[:2] == ("The capital of", "length")
+    assert text_of(served.chat("smol", stop="nce is", **PARIS)) == "The capital of Fra"
     assert "512" in error_of(served.chat("smol", "word " * 600), 400, "context_length_exceeded")["message"]
 
 
@@ -55,26 +52,31 @@ def test_a_seed_repeats_an_answer(served):
     def sample(seed):
         return text_of(served.complete("smol", "Once upon a time", temperature=1.5, seed=seed, max_tokens=6))
 
-    assert sample(0) == sample(0) != sample(1)
+    sample(0)  # a cached prompt may round otherwise than a new one
+    assert sample(0) == sample(0)
+    assert len({sample(seed) for seed in range(4)}) > 1
 
 
 def test_concurrent_requests_each_get_their_own_answer(served):
-    capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid"}
-    with ThreadPoolExecutor(4) as pool:
-        replies = pool.map(
-            lambda name: served.chat("smol", f"What is the capital of {name}?", temperature=0, max_tokens=7), capitals
-        )
-        assert list(map(text_of, replies)) == [f"The capital of {name} is {city}." for name, city in capitals.items()]
+    questions = [f"What is the capital of {name}?" for name in ("France", "Italy", "Japan", "Spain")]
+    requests = [reference.greedy_request("smol", question, 7) for question in questions]
+    calls = [served.manager.Generate(request) for request in requests]
+    answers = [reference.tokens_of(call) for call in calls]
+    for request, answer in zip(requests, answers, strict=True):
+        assert reference.shortfall(served, request, answer) < reference.EXACT
+    assert reference.shortfall(served, requests[0], answers[1]) > reference.QUANTISED  # a mix-up would show
 
 
 def test_a_short_request_overtakes_a_long_one_which_then_is_cancelled(served):
     pid = served.admin("load", "smol").json()["pid"]
+    short = reference.greedy_request("smol", "Name a river.", 6)
     with served.stream("smol", "Count.", **ENDLESS) as long_answer:
         next(long_answer)
-        assert "Paris" in text_of(served.chat("smol", models.FRANCE, temperature=0))
+        answer = reference.tokens_of(served.manager.Generate(short))
         assert served.status("smol")["active_requests"] == 1
     assert served.wait_for_status("smol", active_requests=0)["pid"] == pid
-    assert "Paris" in text_of(served.chat("smol", models.FRANCE, temperature=0))
+    assert reference.shortfall(served, short, answer) < reference.EXACT
+    assert reference.greedy_shortfall(served, "smol", "Name a lake.", 6) < reference.EXACT
 
 
 def test_a_follow_up_reuses_its_prefix(served):

@@ -8,9 +8,8 @@ import pytest
 
 from hostler_llama_cpp.convert.support import why_not_convertible
 from hostler_sdk import LoadError
-from tests.support import models
+from tests.support import models, reference
 from tests.support.engines import load_spec, logits_from, reference_logits
-from tests.support.server import text_of
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TOKENS = list(range(3, 303, 3))
@@ -100,25 +99,20 @@ def test_what_would_not_convert_faithfully_is_declined(changes, reason):
 
 
 def test_the_real_model_matches_transformers(server, smol):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
     from hostler_sdk.v1.backend_pb2 import TokenizeRequest
 
-    messages = [{"role": "user", "content": "Tell me about the 3 largest rivers of Europe."}]
+    question = "Tell me about the 3 largest rivers of Europe."
+    messages = [{"role": "user", "content": question}]
     tokenizer = AutoTokenizer.from_pretrained(smol)
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    output = AutoModelForCausalLM.from_pretrained(smol, dtype="float32").generate(
-        **prompt, max_new_tokens=16, do_sample=False
-    )
-    ids = prompt["input_ids"][0].tolist()
-    assert len(output[0]) == len(ids) + 16
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
     (server.folder / "exact.yaml").write_text("parameters: {model: smol-folder}\nquantization: none")
-    reply = server.chat("exact", messages, temperature=0, max_tokens=16)
-    assert text_of(reply) == tokenizer.decode(output[0][len(ids) :])
-    assert reply.json()["usage"]["prompt_tokens"] == len(ids)
-    for model in ("exact", "smol"):  # the folder's tokenizer, and the one written into the GGUF
-        assert list(server.manager.Tokenize(TokenizeRequest(model=model, text=tokenizer.decode(ids))).tokens) == ids
+    # One has the folder's tokenizer, and the other the one written into the GGUF.
+    for model, tolerance in (("exact", reference.EXACT), ("smol", reference.QUANTISED)):
+        assert list(server.manager.Tokenize(TokenizeRequest(model=model, chat={"messages": messages})).tokens) == ids
+        assert reference.greedy_shortfall(server, model, question, 16) < tolerance
 
 
 def test_the_load_report_states_the_default_quantisation(server):

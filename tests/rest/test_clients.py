@@ -42,14 +42,14 @@ def test_openai_parse(server):
 
 def test_responses_text_and_a_cut_answer(server):
     reply = server.openai.responses.create(
-        model="smol", input=[{"role": "user", "content": QUESTION}], temperature=0, max_output_tokens=6
+        model="parrot", input=[{"role": "user", "content": QUESTION}], temperature=0, max_output_tokens=6
     )
     assert (reply.output_text, reply.status, reply.incomplete_details.reason) == (
-        "The capital of France is Paris",
+        "The ca",
         "incomplete",
         "max_output_tokens",
     )
-    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (37, 6)
+    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (47, 6)
 
 
 def test_responses_stream_tools_and_a_round_trip(server):
@@ -82,8 +82,8 @@ def test_responses_errors(server):
 
 def test_messages_text_stop_sequence_and_count(claude):
     system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
-    ask = {"model": "smol", "messages": models.FRANCE, "system": system}
-    reply = claude.messages.create(**ask, max_tokens=20, stop_sequences=[" Paris"], extra_body={"temperature": 0})
+    ask = {"model": "parrot", "messages": models.FRANCE, "system": system}
+    reply = claude.messages.create(**ask, max_tokens=40, stop_sequences=[" Paris"], extra_body={"temperature": 0})
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (
         "The capital of France is",
         "stop_sequence",
@@ -97,7 +97,7 @@ def test_messages_text_stop_sequence_and_count(claude):
 
 def test_messages_continue_a_begun_answer(claude):
     messages = [*models.FRANCE, {"role": "assistant", "content": "The capital of France is"}]
-    reply = claude.messages.create(model="smol", messages=messages, max_tokens=1, extra_body={"temperature": 0})
+    reply = claude.messages.create(model="parrot", messages=messages, max_tokens=6, extra_body={"temperature": 0})
     assert (reply.content[0].text, reply.stop_reason) == (" Paris", "max_tokens")
 
 

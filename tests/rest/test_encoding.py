@@ -101,7 +101,8 @@ def test_scores_match_the_cross_encoder(server):
     body = {"model": "reranker", "query": query, "documents": documents}
     error_of(server.http.post("/v1/rerank", json=body), 400, "context_length_exceeded")
     results = server.http.post("/v1/rerank", json=body | {"truncate": True}).json()["results"]
-    assert [each["index"] for each in results] == np.argsort(-expected).tolist()
-    assert [each["relevance_score"] for each in results] == pytest.approx(sorted(expected, reverse=True), abs=0.001)
+    scores = {each["index"]: each["relevance_score"] for each in results}
+    assert scores == pytest.approx(dict(enumerate(expected)), abs=0.001)
+    assert list(scores.values()) == sorted(scores.values(), reverse=True)
     (best,) = server.http.post("/v1/rerank", json=body | {"documents": documents[:3], "top_n": 1}).json()["results"]
     assert best["document"] == {"text": TEXTS[0]}

@@ -44,14 +44,14 @@ def test_nulls_text_parts_and_the_developer_role(server):
 
 
 def test_max_completion_tokens(server):
-    reply = server.chat("smol", "Tell a long story.", max_tokens=None, max_completion_tokens=5, temperature=0).json()
+    reply = server.chat("parrot", max_tokens=None, max_completion_tokens=5, temperature=0).json()
     assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (5, "length")
     assert reply["timings"]["tokens_per_second"] > 0
 
 
 def test_usage_is_the_same_streamed_or_cached(server):
-    first = server.chat("smol", "Name three rare birds.", temperature=0, max_tokens=24)
-    text, _, usage = collect(server.stream("smol", "Name three rare birds.", temperature=0, max_tokens=24))
+    first = server.chat("parrot", "Name three rare birds.", temperature=0, max_tokens=24)
+    text, _, usage = collect(server.stream("parrot", "Name three rare birds.", temperature=0, max_tokens=24))
     assert (text, usage.total_tokens) == (text_of(first), first.json()["usage"]["total_tokens"])
     assert (
         first.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -137,14 +137,15 @@ def test_logprobs_are_the_models_own(server):
 
 
 def test_a_batch_of_token_prompts_with_echo_and_logprobs(server):
-    prompts = [[504, 3575, 282], list(range(1000, 1150))]
+    prompts = [list("hé!".encode()), list(b"0123456789" * 15)]
     for _ in range(2):  # the second time they are cached, and must be scored all the same
-        choices = server.complete("smol", prompts, echo=True, logprobs=1, max_tokens=1, temperature=0).json()["choices"]
+        reply = server.complete("parrot", prompts, echo=True, logprobs=1, max_tokens=1, temperature=0)
+        choices = reply.json()["choices"]
         for prompt, scores in zip(prompts, (each["logprobs"] for each in choices), strict=True):
             assert {len(column) for column in scores.values()} == {len(prompt) + 1}
             assert scores["token_logprobs"][0] is None
             assert scores["token_logprobs"][-1] == max(scores["top_logprobs"][-1].values())
-    assert choices[0]["logprobs"]["text_offset"] == [0, 3, 11, 14]
+    assert choices[0]["logprobs"]["text_offset"] == [0, 1, 2, 2, 3]
 
 
 def test_tokenize_and_detokenize(server):

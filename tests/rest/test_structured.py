@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from tests.support import models
+from tests.support import models, parrot
 from tests.support.server import error_of, text_of
 
 WORD = {"type": "string", "maxLength": 8}
@@ -50,6 +50,8 @@ KINDS = [
         "additionalProperties": False,
     },
 ]
+# A model may go on for ever in these, with more digits, levels or repeated keys.
+UNBOUNDED = ('"number"', '"$ref"', '"patternProperties"')
 # Each kind alone, and as a member of an object beside the next kind.
 SCHEMAS = KINDS + [
     {
@@ -67,34 +69,26 @@ def form(schema):
 
 
 def test_fifty_schemas_at_temperature_one(server):
-    def finished_and_valid(numbered):
-        seed, schema = numbered[0], numbered[1] | {"$defs": {"tree": TREE}}
-        reply = server.chat(
-            "smol", "Give an example as JSON.", response_format=form(schema), temperature=1, seed=seed, max_tokens=100
-        )
+    def check(seed, kind):
+        schema = kind | {"$defs": {"tree": TREE}}
+        bounded = not any(keyword in json.dumps(kind) for keyword in UNBOUNDED)
+        fields = {"temperature": 1, "seed": seed, "max_tokens": 400 if bounded else 100}
+        reply = server.chat("smol", "Give an example as JSON.", response_format=form(schema), **fields)
         text = text_of(reply)
-        if reply.json()["choices"][0]["finish_reason"] == "length":
-            return False
-        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
-        return True
+        if bounded or reply.json()["choices"][0]["finish_reason"] == "stop":
+            jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
 
     with ThreadPoolExecutor(10) as pool:
-        finished = list(pool.map(finished_and_valid, enumerate(SCHEMAS)))
-    assert len(finished) == 50
-    assert sum(finished) >= 45
+        assert len(list(pool.map(check, range(len(SCHEMAS)), SCHEMAS))) == 50
 
 
 def test_json_object(server):
-    text = text_of(
-        server.chat(
-            "smol",
-            "Give Paris's country as short JSON.",
-            response_format={"type": "json_object"},
-            temperature=0,
-            max_tokens=200,
-        )
-    )
-    assert isinstance(json.loads(text), dict)
+    answer = '{"country": "France", "people": [68, null]}'
+    parrot.write(server.folder / "json-parrot.gguf", answer)
+    any_object = {"response_format": {"type": "json_object"}, "temperature": 0, "max_tokens": 60}
+    assert text_of(server.chat("json-parrot", **any_object)) == answer
+    # This one would answer in prose. It may never close the object that it is made to open.
+    assert text_of(server.chat("parrot", **any_object)).startswith("{")
 
 
 @pytest.mark.parametrize(
