@@ -17,7 +17,6 @@ from hostler_sdk._engine import (
     Tokenizer,
     common_length,
 )
-from hostler_sdk._errors import HostlerError, LoadError
 from hostler_sdk._huggingface import HuggingFaceTokenizer
 from hostler_sdk._plugin import (
     Attempt,
@@ -31,6 +30,7 @@ from hostler_sdk._plugin import (
     ToolFormat,
     hookimpl,
 )
+from hostler_sdk._shared.errors import HostlerError, LoadError
 
 if TYPE_CHECKING:
     from hostler_sdk._client import AsyncClient, Client

@@ -10,9 +10,9 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
-from hostler_sdk._errors import HostlerError
-from hostler_sdk._protocol import UNLIMITED_MESSAGES
-from hostler_sdk._status import details_of, error_from
+from hostler_sdk._shared.errors import HostlerError
+from hostler_sdk._shared.protocol import UNLIMITED_MESSAGES
+from hostler_sdk._shared.status import details_of, error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1 import manager_pb2 as admin
 from hostler_sdk.v1.manager_pb2_grpc import ManagerStub

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_sdk._chunks import merge_chunk
-from hostler_sdk._runtime.parsers import AnswerParser, ThinkingParser, ToolCallParser
-from hostler_sdk._runtime.tool_formats import FAMILIES, GENERIC, HERMES, LLAMA3, write_calls
+from hostler_sdk._runtime.parsing.parsers import AnswerParser, ThinkingParser, ToolCallParser
+from hostler_sdk._runtime.parsing.tool_formats import FAMILIES, GENERIC, HERMES, LLAMA3, write_calls
+from hostler_sdk._shared.chunks import merge_chunk
 from hostler_sdk.v1.backend_pb2 import GenerateChunk
 
 NAMES = ("get", "get_time")

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_sdk import HostlerError, HuggingFaceTokenizer
-from hostler_sdk._runtime.prompts import PromptEncoder, drop_old_turns
-from hostler_sdk._runtime.templates import ChatTemplate
+from hostler_sdk._runtime.prompting.prompts import PromptEncoder, drop_old_turns
+from hostler_sdk._runtime.prompting.templates import ChatTemplate
 from hostler_sdk.v1.backend_pb2 import Message
 from tests.support import models
 

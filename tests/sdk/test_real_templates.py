@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from hostler_sdk._runtime.chats import ChatRenderer
-from hostler_sdk._runtime.tool_formats import GENERIC
+from hostler_sdk._runtime.parsing.tool_formats import GENERIC
+from hostler_sdk._runtime.prompting.chats import ChatRenderer
 from hostler_sdk.v1 import backend_pb2 as pb
 
 TEMPLATES = sorted(Path(os.environ.get("LLAMA_CPP_SOURCE", os.devnull), "models/templates").glob("*.jinja"))

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_sdk import HostlerError, HuggingFaceTokenizer, Sampling
-from hostler_sdk._runtime.sampler import Sampler
-from hostler_sdk._runtime.text import Detokenizer, StopFilter
+from hostler_sdk._runtime.decoding.sampler import Sampler
+from hostler_sdk._runtime.parsing.text import Detokenizer, StopFilter
 from tests.support import models
 
 words = st.text("abc", max_size=4)

@@ -25,7 +25,7 @@ from hostler.supervisor.instance import CHANNEL_OPTIONS, Instance, LoadFailedErr
 from hostler.supervisor.launcher import Launcher
 from hostler.supervisor.loading import load_request
 from hostler_sdk import Backend, HostlerError
-from hostler_sdk._status import error_from
+from hostler_sdk._shared.status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 
 Check = Callable[[Probe], None]

@@ -9,8 +9,8 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from hostler_sdk._chunks import merge_chunk
-from hostler_sdk._status import error_from
+from hostler_sdk._shared.chunks import merge_chunk
+from hostler_sdk._shared.status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1.backend_pb2_grpc import BackendStub
 

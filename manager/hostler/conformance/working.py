@@ -8,7 +8,7 @@ from functools import partial
 import grpc
 
 from hostler.conformance.probe import TOO_SHORT, BreachError, NotApplicableError, Probe, expect
-from hostler_sdk._status import error_from
+from hostler_sdk._shared.status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _LONG_TOKENS = 96

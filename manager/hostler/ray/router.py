@@ -17,7 +17,7 @@ from hostler.rest.exchange import dumps, too_large, unfinished_body
 from hostler.settings import FrontSettings
 from hostler.supervisor.requests import MAX_REQUEST_BYTES
 from hostler_sdk import HostlerError
-from hostler_sdk._errors import STATUSES
+from hostler_sdk._shared.errors import STATUSES
 
 # Until Ray learns that a replica is dead, it may choose it again.
 _PAUSES_BETWEEN_TRIES = (0.2, 1.0, 2.0, 4.0)

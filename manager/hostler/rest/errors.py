@@ -5,7 +5,7 @@ from typing import Any
 from hostler.reports import to_json
 from hostler.rest.exchange import event
 from hostler_sdk import HostlerError
-from hostler_sdk._errors import STATUSES
+from hostler_sdk._shared.errors import STATUSES
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large"}

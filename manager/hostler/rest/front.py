@@ -16,7 +16,7 @@ from hostler.settings import Address, FrontSettings
 from hostler.supervisor.supervisor import Supervisor
 from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
-from hostler_sdk._errors import STATUSES
+from hostler_sdk._shared.errors import STATUSES
 
 _HEALTH_PATHS = ("/healthz", "/readyz")
 

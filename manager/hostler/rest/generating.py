@@ -10,8 +10,8 @@ from pydantic import Field
 from hostler.rest.exchange import SUPERVISOR, TRACE, Body, Count, Stream, refuse, reply
 from hostler.supervisor.requests import invalid
 from hostler_sdk import HostlerError
-from hostler_sdk._chunks import merge_chunk
 from hostler_sdk._engine import SAMPLING_FIELDS
+from hostler_sdk._shared.chunks import merge_chunk
 from hostler_sdk.v1 import backend_pb2 as pb
 
 Json = dict[str, Any]

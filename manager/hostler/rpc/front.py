@@ -13,7 +13,7 @@ from hostler.supervisor.metrics import Metrics
 from hostler.supervisor.requests import MAX_REQUEST_BYTES
 from hostler.supervisor.supervisor import Supervisor
 from hostler_sdk import HostlerError
-from hostler_sdk._status import abort
+from hostler_sdk._shared.status import abort
 from hostler_sdk.v1.manager_pb2_grpc import add_ManagerServicer_to_server
 
 _MANAGER = "hostler.v1.Manager"

@@ -12,8 +12,8 @@ from hostler.plugins.registry import describe_exception
 from hostler.supervisor.supervisor import Supervisor, UnaryRequest
 from hostler.supervisor.trace import CLIENT_GONE, Trace
 from hostler_sdk import HostlerError
-from hostler_sdk._protocol import request_id_in
-from hostler_sdk._status import abort
+from hostler_sdk._shared.protocol import request_id_in
+from hostler_sdk._shared.status import abort
 from hostler_sdk.v1 import backend_pb2 as shared
 from hostler_sdk.v1 import manager_pb2 as pb
 

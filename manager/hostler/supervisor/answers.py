@@ -20,7 +20,7 @@ from hostler.supervisor.loading import Load
 from hostler.supervisor.runner import Runner
 from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
-from hostler_sdk._chunks import merge_chunk
+from hostler_sdk._shared.chunks import merge_chunk
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _RETRIES = 2

@@ -14,8 +14,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hostler.racing import first_of
 from hostler.supervisor.process import STOP_GRACE_SECONDS, Child, StartError
 from hostler_sdk import HostlerError
-from hostler_sdk._protocol import REQUEST_ID_KEY, UNLIMITED_MESSAGES
-from hostler_sdk._status import error_from
+from hostler_sdk._shared.protocol import REQUEST_ID_KEY, UNLIMITED_MESSAGES
+from hostler_sdk._shared.status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1.backend_pb2_grpc import BackendStub
 

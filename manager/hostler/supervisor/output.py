@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 
 import structlog
 
-from hostler_sdk._protocol import RECEIPT
+from hostler_sdk._shared.protocol import RECEIPT
 from hostler_sdk.v1.manager_pb2 import LogLine
 
 _MAX_LINE = 2000

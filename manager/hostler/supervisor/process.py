@@ -17,7 +17,7 @@ import anyio
 from anyio.abc import Process
 
 from hostler.supervisor.output import LineSplitter
-from hostler_sdk._protocol import ANNOUNCE_VARIABLE, PROTOCOL_VERSION, RECEIPT, SOCKET_VARIABLE
+from hostler_sdk._shared.protocol import ANNOUNCE_VARIABLE, PROTOCOL_VERSION, RECEIPT, SOCKET_VARIABLE
 
 STOP_GRACE_SECONDS = 5.0
 _TAIL_CHARACTERS = 2000

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection
 
 from hostler_sdk._plugin import ToolFormat
-from hostler_sdk._runtime.tool_formats import squeeze
+from hostler_sdk._runtime.parsing.tool_formats import squeeze
 from hostler_sdk.v1.backend_pb2 import GenerateChunk
 
 THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}

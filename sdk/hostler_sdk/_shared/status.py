@@ -6,7 +6,7 @@ from urllib.parse import quote
 import grpc
 from google.rpc import status_pb2
 
-from hostler_sdk._errors import STATUSES, HostlerError
+from hostler_sdk._shared.errors import STATUSES, HostlerError
 from hostler_sdk.v1.backend_pb2 import Failure
 from hostler_sdk.v1.manager_pb2 import LoadReport
 

@@ -10,8 +10,8 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator
 
-from hostler_sdk._chunks import merge_chunk
-from hostler_sdk._errors import HostlerError
+from hostler_sdk._shared.chunks import merge_chunk
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 # Every stream in a flush costs about a millisecond, so more of them wait longer.

@@ -9,9 +9,9 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from hostler_sdk._engine import Tokenizer
-from hostler_sdk._errors import HostlerError
-from hostler_sdk._runtime.grammars import CallGrammar, answer_grammar
-from hostler_sdk._runtime.parsers import AnswerParser
+from hostler_sdk._runtime.decoding.grammars import CallGrammar, answer_grammar
+from hostler_sdk._runtime.parsing.parsers import AnswerParser
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text

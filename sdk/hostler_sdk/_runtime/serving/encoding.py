@@ -3,11 +3,11 @@
 import math
 
 from hostler_sdk._engine import EncoderEngine, EncoderInput
-from hostler_sdk._errors import HostlerError
-from hostler_sdk._runtime.driver import Driver, unsupported
-from hostler_sdk._runtime.jobs import Job
-from hostler_sdk._runtime.outbox import Stream
-from hostler_sdk._runtime.prompts import max_characters
+from hostler_sdk._runtime.prompting.prompts import max_characters
+from hostler_sdk._runtime.serving.driver import Driver, unsupported
+from hostler_sdk._runtime.serving.jobs import Job
+from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _BATCH_TOKENS = 2048

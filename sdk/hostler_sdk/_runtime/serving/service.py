@@ -13,14 +13,14 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 
 from hostler_sdk._engine import BatchEngine, EncoderEngine, Engine, LoadSpec, TextEngine
-from hostler_sdk._errors import HostlerError, LoadError
-from hostler_sdk._protocol import RECEIPT, request_id_in
-from hostler_sdk._runtime.driver import Driver
-from hostler_sdk._runtime.encoding import EncoderDriver, EncodingJob
-from hostler_sdk._runtime.generation import BatchDriver, TextDriver
-from hostler_sdk._runtime.outbox import Outbox, Stream
-from hostler_sdk._runtime.worker import Worker
-from hostler_sdk._status import abort
+from hostler_sdk._runtime.serving.driver import Driver
+from hostler_sdk._runtime.serving.encoding import EncoderDriver, EncodingJob
+from hostler_sdk._runtime.serving.generation import BatchDriver, TextDriver
+from hostler_sdk._runtime.serving.outbox import Outbox, Stream
+from hostler_sdk._runtime.serving.worker import Worker
+from hostler_sdk._shared.errors import HostlerError, LoadError
+from hostler_sdk._shared.protocol import RECEIPT, request_id_in
+from hostler_sdk._shared.status import abort
 from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1.backend_pb2_grpc import BackendServicer
 

@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterable
 
 from hostler_sdk._engine import TextRequest
-from hostler_sdk._errors import HostlerError
-from hostler_sdk._runtime.outbox import Stream
-from hostler_sdk._runtime.parsers import AnswerParser
-from hostler_sdk._runtime.text import StopFilter
+from hostler_sdk._runtime.parsing.parsers import AnswerParser
+from hostler_sdk._runtime.parsing.text import StopFilter
+from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 

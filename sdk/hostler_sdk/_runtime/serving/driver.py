@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from hostler_sdk._engine import Engine
-from hostler_sdk._errors import HostlerError
-from hostler_sdk._runtime.jobs import Job
-from hostler_sdk._runtime.outbox import Stream
+from hostler_sdk._runtime.serving.jobs import Job
+from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hostler_sdk._engine import Tokenizer
-from hostler_sdk._errors import HostlerError
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1.backend_pb2 import Message
 
 Messages = list[Message]

@@ -7,10 +7,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hostler_sdk._errors import HostlerError
 from hostler_sdk._plugin import ToolFormat
-from hostler_sdk._runtime.templates import ChatTemplate
-from hostler_sdk._runtime.tool_formats import FAMILIES, GENERIC, squeeze, write_calls
+from hostler_sdk._runtime.parsing.tool_formats import FAMILIES, GENERIC, squeeze, write_calls
+from hostler_sdk._runtime.prompting.templates import ChatTemplate
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 Messages = list[dict[str, Any]]

@@ -7,8 +7,8 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 
-from hostler_sdk._runtime.driver import Driver
-from hostler_sdk._runtime.jobs import Job
+from hostler_sdk._runtime.serving.driver import Driver
+from hostler_sdk._runtime.serving.jobs import Job
 
 _CLOSE_SECONDS = 2.0
 

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hostler_sdk._engine import Sampling, Sequence, Tokenizer
-from hostler_sdk._errors import HostlerError
-from hostler_sdk._runtime.jobs import AnswerJob
-from hostler_sdk._runtime.lookup import PromptLookup
-from hostler_sdk._runtime.outbox import Stream
-from hostler_sdk._runtime.parsers import AnswerParser
-from hostler_sdk._runtime.sampler import Sampler
-from hostler_sdk._runtime.text import Detokenizer, decode
+from hostler_sdk._runtime.decoding.lookup import PromptLookup
+from hostler_sdk._runtime.decoding.sampler import Sampler
+from hostler_sdk._runtime.parsing.parsers import AnswerParser
+from hostler_sdk._runtime.parsing.text import Detokenizer, decode
+from hostler_sdk._runtime.serving.jobs import AnswerJob
+from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 if TYPE_CHECKING:
     from hostler_sdk._engine import Logits
-    from hostler_sdk._runtime.guide import Guide
+    from hostler_sdk._runtime.decoding.guide import Guide
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from llguidance import LLMatcher, grammar_from
 
-from hostler_sdk._errors import HostlerError
 from hostler_sdk._plugin import ToolFormat
-from hostler_sdk._runtime.chats import must_call, offered_tools, parameters_of
-from hostler_sdk._runtime.tool_formats import squeeze
+from hostler_sdk._runtime.parsing.tool_formats import squeeze
+from hostler_sdk._runtime.prompting.chats import must_call, offered_tools, parameters_of
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 # With free white space a model can pad an answer for ever. A fixed layout also forces more tokens.

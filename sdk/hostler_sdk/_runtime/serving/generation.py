@@ -8,18 +8,24 @@ from typing import Any
 import jinja2
 
 from hostler_sdk._engine import SAMPLING_FIELDS, BatchEngine, ChatMessage, Engine, Sampling, TextEngine, TextRequest
-from hostler_sdk._errors import HostlerError
 from hostler_sdk._plugin import ToolFormat
-from hostler_sdk._runtime.chats import ChatRenderer, Conversation, must_call, offered_tools
-from hostler_sdk._runtime.driver import Driver, unsupported
-from hostler_sdk._runtime.jobs import Job, TextJob
-from hostler_sdk._runtime.lookup import PromptLookup
-from hostler_sdk._runtime.outbox import Stream
-from hostler_sdk._runtime.parsers import THINKING_TAGS, AnswerParser, ThinkingParser, ToolCallParser, open_thinking_tag
-from hostler_sdk._runtime.prompts import PromptEncoder, drop_old_turns, max_characters, too_long
-from hostler_sdk._runtime.templates import TEMPLATE_REMEDY
-from hostler_sdk._runtime.text import decode
-from hostler_sdk._runtime.token_job import TokenJob
+from hostler_sdk._runtime.decoding.lookup import PromptLookup
+from hostler_sdk._runtime.parsing.parsers import (
+    THINKING_TAGS,
+    AnswerParser,
+    ThinkingParser,
+    ToolCallParser,
+    open_thinking_tag,
+)
+from hostler_sdk._runtime.parsing.text import decode
+from hostler_sdk._runtime.prompting.chats import ChatRenderer, Conversation, must_call, offered_tools
+from hostler_sdk._runtime.prompting.prompts import PromptEncoder, drop_old_turns, max_characters, too_long
+from hostler_sdk._runtime.prompting.templates import TEMPLATE_REMEDY
+from hostler_sdk._runtime.serving.driver import Driver, unsupported
+from hostler_sdk._runtime.serving.jobs import Job, TextJob
+from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._runtime.serving.token_job import TokenJob
+from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _THINKING_MARKUP = " ".join(tag for pair in THINKING_TAGS.items() for tag in pair)
@@ -150,8 +156,8 @@ class BatchDriver(_GeneratingDriver):
         if not constrained and not offered_tools(chat):
             return parser, markup, None
         # Imported only now, since llguidance would slow down every start.
-        from hostler_sdk._runtime.grammars import CallGrammar, style_text
-        from hostler_sdk._runtime.guide import guide_for
+        from hostler_sdk._runtime.decoding.grammars import CallGrammar, style_text
+        from hostler_sdk._runtime.decoding.guide import guide_for
 
         if parser is not None and offered_tools(chat):
             style = self._chats.tool_format

@@ -1,0 +1,1 @@
+"""From tokens to text, thinking and tool calls."""

@@ -1,0 +1,1 @@
+"""From a conversation, through its template, to token ids."""

@@ -1,0 +1,1 @@
+"""The gRPC service, the engine thread, and the outbox between them."""

@@ -1,0 +1,1 @@
+"""What the supervisor uses too: errors and their statuses, chunks, and the process protocol."""
