@@ -9,8 +9,8 @@ import anyio
 import structlog
 
 from hostler.access import is_loopback
+from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Catalog
-from hostler.plugins.registry import Plugins
 from hostler.racing import first_of
 from hostler.rest.front import HttpFront
 from hostler.rpc.front import GrpcFront

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hostler import hardware
+from hostler.backends.discovery import discover
 from hostler.catalog.catalog import Catalog
-from hostler.catalog.inspection import describe, inspect
+from hostler.catalog.models.inspection import describe, inspect
 from hostler.planning.planner import make_plan
-from hostler.plugins.discovery import discover
 from hostler_sdk.v1.backend_pb2 import GenerateRequest
 from tests.support.server import Server
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
+from hostler.backends.discovery import discover
 from hostler.catalog.catalog import Catalog
-from hostler.plugins.discovery import discover
 from tests.support import models
 from tests.support.server import error_of, text_of
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler.catalog.inspection import inspect
+from hostler.catalog.models.inspection import inspect
 from hostler_sdk import HostlerError, Shape
 from tests.support import models
 from tests.support.server import error_of

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from hostler import hardware
-from hostler.catalog.config import LoadSettings
+from hostler.backends.discovery import discover
+from hostler.backends.environments import Environment
+from hostler.catalog.models.config import LoadSettings
 from hostler.planning.crashes import CrashRecord
 from hostler.planning.eviction import Footprint, Resident, choose_victims
 from hostler.planning.planner import make_plan
-from hostler.plugins.discovery import discover
-from hostler.plugins.environments import Environment
 from hostler_sdk import Gpu, Hardware, ModelFacts, Shape
 from tests.support.server import run_cli
 
@@ -184,7 +184,7 @@ def test_affinity_limits_threads(tmp_path, gguf):
 
 
 def test_file_cache_in_a_cgroup_is_not_use(tmp_path, gguf):
-    from hostler.catalog.inspection import inspect
+    from hostler.catalog.models.inspection import inspect
 
     def backends(cache):
         files = {

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from hostler.catalog.sources import HubSource, UrlSource, choose_files, parse_source
+from hostler.catalog.downloads.sources import HubSource, UrlSource, choose_files, parse_source
 from tests.support import models
 from tests.support.hub import Hub
 from tests.support.server import HOSTLER, environment, run_cli

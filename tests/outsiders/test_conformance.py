@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from hostler import hardware
+from hostler.backends.discovery import discover
 from hostler.planning.backends import backend_statuses
-from hostler.plugins.discovery import discover
 from tests.support import models
 from tests.support.gpu import PRETEND_GPU
 from tests.support.programs import ROOT, program, run

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hostler.catalog import gguf_header
-from hostler.catalog.config import ModelConfig, read_configs, resolve_path
-from hostler.catalog.inspection import recognised
-from hostler.catalog.sources import parse_source
-from hostler.catalog.store import Store
-from hostler.plugins.registry import Plugins
+from hostler.backends.registry import Plugins
+from hostler.catalog.downloads.sources import parse_source
+from hostler.catalog.downloads.store import Store
+from hostler.catalog.models import gguf_header
+from hostler.catalog.models.config import ModelConfig, read_configs, resolve_path
+from hostler.catalog.models.inspection import recognised
 from hostler_sdk import HostlerError
 
 _CONFIG_SUFFIXES = (".yaml", ".yml")

@@ -35,8 +35,8 @@ def _try_here(timeout: float, only: str = "") -> list[dict[str, Any]]:
     import dataclasses
 
     from hostler import hardware
+    from hostler.backends.discovery import discover
     from hostler.cli.checkup import check_backends
-    from hostler.plugins.discovery import discover
 
     plugins = discover()
     if only:
@@ -63,8 +63,8 @@ def install(
     stall_timeout: options.StartTimeout = options.START_SECONDS,
 ) -> None:
     """Build or update a private environment with a backend's engine. The backend then runs in it."""
-    from hostler.plugins import installer
-    from hostler.plugins.discovery import discover
+    from hostler.backends import installer
+    from hostler.backends.discovery import discover
 
     if not installer.install(discover().get(name), more or (), python):
         say(f"Copied only the code. To build its packages anew, first run: hostler backends uninstall {name}")
@@ -78,8 +78,8 @@ def install(
 @app.command()
 def uninstall(name: _Name) -> None:
     """Delete a backend's private environment. The backend then runs in hostler's own."""
-    from hostler.plugins import installer
-    from hostler.plugins.discovery import discover
+    from hostler.backends import installer
+    from hostler.backends.discovery import discover
 
     backend = discover().find(name)  # its plugin may be gone already
     installer.uninstall(backend.name if backend else name)

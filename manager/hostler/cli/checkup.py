@@ -6,11 +6,11 @@ from typing import Any
 import anyio
 
 from hostler import logs
+from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Catalog, Entry
-from hostler.catalog.inspection import describe, inspect
+from hostler.catalog.models.inspection import describe, inspect
 from hostler.planning.backends import backend_statuses
 from hostler.planning.planner import make_plan
-from hostler.plugins.registry import Plugins
 from hostler.reports import attempt_lines, to_json
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.launcher import Launcher

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from hostler.backends.discovery import discover
+from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Catalog
-from hostler.catalog.sources import HubSource, UrlSource, parse_source
+from hostler.catalog.downloads.sources import HubSource, UrlSource, parse_source
 from hostler.cli.display import say
-from hostler.plugins.discovery import discover
-from hostler.plugins.registry import Plugins
 from hostler.settings import default_models
 from hostler_sdk import HostlerError
 
@@ -48,7 +48,7 @@ def _exists(path: Path) -> bool:
 
 
 def fetch(catalog: Catalog, source: HubSource | UrlSource) -> bool:
-    from hostler.catalog.pull import pull
+    from hostler.catalog.downloads.pull import pull
 
     if source.name not in catalog.store.names():
         say(f"Pulling {source.name} into {catalog.folder}")

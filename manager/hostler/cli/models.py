@@ -16,7 +16,7 @@ def pull(
     models: options.Models = None,
 ) -> None:
     """Download a model, and print its name."""
-    from hostler.catalog.sources import parse_source
+    from hostler.catalog.downloads.sources import parse_source
     from hostler.cli.local import fetch, open_catalog
 
     if (source := parse_source(model)) is None:
@@ -29,7 +29,7 @@ def pull(
 
 def list_models(models: options.Models = None, as_json: options.Json = False) -> None:
     """List the models in the models folder, and what is wrong with any of them."""
-    from hostler.catalog.inspection import inspect
+    from hostler.catalog.models.inspection import inspect
     from hostler.cli.local import open_catalog
 
     catalog, plugins = open_catalog(models, must_exist=True)

@@ -15,7 +15,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Write and t
 @app.command()
 def new(name: Annotated[str, typer.Argument(help="The backend's name, and its folder's.")]) -> None:
     """Write an installable plugin in ./NAME, with a working engine, a sample model and a test."""
-    from hostler.plugins.scaffold import write_plugin
+    from hostler.backends.scaffold import write_plugin
 
     write_plugin(name, Path(name))
     sample = f"./{name}/models/sample.{name}"

@@ -13,14 +13,14 @@ import anyio.to_thread
 import grpc
 
 from hostler import hardware
+from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Entry
-from hostler.catalog.inspection import describe
-from hostler.catalog.inspector import Inspector
-from hostler.catalog.store import cache_folder
+from hostler.catalog.downloads.store import cache_folder
+from hostler.catalog.models.inspection import describe
+from hostler.catalog.models.inspector import Inspector
 from hostler.conformance import answering, capabilities, working
 from hostler.conformance.probe import DEFAULT_PROMPT, BreachError, NotApplicableError, Probe
 from hostler.planning.planner import context_sizes, make_plan
-from hostler.plugins.registry import Plugins
 from hostler.supervisor.instance import CHANNEL_OPTIONS, Instance, LoadFailedError
 from hostler.supervisor.launcher import Launcher
 from hostler.supervisor.loading import load_request

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from hostler.backends.registry import Plugins, describe_exception
 from hostler.planning.diagnosis import remedy_for
-from hostler.plugins.registry import Plugins, describe_exception
 from hostler_sdk import Hardware
 from hostler_sdk.v1 import manager_pb2 as pb
 

@@ -1,6 +1,6 @@
 """What a model that is not loaded can do, as far as its files say."""
 
-from hostler.catalog.config import LoadSettings
+from hostler.catalog.models.config import LoadSettings
 from hostler.planning.planner import context_sizes
 from hostler_sdk import ModelFacts
 from hostler_sdk.v1 import backend_pb2 as pb

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from hostler.catalog.config import LoadSettings
-from hostler.plugins.registry import Plugins, describe_exception
+from hostler.backends.registry import Plugins, describe_exception
+from hostler.catalog.models.config import LoadSettings
 from hostler.units import format_bytes
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
 

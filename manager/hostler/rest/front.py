@@ -8,10 +8,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from hostler import access
-from hostler.plugins.registry import describe_exception
-from hostler.rest import admin, chat, completions, encoding, messages, models, page, responses
+from hostler.backends.registry import describe_exception
+from hostler.rest import admin, page
+from hostler.rest.anthropic import messages
 from hostler.rest.errors import error_body
 from hostler.rest.exchange import HEADERS, SETTINGS, SUPERVISOR, TRACE, reply
+from hostler.rest.openai import chat, completions, encoding, models, responses
 from hostler.settings import Address, FrontSettings
 from hostler.supervisor.supervisor import Supervisor
 from hostler.supervisor.trace import Trace

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 import structlog
 
-from hostler.plugins.registry import describe_exception
+from hostler.backends.registry import describe_exception
 from hostler.supervisor.supervisor import Supervisor, UnaryRequest
 from hostler.supervisor.trace import CLIENT_GONE, Trace
 from hostler_sdk import HostlerError

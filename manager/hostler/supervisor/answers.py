@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 import anyio
 import structlog
 
-from hostler.plugins.registry import describe_exception
+from hostler.backends.registry import describe_exception
 from hostler.supervisor.fitting import fit
 from hostler.supervisor.instance import ConnectionLostError, Instance
 from hostler.supervisor.leases import Lease, next_ticket

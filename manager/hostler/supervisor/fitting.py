@@ -1,6 +1,6 @@
 """Fits a request to a model's config and backend. What the backend lacks is refused, never ignored."""
 
-from hostler.catalog.config import ModelConfig
+from hostler.catalog.models.config import ModelConfig
 from hostler.supervisor.instance import Instance
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from hostler.plugins.environments import command_for
-from hostler.plugins.registry import Plugins
+from hostler.backends.environments import command_for
+from hostler.backends.registry import Plugins
 from hostler.racing import first_of
 from hostler.supervisor.process import Child, StartError
 from hostler_sdk import Backend

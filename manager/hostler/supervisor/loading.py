@@ -7,14 +7,14 @@ from pathlib import Path
 import anyio
 import structlog
 
+from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Entry
-from hostler.catalog.inspection import describe
-from hostler.catalog.inspector import Inspector
-from hostler.catalog.store import cache_folder
+from hostler.catalog.downloads.store import cache_folder
+from hostler.catalog.models.inspection import describe
+from hostler.catalog.models.inspector import Inspector
 from hostler.planning.diagnosis import lacked_resources, remedy_for
 from hostler.planning.eviction import Footprint
 from hostler.planning.planner import Candidate, Plan, make_plan
-from hostler.plugins.registry import Plugins
 from hostler.reports import failure_message, fallback_summary
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.instance import Instance, LoadFailedError

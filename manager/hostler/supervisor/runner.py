@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator, Callable
 import anyio
 import structlog
 
+from hostler.backends.registry import describe_exception
 from hostler.catalog.catalog import Entry
 from hostler.planning.crashes import CrashRecord, load_backoff
 from hostler.planning.diagnosis import remedy_for
 from hostler.planning.eviction import Footprint, Resident
-from hostler.plugins.registry import describe_exception
 from hostler.racing import first_of
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.leases import Lease, LeaseQueue

@@ -11,12 +11,12 @@ import structlog
 from anyio.abc import TaskGroup
 
 from hostler import hardware
+from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Catalog, Entry
-from hostler.catalog.inspector import Inspector
+from hostler.catalog.models.inspector import Inspector
 from hostler.planning.backends import backend_statuses
 from hostler.planning.offers import expected_offer
 from hostler.planning.planner import make_plan
-from hostler.plugins.registry import Plugins
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.answers import Answer, with_retries
 from hostler.supervisor.fitting import require, require_chat

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from aiohttp import web
 
-from hostler.rest.choices import ChoicesDialect, WithChoices
 from hostler.rest.exchange import Body, Count, read_body, refuse
 from hostler.rest.generating import Json, TextPart, respond, text_of, tool
+from hostler.rest.openai.choices import ChoicesDialect, WithChoices
 from hostler.supervisor.requests import invalid
 from hostler_sdk.v1 import backend_pb2 as pb
 

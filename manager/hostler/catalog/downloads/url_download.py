@@ -8,9 +8,9 @@ from urllib.parse import quote, urlsplit
 import httpx2
 from huggingface_hub.utils.tqdm import tqdm
 
-from hostler.catalog.gguf_header import parts_of
-from hostler.catalog.sources import UrlSource
-from hostler.catalog.store import Download
+from hostler.catalog.downloads.sources import UrlSource
+from hostler.catalog.downloads.store import Download
+from hostler.catalog.models.gguf_header import parts_of
 from hostler_sdk import HostlerError
 
 _TIMEOUT_SECONDS = 60

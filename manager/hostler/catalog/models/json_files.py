@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hostler.catalog.impostors import explain, first_bytes, invalid
+from hostler.catalog.models.impostors import explain, first_bytes, invalid
 
 MAX_JSON_BYTES = 100 * 2**20  # the safetensors format's own limit for a header
 

@@ -5,9 +5,9 @@ from importlib.metadata import EntryPoint, entry_points
 
 import pluggy
 
-from hostler.plugins.environments import open_environment
-from hostler.plugins.manifests import BACKEND_NAME, MANIFEST, read_manifest
-from hostler.plugins.registry import Plugins, describe_exception
+from hostler.backends.environments import open_environment
+from hostler.backends.manifests import BACKEND_NAME, MANIFEST, read_manifest
+from hostler.backends.registry import Plugins, describe_exception
 from hostler.settings import backends_folder
 from hostler.yaml_reader import ConfigError
 from hostler_sdk import Backend, ToolFormat, _plugin

@@ -5,7 +5,7 @@ from importlib import metadata, resources
 from pathlib import Path
 from string import Template
 
-from hostler.plugins.discovery import discover
+from hostler.backends.discovery import discover
 from hostler_sdk import HostlerError
 
 _FILES = {

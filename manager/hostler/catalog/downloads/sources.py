@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from hostler.catalog.gguf_header import model_name, parts_of
+from hostler.catalog.models.gguf_header import model_name, parts_of
 from hostler_sdk import HostlerError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)

@@ -5,9 +5,9 @@ from typing import Any
 
 from aiohttp import web
 
-from hostler.rest.choices import ChoicesDialect, WithChoices
 from hostler.rest.exchange import Count, read_body, refuse
 from hostler.rest.generating import Json, respond
+from hostler.rest.openai.choices import ChoicesDialect, WithChoices
 from hostler.supervisor.requests import MAX_ANSWERS, check_count, invalid
 from hostler_sdk.v1 import backend_pb2 as pb
 

@@ -10,10 +10,10 @@ import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from hostler.catalog.inspection import inspect
-from hostler.catalog.sources import HubSource, UrlSource, choose_files, ggufs_in, tag_of
-from hostler.catalog.store import Download, Store
-from hostler.catalog.url_download import download_url
+from hostler.catalog.downloads.sources import HubSource, UrlSource, choose_files, ggufs_in, tag_of
+from hostler.catalog.downloads.store import Download, Store
+from hostler.catalog.downloads.url_download import download_url
+from hostler.catalog.models.inspection import inspect
 from hostler_sdk import HostlerError
 
 

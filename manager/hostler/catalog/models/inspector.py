@@ -2,9 +2,9 @@
 
 import anyio
 
+from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Entry
-from hostler.catalog.inspection import inspect
-from hostler.plugins.registry import Plugins
+from hostler.catalog.models.inspection import inspect
 from hostler_sdk import HostlerError, ModelFacts
 
 

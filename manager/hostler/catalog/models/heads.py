@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from hostler.catalog.impostors import invalid
-from hostler.catalog.json_files import read_json, read_optional
+from hostler.catalog.models.impostors import invalid
+from hostler.catalog.models.json_files import read_json, read_optional
 
 # In the order in which sentence-transformers joins them.
 _POOLING_FLAGS = {

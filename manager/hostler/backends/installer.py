@@ -15,7 +15,7 @@ import filelock
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from hostler.plugins.environments import RECORD, Environment, copied_code, place_of, plugin_modules
+from hostler.backends.environments import RECORD, Environment, copied_code, place_of, plugin_modules
 from hostler_sdk import Backend, HostlerError
 
 _SDK_NEEDS = (

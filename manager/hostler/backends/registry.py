@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from hostler.plugins.environments import Environment
+from hostler.backends.environments import Environment
 from hostler_sdk import Backend, HostlerError, ToolFormat
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from hostler.catalog import config_keys as keys
-from hostler.catalog.builtin_templates import BUILTIN_TEMPLATES
-from hostler.plugins.registry import Plugins
+from hostler.backends.registry import Plugins
+from hostler.catalog.models import config_keys as keys
+from hostler.catalog.models.builtin_templates import BUILTIN_TEMPLATES
 from hostler.yaml_reader import ConfigError, Located, read_documents, read_text
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from aiohttp import web
 from pydantic import AliasChoices, Field
 
-from hostler.rest.chat import Message
 from hostler.rest.exchange import SUPERVISOR, TRACE, Body, Count, read_body, reply
+from hostler.rest.openai.chat import Message
 from hostler.supervisor.requests import invalid
 from hostler.supervisor.supervisor import UnaryRequest
 from hostler_sdk.v1 import backend_pb2 as pb

@@ -10,10 +10,10 @@ from aiohttp import web
 from pydantic import Field
 
 from hostler.rest.blocks import Block, BlocksDialect
-from hostler.rest.encoding import infer
 from hostler.rest.errors import anthropic_error
 from hostler.rest.exchange import Body, Count, event, read_body, refuse, reply
 from hostler.rest.generating import Generating, Json, TextPart, respond, text_of, tool
+from hostler.rest.openai.encoding import infer
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 

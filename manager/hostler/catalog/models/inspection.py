@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hostler.catalog import gguf_header
-from hostler.catalog.folders import inspect_folder, looks_like_safetensors
-from hostler.catalog.impostors import cut_short, explain, first_bytes, invalid
+from hostler.catalog.models import gguf_header
+from hostler.catalog.models.folders import inspect_folder, looks_like_safetensors
+from hostler.catalog.models.impostors import cut_short, explain, first_bytes, invalid
 from hostler.units import format_bytes
 from hostler_sdk import Backend, ModelFacts, Shape
 

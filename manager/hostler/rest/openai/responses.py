@@ -10,10 +10,10 @@ from aiohttp import web
 from pydantic import Field
 
 from hostler.rest.blocks import Block, BlocksDialect
-from hostler.rest.choices import ANY_OBJECT
 from hostler.rest.errors import openai_error
 from hostler.rest.exchange import Body, Count, event, read_body, refuse
 from hostler.rest.generating import Generating, Json, TextPart, respond, text_of, tool
+from hostler.rest.openai.choices import ANY_OBJECT
 from hostler.supervisor.requests import invalid
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb

@@ -1,0 +1,1 @@
+"""Pulling models, and the store that keeps them."""

@@ -1,0 +1,1 @@
+"""What one model is: its config, and what its files say."""
