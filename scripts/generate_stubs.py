@@ -12,7 +12,10 @@ PACKAGE = Path("hostler_sdk/v1")
 def generate(target: Path) -> None:
     protos = sorted(str(path) for path in (ROOT / "protos" / PACKAGE).glob("*.proto"))
     outputs = [f"--{kind}_out={target}" for kind in ("python", "grpc_python", "mypy", "mypy_grpc")]
-    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'protos'}", *outputs, *protos], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'protos'}", *outputs, *protos],
+        check=True,
+    )
 
 
 def stubs_in(root: Path) -> dict[str, bytes]:

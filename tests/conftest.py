@@ -13,7 +13,9 @@ from tests.support.server import Server, run_cli
 # Tests run side by side, and compute threads that spin while they wait would starve each other.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=200
+)
 settings.load_profile("seeded")
 
 
@@ -30,7 +32,9 @@ def cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gguf(smol, cache, tmp_path_factory):
     """SmolLM2 as hostler converts it."""
-    result = run_cli(tmp_path_factory.mktemp("empty"), "run", smol, "Hi", "--max-tokens", 1, HOSTLER_CACHE=cache)
+    result = run_cli(
+        tmp_path_factory.mktemp("empty"), "run", smol, "Hi", "--max-tokens", 1, HOSTLER_CACHE=cache
+    )
     assert result.returncode == 0, result.stderr
     (path,) = cache.glob("*/llama-cpp/q8_0-*.gguf")
     return path
@@ -56,7 +60,9 @@ def server(shared_server):
     """
     yield shared_server
     for status in shared_server.http.get("/admin/models").json()["models"]:
-        if status["pid"] and not status["name"].startswith(("smol", "parrot", "embedder", "reranker")):
+        if status["pid"] and not status["name"].startswith(
+            ("smol", "parrot", "embedder", "reranker")
+        ):
             shared_server.admin("unload", status["name"])
 
 
@@ -64,7 +70,9 @@ def server(shared_server):
 def start(tmp_path):
     """Starts a server of this test's own, on the models folder `tmp_path`."""
     with contextlib.ExitStack() as servers:
-        yield lambda *flags, **variables: servers.enter_context(Server(tmp_path, *flags, **variables))
+        yield lambda *flags, **variables: servers.enter_context(
+            Server(tmp_path, *flags, **variables)
+        )
 
 
 @pytest.fixture(scope="session")
@@ -80,4 +88,6 @@ def outside_data():
 def openai_schemas(outside_data):
     """Validates a reply against the named one of OpenAI's schemas."""
     document = json.loads((outside_data / "openai-schemas.json").read_text())
-    return lambda name, reply: jsonschema.validate(reply, {**document, "$ref": f"#/components/schemas/{name}"})
+    return lambda name, reply: jsonschema.validate(
+        reply, {**document, "$ref": f"#/components/schemas/{name}"}
+    )

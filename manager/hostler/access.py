@@ -22,10 +22,16 @@ def check_key(settings: FrontSettings, authorization: str, api_key: str, *, admi
     if not settings.api_keys and not (admin and settings.admin_key):
         return
     scheme, _, bearer = authorization.partition(" ")
-    offered = [key.strip() for key in (bearer if scheme.lower() == "bearer" else "", api_key) if key.strip()]
+    offered = [
+        key.strip()
+        for key in (bearer if scheme.lower() == "bearer" else "", api_key)
+        if key.strip()
+    ]
 
     def matches(*keys: str) -> bool:
-        return any(hmac.compare_digest(_bytes(given), _bytes(key)) for given in offered for key in keys)
+        return any(
+            hmac.compare_digest(_bytes(given), _bytes(key)) for given in offered for key in keys
+        )
 
     if matches(settings.admin_key):
         return
@@ -42,7 +48,9 @@ def _bytes(text: str) -> bytes:
 
 def check_host(settings: FrontSettings, host: str) -> None:
     """A page can point its own name at 127.0.0.1, and then only the Host header gives it away."""
-    if "*" in settings.allowed_hosts or not (is_loopback(settings.http.host) or settings.allowed_hosts):
+    if "*" in settings.allowed_hosts or not (
+        is_loopback(settings.http.host) or settings.allowed_hosts
+    ):
         return
     try:
         name = urlsplit(f"//{host}").hostname or ""
@@ -56,5 +64,7 @@ def check_host(settings: FrontSettings, host: str) -> None:
 def check_origin(settings: FrontSettings, origin: str, host: str) -> None:
     own = origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
     if not own and not {"*", origin.lower()} & set(settings.cors_origins):
-        message = f"Pages from {origin[:100]!r} may not call this server. Allow them with --cors-origin."
+        message = (
+            f"Pages from {origin[:100]!r} may not call this server. Allow them with --cors-origin."
+        )
         raise HostlerError("forbidden", message)

@@ -11,7 +11,17 @@ import psutil
 
 from hostler_sdk import Gpu, Hardware
 
-_FEATURES = ("avx", "avx2", "fma", "f16c", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8")
+_FEATURES = (
+    "avx",
+    "avx2",
+    "fma",
+    "f16c",
+    "avx_vnni",
+    "avx512f",
+    "avx512_vnni",
+    "avx512_bf16",
+    "amx_int8",
+)
 _ARM_FEATURES = ("asimd", "asimddp", "i8mm", "sve")
 # The files of cgroup v2 and v1: the limit, the use, and the key for file cache in memory.stat.
 _MEMORY_FILES = (
@@ -27,7 +37,9 @@ def probe(root: Path = Path("/")) -> Hardware:
         total, free = min(total, limit), min(free, max(0, limit - used))
     # Rounded down: a thread that the kernel throttles makes all the others wait for it.
     threads = min([_cores(root), *(max(1, int(quota)) for quota in _cpu_quotas(root))])
-    return Hardware(threads=threads, total_ram_bytes=total, free_ram_bytes=free, gpus=_gpus(total, free))
+    return Hardware(
+        threads=threads, total_ram_bytes=total, free_ram_bytes=free, gpus=_gpus(total, free)
+    )
 
 
 def cpu_description() -> str:
@@ -55,7 +67,12 @@ def _cores(root: Path) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
     folder = root / "sys/devices/system/cpu"
-    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)})
+    return len(
+        {
+            _read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+            for cpu in os.sched_getaffinity(0)
+        }
+    )
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -70,7 +87,9 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 def _cpu_quotas(root: Path) -> Iterator[float]:
     for group in _cgroups(root, "cpu"):
-        words = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")]
+        words = _read(group / "cpu.max").split() or [
+            _read(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")
+        ]
         if len(words) == 2 and all(word.isdigit() for word in words):
             yield int(words[0]) / int(words[1])
 
@@ -81,7 +100,9 @@ def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
             if (limit := _read(group / limit_file)).isdigit():
                 stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
                 # The kernel drops file cache to make room, so it is not use.
-                cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("inactive", "active"))
+                cache = sum(
+                    int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("inactive", "active")
+                )
                 yield int(limit), int(_read(group / use_file) or 0) - cache
 
 
@@ -98,7 +119,10 @@ def _gpus(total_ram: int, free_ram: int) -> tuple[Gpu, ...]:
                 device = pynvml.nvmlDeviceGetHandleByIndex(index)
                 memory = pynvml.nvmlDeviceGetMemoryInfo(device)
                 found[pynvml.nvmlDeviceGetUUID(device)] = Gpu(
-                    name=pynvml.nvmlDeviceGetName(device), kind="cuda", total_bytes=memory.total, free_bytes=memory.free
+                    name=pynvml.nvmlDeviceGetName(device),
+                    kind="cuda",
+                    total_bytes=memory.total,
+                    free_bytes=memory.free,
                 )
         finally:
             pynvml.nvmlShutdown()
@@ -111,7 +135,11 @@ def visible_gpus(by_uuid: dict[str, Gpu], setting: str | None) -> tuple[Gpu, ...
         return tuple(by_uuid.values())
     visible = []
     for word in map(str.strip, setting.split(",")):
-        named = (gpu for n, (uuid, gpu) in enumerate(by_uuid.items()) if word == str(n) or uuid.startswith(word))
+        named = (
+            gpu
+            for n, (uuid, gpu) in enumerate(by_uuid.items())
+            if word == str(n) or uuid.startswith(word)
+        )
         if not word or (gpu := next(named, None)) is None:
             break
         visible.append(gpu)

@@ -40,4 +40,6 @@ class _Forward(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         kind = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else None
-        structlog.get_logger().warning("library message", source=record.name, text=record.getMessage(), error=kind)
+        structlog.get_logger().warning(
+            "library message", source=record.name, text=record.getMessage(), error=kind
+        )

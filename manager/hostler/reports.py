@@ -25,19 +25,30 @@ def attempt_lines(report: pb.LoadReport) -> list[str]:
     lines = []
     for attempt in report.attempts:
         first, *rest = _attempt_text(attempt)
-        lines += [f"  {attempt.backend:<{width}}  {first}", *(f"  {'':<{width}}  {line}" for line in rest)]
+        lines += [
+            f"  {attempt.backend:<{width}}  {first}",
+            *(f"  {'':<{width}}  {line}" for line in rest),
+        ]
     return lines
 
 
 def _attempt_text(attempt: pb.AttemptRecord) -> list[str]:
     if attempt.outcome == pb.OUTCOME_LOADED:
         return [f"loaded in {attempt.seconds:.1f} s", *attempt.notes]
-    verb = "skipped" if attempt.outcome == pb.OUTCOME_SKIPPED else f"failed after {attempt.seconds:.1f} s"
+    verb = (
+        "skipped"
+        if attempt.outcome == pb.OUTCOME_SKIPPED
+        else f"failed after {attempt.seconds:.1f} s"
+    )
     lines = f"{verb}: {attempt.reason}".splitlines()
     # An engine that reported its own failure has said what matters.
     if attempt.signal or attempt.HasField("exit_code"):
         # Indented lines are a traceback's frames.
-        tail = [line for line in attempt.stderr_tail.splitlines() if not line.startswith((" ", "Traceback"))]
+        tail = [
+            line
+            for line in attempt.stderr_tail.splitlines()
+            if not line.startswith((" ", "Traceback"))
+        ]
         lines += [line[:_LINE_CHARACTERS] for line in tail[-_TAIL_LINES:]]
     return [*lines, attempt.remedy] if attempt.remedy else lines
 
@@ -51,7 +62,9 @@ def fallback_summary(report: pb.LoadReport) -> str:
 
 def to_json(message: Message) -> dict[str, Any]:
     """Like protobuf's JSON, but with short enum names and with numbers as numbers."""
-    result = MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)
+    result = MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
     for field in message.DESCRIPTOR.fields:
         if field.name not in result:
             continue
@@ -61,7 +74,9 @@ def to_json(message: Message) -> dict[str, Any]:
         if field.enum_type is not None:
             prefix = field.enum_type.values[0].name.removesuffix("UNSPECIFIED")
             known = field.enum_type.values_by_number
-            items = [known[item].name.removeprefix(prefix).lower() for item in items if item in known]
+            items = [
+                known[item].name.removeprefix(prefix).lower() for item in items if item in known
+            ]
         elif field.message_type is not None:
             if field.message_type.file.package != "hostler.v1":
                 continue

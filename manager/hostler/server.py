@@ -28,7 +28,11 @@ def check_exposure(fronts: FrontSettings) -> None:
     if bool(fronts.tls_cert) != bool(fronts.tls_key):
         raise HostlerError("invalid_request", "TLS needs both --tls-cert and --tls-key.")
     for address in (fronts.http, fronts.grpc):
-        if not is_loopback(address.host) and not fronts.api_keys and not fronts.allow_unauthenticated:
+        if (
+            not is_loopback(address.host)
+            and not fronts.api_keys
+            and not fronts.allow_unauthenticated
+        ):
             raise HostlerError(
                 "invalid_request",
                 f"Anyone who can reach {address} could use this server. Set --api-key, or --allow-unauthenticated.",
@@ -36,10 +40,17 @@ def check_exposure(fronts: FrontSettings) -> None:
 
 
 async def serve(
-    catalog: Catalog, plugins: Plugins, settings: SupervisorSettings, fronts: FrontSettings, preload: Sequence[str]
+    catalog: Catalog,
+    plugins: Plugins,
+    settings: SupervisorSettings,
+    fronts: FrontSettings,
+    preload: Sequence[str],
 ) -> None:
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with supervise(catalog, plugins, settings) as supervisor, _listening(supervisor, fronts) as grpc_front:
+        async with (
+            supervise(catalog, plugins, settings) as supervisor,
+            _listening(supervisor, fronts) as grpc_front,
+        ):
 
             async def run() -> None:
                 await _prepare(supervisor, plugins, preload)
@@ -65,7 +76,10 @@ async def serve(
 
 @contextlib.asynccontextmanager
 async def _listening(supervisor: Supervisor, fronts: FrontSettings) -> AsyncIterator[GrpcFront]:
-    http_front, grpc_front = HttpFront(supervisor, fronts, _FRONT_GRACE_SECONDS), GrpcFront(supervisor, fronts)
+    http_front, grpc_front = (
+        HttpFront(supervisor, fronts, _FRONT_GRACE_SECONDS),
+        GrpcFront(supervisor, fronts),
+    )
     try:
         http_address, grpc_address = await http_front.start(), await grpc_front.start()
         scheme = "https" if fronts.tls_cert else "http"

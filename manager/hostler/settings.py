@@ -18,7 +18,11 @@ def default_models() -> Path:
 def backends_folder() -> Path:
     """Holds command backends and private environments. Only a variable, so that all commands agree on it."""
     chosen = os.environ.get("HOSTLER_BACKENDS")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("hostler") / "backends"
+    return (
+        Path(chosen).expanduser().absolute()
+        if chosen
+        else platformdirs.user_data_path("hostler") / "backends"
+    )
 
 
 def default_cache() -> Path:

@@ -16,5 +16,7 @@ def format_bytes(count: float) -> str:
 
 def parse_duration(text: str) -> float:
     if (match := _DURATION.fullmatch(text.strip())) is None:
-        raise ValueError(f"{text!r} is not a duration. Write seconds, or a number with a unit, as in 90s or 5m.")
+        raise ValueError(
+            f"{text!r} is not a duration. Write seconds, or a number with a unit, as in 90s or 5m."
+        )
     return float(match[1]) * _SECONDS[match[2]]

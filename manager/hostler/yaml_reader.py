@@ -33,7 +33,9 @@ def read_text(path: Path) -> str:
     if not path.is_file() or path.stat().st_size > _MAX_BYTES:
         raise ConfigError(path, 1, f"not a regular file of at most {_MAX_BYTES // 2**20} MiB.")
     data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    encoding = (
+        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    )
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -49,15 +51,23 @@ def read_documents(path: Path) -> list[Located]:
         return [converter.convert(node, node.start_mark.line + 1) for node in nodes]
     except MarkedYAMLError as error:
         # An unclosed quote or bracket is noticed far from where it began.
-        began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+        began = (
+            f" ({error.context} from line {error.context_mark.line + 1})"
+            if error.context_mark
+            else ""
+        )
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         if (pasted := text.find("\N{NO-BREAK SPACE}")) >= 0:
             line = text.count("\n", 0, pasted) + 1
             hint += f" Line {line} has a no-break space. Type an ordinary one."
-        raise ConfigError(path, error.problem_mark.line + 1, f"not valid YAML: {error.problem}{began}.{hint}") from None
+        raise ConfigError(
+            path, error.problem_mark.line + 1, f"not valid YAML: {error.problem}{began}.{hint}"
+        ) from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(path, line, f"remove the control character {chr(error.character)!r}.") from None
+        raise ConfigError(
+            path, line, f"remove the control character {chr(error.character)!r}."
+        ) from None
     except RecursionError:
         raise ConfigError(path, 1, "it nests too deeply, or an alias refers to itself.") from None
 
@@ -74,8 +84,13 @@ class _Converter:
         if isinstance(node, MappingNode):
             return Located(self._mapping(node), line)
         if isinstance(node, SequenceNode):
-            return Located([self.convert(item, item.start_mark.line + 1, in_list=True) for item in node.value], line)
-        return Located(None if str(node.tag).endswith(":null") and not in_list else node.value, line)
+            return Located(
+                [self.convert(item, item.start_mark.line + 1, in_list=True) for item in node.value],
+                line,
+            )
+        return Located(
+            None if str(node.tag).endswith(":null") and not in_list else node.value, line
+        )
 
     def _mapping(self, node: MappingNode) -> dict[str, Located]:
         own: dict[str, Located] = {}
@@ -83,7 +98,11 @@ class _Converter:
         for key, value in node.value:
             item = self.convert(value, key.start_mark.line + 1)
             if not isinstance(key.value, str):
-                raise ConfigError(self._path, item.line, "a key must be plain text. Quote values that start with {.")
+                raise ConfigError(
+                    self._path,
+                    item.line,
+                    "a key must be plain text. Quote values that start with {.",
+                )
             if str(key.tag).endswith(":merge"):
                 for source in item.value if isinstance(item.value, list) else [item]:
                     if not isinstance(source.value, dict):
@@ -91,7 +110,9 @@ class _Converter:
                     merged = source.value | merged
             elif key.value in own:
                 first = own[key.value].line
-                raise ConfigError(self._path, item.line, f"{key.value} is set already, on line {first}. Keep one.")
+                raise ConfigError(
+                    self._path, item.line, f"{key.value} is set already, on line {first}. Keep one."
+                )
             else:
                 own[key.value] = item
         return merged | own

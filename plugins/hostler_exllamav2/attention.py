@@ -23,7 +23,10 @@ def paged_attention(
     output = torch.empty_like(q)
     for row, cached in enumerate(cache_seqlens.tolist()):
         positions = torch.arange(cached + (0 if k is None else new), device=q.device)
-        cells = block_table[row].long()[positions // page_tokens] * page_tokens + positions % page_tokens
+        cells = (
+            block_table[row].long()[positions // page_tokens] * page_tokens
+            + positions % page_tokens
+        )
         if k is not None and v is not None:
             keys[cells[-new:]], values[cells[-new:]] = k[row], v[row]
         # [KV heads, the query heads that share each, new tokens, all tokens]

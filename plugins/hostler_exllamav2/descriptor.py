@@ -18,7 +18,10 @@ class ExLlamaV2Backend(Backend):
     engine = "hostler_exllamav2.engine:ExLlamaV2Engine"
     formats = ("EXL2", "GPTQ", "safetensors")
     requirements = ("exllamav2==0.3.2", "setuptools", "tokenizers>=0.22,<0.24", "torch>=2.6")
-    options: ClassVar[Mapping[str, Any]] = {"gpu_split": list[float], "cache_mode": Literal[*_CACHE_BITS]}
+    options: ClassVar[Mapping[str, Any]] = {
+        "gpu_split": list[float],
+        "cache_mode": Literal[*_CACHE_BITS],
+    }
 
     def check(self, hardware: Hardware) -> Skip | None:
         if not any(gpu.kind == "cuda" for gpu in hardware.gpus):
@@ -43,7 +46,10 @@ def _attempt(request: PlanRequest, context_size: int) -> Attempt:
     unquantised = model.format == "safetensors"
     cache_tokens = context_size + PAGE_TOKENS
     kv_cache = int(
-        model.shape.kv_values_per_token * cache_tokens * _CACHE_BITS[request.options.get("cache_mode", "fp16")] / 8
+        model.shape.kv_values_per_token
+        * cache_tokens
+        * _CACHE_BITS[request.options.get("cache_mode", "fp16")]
+        / 8
     )
     embeddings = 2 * model.shape.vocab_size * model.shape.hidden_size  # they stay in RAM
     weights = 2 * model.parameters if unquantised else model.size_bytes

@@ -12,7 +12,12 @@ from hostler_exllamav2.model_config import PAGE_TOKENS, translated
 from hostler_sdk import BatchEngine, HuggingFaceTokenizer, LoadSpec, Sequence
 
 _CHUNK_TOKENS = 512
-_CACHES = {"fp16": "ExLlamaV2Cache", "q8": "ExLlamaV2Cache_Q8", "q6": "ExLlamaV2Cache_Q6", "q4": "ExLlamaV2Cache_Q4"}
+_CACHES = {
+    "fp16": "ExLlamaV2Cache",
+    "q8": "ExLlamaV2Cache_Q8",
+    "q6": "ExLlamaV2Cache_Q6",
+    "q4": "ExLlamaV2Cache_Q4",
+}
 
 
 class _NoText:
@@ -48,7 +53,10 @@ class ExLlamaV2Engine(BatchEngine):
             max_sampling_threads=1,  # or it would call `advance` from other threads
             filter_background_eval=False,
         )
-        devices = sorted({module.device_idx for module in model.modules if (module.device_idx or 0) >= 0} - {None})
+        devices = sorted(
+            {module.device_idx for module in model.modules if (module.device_idx or 0) >= 0}
+            - {None}
+        )
         self.placement = "all layers on " + ", ".join(f"cuda:{index}" for index in devices)
         self._jobs: dict[Sequence, Any] = {}
 
@@ -84,7 +92,9 @@ def _with_translated_config(source: Path, folder: Path) -> Path:
     for file in source.iterdir():
         if file.name != "config.json":
             (folder / file.name).symlink_to(file)
-    (folder / "config.json").write_text(json.dumps(translated(json.loads((source / "config.json").read_bytes()))))
+    (folder / "config.json").write_text(
+        json.dumps(translated(json.loads((source / "config.json").read_bytes())))
+    )
     return folder
 
 

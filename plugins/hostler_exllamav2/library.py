@@ -17,9 +17,13 @@ from hostler_sdk import LoadError, LoadSpec
 def import_library(spec: LoadSpec) -> Any:
     prebuilt = find_spec("exllamav2_ext") is not None
     if prebuilt:
-        __import__("exllamav2_ext")  # first, so that one built for another torch fails with its own message
+        __import__(
+            "exllamav2_ext"
+        )  # first, so that one built for another torch fails with its own message
     if not torch.cuda.is_available():
-        raise LoadError("torch finds no CUDA device. Check the driver, and install a CUDA build of torch.")
+        raise LoadError(
+            "torch finds no CUDA device. Check the driver, and install a CUDA build of torch."
+        )
     if not prebuilt:
         _build_extension(spec)
     import exllamav2
@@ -70,7 +74,9 @@ def _mend_attention(spec: LoadSpec) -> None:
         return
     attn.flash_attn_with_kvcache = paged_attention
     attn.has_flash_attn = False
-    attn.has_flash_attn_with_paged = attn.has_flash_attn_with_window = attn.has_flash_attn_with_softcap = True
+    attn.has_flash_attn_with_paged = attn.has_flash_attn_with_window = (
+        attn.has_flash_attn_with_softcap
+    ) = True
     spec.note("attention runs in plain torch; installing flash-attn would make it faster")
 
 
@@ -83,7 +89,9 @@ def _mend_yarn() -> None:
     def by_trained_length(device: Any, config: Any, base: float) -> Any:
         config = copy.copy(config)
         config.max_seq_len = config.yarn_rope_original_max_position_embeddings
-        config.yarn_rope_original_max_position_embeddings = 0  # or it would not scale at this length
+        config.yarn_rope_original_max_position_embeddings = (
+            0  # or it would not scale at this length
+        )
         return original(device, config, base)
 
     rope.get_rope_params_yarn = by_trained_length

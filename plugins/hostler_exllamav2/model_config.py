@@ -50,6 +50,8 @@ def translated(config: Mapping[str, Any]) -> dict[str, Any]:
             result[key] = float(rope.pop(key))
     result.pop("rope_scaling", None)
     if rope["rope_type"] != "default":
-        original = config.get("original_max_position_embeddings") or config.get("max_position_embeddings")
+        original = config.get("original_max_position_embeddings") or config.get(
+            "max_position_embeddings"
+        )
         result["rope_scaling"] = {"original_max_position_embeddings": original} | rope
     return result

@@ -66,7 +66,9 @@ class LlamaCppBackend(Backend):
 
 
 def has_gpu_build(package: Path | None) -> bool:
-    return package is not None and any(any(package.glob(f"lib/libggml-{kind}*")) for kind in _GPU_LIBRARIES)
+    return package is not None and any(
+        any(package.glob(f"lib/libggml-{kind}*")) for kind in _GPU_LIBRARIES
+    )
 
 
 def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt]:
@@ -78,9 +80,18 @@ def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt]:
         choices = [(asked, context) for context in contexts]
     else:
         fitting = _layers_that_fit(request, contexts[0])
-        fewer = [(layers, contexts[0]) for layers in (fitting, fitting // 2) if 0 < layers < _layers(request)]
+        fewer = [
+            (layers, contexts[0])
+            for layers in (fitting, fitting // 2)
+            if 0 < layers < _layers(request)
+        ]
         smaller = [(fitting // 2, context) for context in contexts[1:2] if fitting > 1]
-        choices = [(ALL_LAYERS, contexts[0]), *fewer, *smaller, *((0, context) for context in contexts)]
+        choices = [
+            (ALL_LAYERS, contexts[0]),
+            *fewer,
+            *smaller,
+            *((0, context) for context in contexts),
+        ]
     return [_attempt(request, layers, context, gpu_build) for layers, context in choices]
 
 
@@ -92,7 +103,9 @@ def _layers_that_fit(request: PlanRequest, context_size: int) -> int:
     free = sum(gpu.free_bytes for gpu in request.hardware.gpus)
     if not request.hardware.gpus:  # a kind of GPU whose memory hostler cannot read
         return _layers(request)
-    return max(n for n in range(_layers(request) + 1) if _memory(request, n, context_size)[1] <= free)
+    return max(
+        n for n in range(_layers(request) + 1) if _memory(request, n, context_size)[1] <= free
+    )
 
 
 def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[int, int]:
@@ -105,7 +118,9 @@ def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[i
     if gpu_layers == 0 or any(gpu.kind == "metal" for gpu in gpus):  # Apple's GPUs share the RAM
         return layered + compute + process, 0
     on_gpu = layered if gpu_layers < 0 else layered * min(gpu_layers, total) // total
-    return layered - on_gpu + process, on_gpu + (compute + _GPU_RUNTIME_BYTES) * len(gpus) if gpus else 0
+    return layered - on_gpu + process, on_gpu + (compute + _GPU_RUNTIME_BYTES) * len(
+        gpus
+    ) if gpus else 0
 
 
 def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build: bool) -> Attempt:
@@ -131,15 +146,23 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
 def _mapping(request: PlanRequest, gpu_layers: int, ram: int) -> dict[str, bool]:
     """llama.cpp copies some types into a faster layout for the CPU. A mapped file would then be in memory twice."""
     model = request.model
-    quantization = model.quantization if model.format == "GGUF" else request.options.get("quantization", "")
+    quantization = (
+        model.quantization if model.format == "GGUF" else request.options.get("quantization", "")
+    )
     repacked = quantization.upper().startswith(_REPACKED) or platform.machine() == "aarch64"
-    return {"mmap": False} if repacked and gpu_layers == 0 and ram <= request.hardware.free_ram_bytes else {}
+    return (
+        {"mmap": False}
+        if repacked and gpu_layers == 0 and ram <= request.hardware.free_ram_bytes
+        else {}
+    )
 
 
 def _head(model: ModelFacts) -> dict[str, Any]:
     if model.task != "embed":
         return {}
-    pooling = {2: "cls", 3: "lasttoken"}.get(model.metadata.get(f"{model.architecture}.pooling_type", 0), "mean")
+    pooling = {2: "cls", 3: "lasttoken"}.get(
+        model.metadata.get(f"{model.architecture}.pooling_type", 0), "mean"
+    )
     return {"head": model.head or {"pooling": [pooling], "normalize": True}}
 
 
@@ -155,7 +178,11 @@ def _warnings(request: PlanRequest, gpu_layers: int, gpu_build: bool) -> list[st
             f"To use an NVIDIA GPU, leave gpu_layers unset and run: {_GPU_BUILD}"
         )
     elif 0 < gpu_layers < total // 2:
-        remedy = "Remove gpu_layers to offload all that fit." if asked else "A smaller quantisation would fit."
+        remedy = (
+            "Remove gpu_layers to offload all that fit."
+            if asked
+            else "A smaller quantisation would fit."
+        )
         warnings.append(
             f"Only {gpu_layers} of {total} layers are on the GPU (gpu_layers: {gpu_layers}), "
             f"so the model runs at about CPU speed. {remedy}"

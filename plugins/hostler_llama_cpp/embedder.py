@@ -19,7 +19,9 @@ class LlamaCppEmbedder(EncoderEngine):
     def __init__(self, spec: LoadSpec, path: Path, tokenizer: HuggingFaceTokenizer | None) -> None:
         super().__init__(spec)
         self._head = spec.settings["head"]
-        model = load_model(path, spec.settings, lambda fraction: spec.progress("loading weights", fraction))
+        model = load_model(
+            path, spec.settings, lambda fraction: spec.progress("loading weights", fraction)
+        )
         self.placement = placement(spec)
         self._tokenizer = tokenizer or GgufTokenizer(model)
         self._size = llama_cpp.llama_model_n_embd_out(model)
@@ -39,13 +41,19 @@ class LlamaCppEmbedder(EncoderEngine):
 
     def tokenize(self, text: str, second: str | None, limit: int | None) -> EncoderInput:
         text = self._head.get("prefix", "") + text
-        return self._tokenizer.encoder_input(text.lower() if self._head.get("lower_case") else text, None, limit)
+        return self._tokenizer.encoder_input(
+            text.lower() if self._head.get("lower_case") else text, None, limit
+        )
 
     def compute(self, batch: list[EncoderInput]) -> list[list[float]]:
         # The inputs of one pass share an attention matrix, so a larger pass would only be slower.
-        together = max(1, min(sizes.SLOTS, sizes.BATCH_TOKENS // max(len(each.tokens) for each in batch)))
+        together = max(
+            1, min(sizes.SLOTS, sizes.BATCH_TOKENS // max(len(each.tokens) for each in batch))
+        )
         return [
-            vector for start in range(0, len(batch), together) for vector in self._pass(batch[start : start + together])
+            vector
+            for start in range(0, len(batch), together)
+            for vector in self._pass(batch[start : start + together])
         ]
 
     def _pass(self, inputs: list[EncoderInput]) -> list[list[float]]:
@@ -54,8 +62,12 @@ class LlamaCppEmbedder(EncoderEngine):
         runs = [(slot, 0, each.tokens, len(each.tokens)) for slot, each in enumerate(inputs)]
         if not self._batch.decode(self._context, runs):
             raise RuntimeError("llama.cpp has no room for one batch of inputs")
-        rows = (llama_cpp.llama_get_embeddings_seq(self._context, slot) for slot in range(len(inputs)))
-        vectors = np.array([np.frombuffer(ctypes.string_at(row, 4 * self._size), np.float32) for row in rows])
+        rows = (
+            llama_cpp.llama_get_embeddings_seq(self._context, slot) for slot in range(len(inputs))
+        )
+        vectors = np.array(
+            [np.frombuffer(ctypes.string_at(row, 4 * self._size), np.float32) for row in rows]
+        )
         if self._head.get("normalize"):
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return list(vectors.tolist())

@@ -31,11 +31,15 @@ class LlamaCppEngine(BatchEngine):
 
     def __init__(self, spec: LoadSpec, path: Path, tokenizer: HuggingFaceTokenizer | None) -> None:
         super().__init__(spec)
-        model = load_model(path, spec.settings, lambda fraction: spec.progress("loading weights", fraction))
+        model = load_model(
+            path, spec.settings, lambda fraction: spec.progress("loading weights", fraction)
+        )
         if not llama_cpp.llama_model_has_decoder(model) or llama_cpp.llama_model_has_encoder(model):
             raise LoadError("it is an encoder-decoder model, and only decoder models are supported")
         self.placement = placement(spec)
-        with ThreadPoolExecutor(1) as beside:  # clearing the KV cache and reading the vocabulary each take a while
+        with ThreadPoolExecutor(
+            1
+        ) as beside:  # clearing the KV cache and reading the vocabulary each take a while
             vocabulary = beside.submit(lambda: tokenizer or GgufTokenizer(model))
             self._context = Context(model, spec)
         self.tokenizer = vocabulary.result()

@@ -26,14 +26,23 @@ _CACHE_TYPES = {  # enum ggml_type
     "iq4_nl": 20,
     "bf16": 30,
 }
-_LOAD_MODES = {(False, False): 0, (True, False): 1, (False, True): 2, (True, True): 3}  # by mmap and mlock
+_LOAD_MODES = {
+    (False, False): 0,
+    (True, False): 1,
+    (False, True): 2,
+    (True, True): 3,
+}  # by mmap and mlock
 _FLASH_ATTENTION = {"auto": -1, False: 0, True: 1}
 _POOL_FULL = 1
 _RECURRENT_SLOTS = 4  # each slot of a recurrent model holds a whole state, used or not
 
 
 def load_model(
-    path: Path, settings: Mapping[str, Any], progress: Callable[[float], None], *, vocab_only: bool = False
+    path: Path,
+    settings: Mapping[str, Any],
+    progress: Callable[[float], None],
+    *,
+    vocab_only: bool = False,
 ) -> llama_cpp.llama_model_p:
     def report(fraction: float, _: object) -> bool:
         progress(fraction)
@@ -49,11 +58,15 @@ def load_model(
         # With no layers offloaded llama.cpp would still compute prompts on the GPU, which may be broken.
         params.devices = ctypes.addressof(no_devices)
     if split := settings.get("tensor_split"):
-        params.tensor_split = (ctypes.c_float * max(len(split), llama_cpp.llama_max_devices()))(*split)
+        params.tensor_split = (ctypes.c_float * max(len(split), llama_cpp.llama_max_devices()))(
+            *split
+        )
     if "mmap" in settings or "mmlock" in settings:
         params.load_mode = _LOAD_MODES[settings.get("mmap", True), settings.get("mmlock", False)]
     params.progress_callback = llama_cpp.llama_progress_callback(report)
-    model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(bytes(path), params)
+    model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(
+        bytes(path), params
+    )
     if model is None:
         raise LoadError(LOG.failure())
     return model
@@ -63,7 +76,9 @@ def placement(spec: LoadSpec) -> str:
     """Where the layers of the model that was just loaded really are."""
     offloaded, layers = LOG.gpu_layers
     if not offloaded and spec.settings.get("gpu_layers"):
-        spec.warn("llama.cpp found no GPU that it can use, so the model runs at CPU speed. Check the driver.")
+        spec.warn(
+            "llama.cpp found no GPU that it can use, so the model runs at CPU speed. Check the driver."
+        )
     return f"{offloaded} of {layers} layers on GPU" if offloaded else "CPU"
 
 
@@ -99,7 +114,9 @@ class Context:
     """One KV pool that all sequences share."""
 
     def __init__(self, model: llama_cpp.llama_model_p, spec: LoadSpec) -> None:
-        self.recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+        self.recurrent = llama_cpp.llama_model_is_recurrent(
+            model
+        ) or llama_cpp.llama_model_is_hybrid(model)
         self.slots = _RECURRENT_SLOTS if self.recurrent else sizes.SLOTS
         settings = spec.settings
         params = llama_cpp.llama_context_default_params()
@@ -142,8 +159,12 @@ class Context:
             return None
         if any(work.outputs for work in batch):
             pointer = llama_cpp.llama_get_logits(self._context)
-            if (address := ctypes.addressof(pointer.contents)) != self._logits_address:  # wrapping it is slow
+            if (
+                address := ctypes.addressof(pointer.contents)
+            ) != self._logits_address:  # wrapping it is slow
                 self._logits_address = address
                 self._logits = np.ctypeslib.as_array(pointer, self._logits.shape)
         ends = itertools.accumulate(work.outputs for work in batch)
-        return [self._logits[end - work.outputs : end] for work, end in zip(batch, ends, strict=True)]
+        return [
+            self._logits[end - work.outputs : end] for work, end in zip(batch, ends, strict=True)
+        ]

@@ -25,11 +25,17 @@ class PassSizes:
     group: int = 4
 
 
-def pass_sizes(*, parameters: int, threads: int, on_gpu: bool, k_quantized: bool, cpu_features: str) -> PassSizes:
+def pass_sizes(
+    *, parameters: int, threads: int, on_gpu: bool, k_quantized: bool, cpu_features: str
+) -> PassSizes:
     # A step should take about a second at most, since cancellation acts between steps.
-    per_second = 4 * BATCH_TOKENS if on_gpu else int(threads * _WEIGHTS_PER_THREAD_SECOND / parameters)
+    per_second = (
+        4 * BATCH_TOKENS if on_gpu else int(threads * _WEIGHTS_PER_THREAD_SECOND / parameters)
+    )
     # Measured with AVX2 only. There the k-quants' kernel for 8 rows or more takes as long as for 16.
-    half_empty_tiles = k_quantized and not on_gpu and "AVX2 = 1" in cpu_features and "AVX512" not in cpu_features
+    half_empty_tiles = (
+        k_quantized and not on_gpu and "AVX2 = 1" in cpu_features and "AVX512" not in cpu_features
+    )
     return PassSizes(
         alone=_whole_tiles(per_second, BATCH_TOKENS),
         beside_streams=_whole_tiles(per_second // 4, BATCH_TOKENS - MAX_OUTPUTS),

@@ -42,7 +42,9 @@ class Work:
     slot: Slot
     tokens: list[int]
     outputs: int  # how many of the last tokens need logits
-    padded: bool = False  # FILLER follows the tokens, without logits; only a batch's last work has it
+    padded: bool = (
+        False  # FILLER follows the tokens, without logits; only a batch's last work has it
+    )
 
 
 class Scheduler:
@@ -83,7 +85,9 @@ class Scheduler:
 
     def _schedule(self) -> list[Work]:
         """Sequences that are answering go first, with their guesses; pieces of prompts fill the rest."""
-        live = [(sequence, slot) for sequence, slot in self._running.items() if not sequence.finished]
+        live = [
+            (sequence, slot) for sequence, slot in self._running.items() if not sequence.finished
+        ]
         answering = [pair for pair in live if _unread(pair) == 1]
         reading = [pair for pair in live if pair not in answering]
         if len(answering) in self._passes.awkward and not reading:
@@ -105,16 +109,24 @@ class Scheduler:
 
     def _add_prompts(self, batch: list[Work], reading: list[tuple[Sequence, Slot]]) -> None:
         # A burst of short prompts goes in at once: the few streams pause one time, and then all run in step.
-        burst = len(reading) > len(batch) and _rows(batch) + sum(map(_unread, reading)) <= self._passes.alone
+        burst = (
+            len(reading) > len(batch)
+            and _rows(batch) + sum(map(_unread, reading)) <= self._passes.alone
+        )
         pass_size = self._passes.alone if burst or not batch else self._passes.beside_streams
         budget = max(pass_size - _rows(batch), pass_size // 2)
         # The shortest first, so that a long prompt does not hold up a question that came after it.
         for sequence, slot in sorted(reading, key=_unread):
             rows = MAX_OUTPUTS - sum(work.outputs for work in batch)
-            start, size = len(slot.tokens), min(budget, rows) if sequence.wants_prompt_logits else budget
+            start, size = (
+                len(slot.tokens),
+                min(budget, rows) if sequence.wants_prompt_logits else budget,
+            )
             if rows and (piece := sequence.tokens[start : start + size]):
                 outputs = (
-                    len(piece) if sequence.wants_prompt_logits else int(start + len(piece) == len(sequence.tokens))
+                    len(piece)
+                    if sequence.wants_prompt_logits
+                    else int(start + len(piece) == len(sequence.tokens))
                 )
                 batch.append(Work(sequence, slot, piece, outputs))
                 budget -= len(piece)
@@ -133,7 +145,9 @@ class Scheduler:
             if slot.prompt_logits is None and slot.tokens:  # a failed truncation leaves none
                 slot.prompt_length, slot.prompt_logits = position + 1, logits.copy()
             # Each guess is held against the token really chosen, so guessing never changes the distribution.
-            if [sequence.advance(logits)] != slot.tokens[position + 1 : position + 2] or sequence.finished:
+            if [sequence.advance(logits)] != slot.tokens[
+                position + 1 : position + 2
+            ] or sequence.finished:
                 self._truncate(slot, position + 1)
                 return
 
@@ -158,17 +172,28 @@ class Scheduler:
         for sequence in list(self._waiting):
             if self._pool_full or not self._idle:
                 return
-            source, shared = self._best_prefix([] if sequence.wants_prompt_logits else sequence.tokens)
-            if not sequence.finished and (sequence.wants_prompt_logits or not self._waits_for_prefix(sequence, shared)):
+            source, shared = self._best_prefix(
+                [] if sequence.wants_prompt_logits else sequence.tokens
+            )
+            if not sequence.finished and (
+                sequence.wants_prompt_logits or not self._waits_for_prefix(sequence, shared)
+            ):
                 self._waiting.remove(sequence)
                 self._start(sequence, source, shared)
 
     def _best_prefix(self, tokens: list[int]) -> tuple[Slot, int]:
         if self._pool.recurrent:
-            whole = [s for s in self._idle if len(s.tokens) < len(tokens) and tokens[: len(s.tokens)] == s.tokens]
+            whole = [
+                s
+                for s in self._idle
+                if len(s.tokens) < len(tokens) and tokens[: len(s.tokens)] == s.tokens
+            ]
             slot = max(whole, key=lambda slot: len(slot.tokens), default=self._idle[0])
             return slot, len(slot.tokens) if whole else 0
-        matches = [(slot, common_length(slot.tokens, tokens)) for slot in (*self._idle, *self._running.values())]
+        matches = [
+            (slot, common_length(slot.tokens, tokens))
+            for slot in (*self._idle, *self._running.values())
+        ]
         return max(matches, key=lambda match: (match[1], match[0].prompt_length == len(tokens)))
 
     def _waits_for_prefix(self, sequence: Sequence, shared: int) -> bool:
@@ -188,8 +213,14 @@ class Scheduler:
             shared = min(shared, len(sequence.tokens) - 1)  # the last token gives the logits
 
         # A follow-up takes over its conversation's slot. Anything else leaves that conversation cached.
-        follows = source in self._idle and shared >= min(source.prompt_length or len(source.tokens), len(source.tokens))
-        slot = source if follows else next((idle for idle in self._idle if not idle.tokens), self._idle[0])
+        follows = source in self._idle and shared >= min(
+            source.prompt_length or len(source.tokens), len(source.tokens)
+        )
+        slot = (
+            source
+            if follows
+            else next((idle for idle in self._idle if not idle.tokens), self._idle[0])
+        )
         self._idle.remove(slot)
         if slot is source:
             self._truncate(slot, shared)

@@ -30,14 +30,25 @@ class GgufTokenizer(Tokenizer):
         self.control_tokens = {self._spelling(token): token for token in special}
         start, end = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
         candidates = {*special, end, llama_cpp.llama_vocab_eot(vocab)}
-        self.end_tokens = frozenset(token for token in candidates if llama_cpp.llama_vocab_is_eog(vocab, token))
+        self.end_tokens = frozenset(
+            token for token in candidates if llama_cpp.llama_vocab_is_eog(vocab, token)
+        )
         if start >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab):
             self.start_tokens = (start,)
-        self.template_tokens = {"bos_token": self._spelling(start), "eos_token": self._spelling(end)}
-        self.strips_leading_space = b"".join(map(self.piece, self.encode("a", control=False))) == b" a"
+        self.template_tokens = {
+            "bos_token": self._spelling(start),
+            "eos_token": self._spelling(end),
+        }
+        self.strips_leading_space = (
+            b"".join(map(self.piece, self.encode("a", control=False))) == b" a"
+        )
 
-        templates = (llama_cpp.llama_model_chat_template(model, name) for name in (None, b"tool_use"))
-        self.chat_template, self.tool_template = (each.decode(errors="replace") if each else None for each in templates)
+        templates = (
+            llama_cpp.llama_model_chat_template(model, name) for name in (None, b"tool_use")
+        )
+        self.chat_template, self.tool_template = (
+            each.decode(errors="replace") if each else None for each in templates
+        )
         defaults = {
             name: parse(value)
             for name, (key, parse) in _SAMPLING_KEYS.items()
@@ -63,7 +74,9 @@ class GgufTokenizer(Tokenizer):
         capacity = len(data) + 8
         while True:
             buffer = (llama_cpp.llama_token * capacity)()
-            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, capacity, framed, control)
+            count = llama_cpp.llama_tokenize(
+                self._vocab, data, len(data), buffer, capacity, framed, control
+            )
             if count >= 0:
                 return list(buffer[:count])
             capacity = -count

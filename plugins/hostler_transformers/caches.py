@@ -10,7 +10,9 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hostler_sdk import LoadError
 
-Layers = list[tuple[torch.Tensor, torch.Tensor]]  # keys and values, each [batch, heads, tokens, size]
+Layers = list[
+    tuple[torch.Tensor, torch.Tensor]
+]  # keys and values, each [batch, heads, tokens, size]
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by architecture and version
 
 
@@ -37,7 +39,9 @@ class Forward:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._arguments = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), _CACHE_NAMES[0])
+        self._cache_name = next(
+            (name for name in _CACHE_NAMES if name in self._arguments), _CACHE_NAMES[0]
+        )
         # Plain attention caches can be cut and stacked. Recurrent and other states cannot.
         probe = State()
         self.stackable = False
@@ -45,7 +49,10 @@ class Forward:
         self.stackable = (
             "position_ids" in self._arguments
             and type(probe.cache) is DynamicCache
-            and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in probe.cache.layers)
+            and all(
+                type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+                for layer in probe.cache.layers
+            )
             and len(probe.cache.layers) == model.config.get_text_config().num_hidden_layers
         )
         self._rows: list[State] = []
@@ -60,7 +67,9 @@ class Forward:
     def read(self, state: State, tokens: list[int], keep: int = 1) -> torch.Tensor:
         """Extend one sequence, and return the logits after each of its last `keep` tokens."""
         if state.cache is None and self.stackable:
-            state.cache = DynamicCache()  # with no config it keeps every token; the mask applies any window
+            state.cache = (
+                DynamicCache()
+            )  # with no config it keeps every token; the mask applies any window
         output = self._run([tokens], state.cache, keep)
         state.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         if state.cache is None:
@@ -72,13 +81,20 @@ class Forward:
     def decode(self, states: list[State], tokens: list[int]) -> torch.Tensor:
         """Extend each sequence by one token."""
         if not self.stackable:
-            return torch.cat([self.read(state, [token]) for state, token in zip(states, tokens, strict=True)])
+            return torch.cat(
+                [self.read(state, [token]) for state, token in zip(states, tokens, strict=True)]
+            )
         if states != self._rows:
             self._stack(states)
         lengths = torch.tensor([[state.length] for state in states], device=self._model.device)
         width = max(state.length for state in states)
         mask = torch.arange(width + 1, device=lengths.device) >= width - lengths
-        output = self._run([[token] for token in tokens], self._batch, attention_mask=mask.long(), position_ids=lengths)
+        output = self._run(
+            [[token] for token in tokens],
+            self._batch,
+            attention_mask=mask.long(),
+            position_ids=lengths,
+        )
         for state in states:
             state.length += 1
         logits: torch.Tensor = output.logits[:, -1]
@@ -90,7 +106,12 @@ class Forward:
         width = max(state.length for state in states)
 
         def stacked(tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            return torch.cat([torch.nn.functional.pad(each, (0, 0, width - each.shape[2], 0)) for each in tensors])
+            return torch.cat(
+                [
+                    torch.nn.functional.pad(each, (0, 0, width - each.shape[2], 0))
+                    for each in tensors
+                ]
+            )
 
         by_layer = zip(*(_layers_of(state.cache) for state in states), strict=True)
         pairs = (tuple(zip(*layer, strict=True)) for layer in by_layer)
@@ -102,9 +123,13 @@ class Forward:
     def unstack(self) -> None:
         for row, state in enumerate(self._rows):
             own = (slice(row, row + 1), slice(None), slice(-state.length, None))
-            state.cache = _cache_of([(keys[own], values[own]) for keys, values in _layers_of(self._batch)])
+            state.cache = _cache_of(
+                [(keys[own], values[own]) for keys, values in _layers_of(self._batch)]
+            )
         self._rows, self._batch = [], None
 
     def prefix_of(self, state: State, length: int) -> State:
-        layers = [(keys[:, :, :length], values[:, :, :length]) for keys, values in _layers_of(state.cache)]
+        layers = [
+            (keys[:, :, :length], values[:, :, :length]) for keys, values in _layers_of(state.cache)
+        ]
         return State(length, _cache_of(layers))

@@ -13,12 +13,24 @@ _GPU_RUNTIME_BYTES = 2**30
 
 class TransformersBackend(Backend):
     name = "transformers"
-    aliases = ("huggingface", "sentencetransformers", "sentence-transformers", "rerankers", "autogptq")
+    aliases = (
+        "huggingface",
+        "sentencetransformers",
+        "sentence-transformers",
+        "rerankers",
+        "autogptq",
+    )
     description = "any causal architecture, embeddings and reranking, on CPU, CUDA or MPS"
     engine = "hostler_transformers.engine:open_engine"
     tasks = ("generate", "embed", "rerank")
     formats = ("safetensors", "GGUF", "GPTQ", "AWQ", "pickle")
-    requirements = ("accelerate>=1.10", "gguf>=0.19", "tokenizers<0.24", "torch>=2.6", "transformers>=5.27,<6")
+    requirements = (
+        "accelerate>=1.10",
+        "gguf>=0.19",
+        "tokenizers<0.24",
+        "torch>=2.6",
+        "transformers>=5.27,<6",
+    )
     options: ClassVar[Mapping[str, Any]] = {
         "device": Literal["cpu", "cuda", "mps"],
         "dtype": Literal["float32", "float16", "bfloat16"],
@@ -27,7 +39,9 @@ class TransformersBackend(Backend):
     }
 
     def check(self, hardware: Hardware) -> Skip | None:
-        if missing := [name for name in ("transformers", "torch", "accelerate") if not self.find_module(name)]:
+        if missing := [
+            name for name in ("transformers", "torch", "accelerate") if not self.find_module(name)
+        ]:
             return Skip(f"{missing[0]} is not installed", "hostler backends install transformers")
         return None
 
@@ -53,13 +67,18 @@ def _accelerator(hardware: Hardware, torch: Path | None) -> str | None:
 
 def _obstacle(model: ModelFacts, options: Mapping[str, Any]) -> Skip | None:
     if model.format == "pickle" and not options.get("allow_pickle"):
-        return Skip("its weights are pickled, which can run code", "If you trust them, set allow_pickle: true.")
+        return Skip(
+            "its weights are pickled, which can run code",
+            "If you trust them, set allow_pickle: true.",
+        )
     if model.task != "generate":
         return Skip(f"cannot {model.task} with a GGUF") if model.format == "GGUF" else None
     if model.metadata.get("split.count", 0) > 1:
         return Skip("does not read a split GGUF")
     classes = model.metadata.get("architectures") or _GENERATORS
-    if model.metadata.get("is_encoder_decoder") or not any(str(name).endswith(_GENERATORS) for name in classes):
+    if model.metadata.get("is_encoder_decoder") or not any(
+        str(name).endswith(_GENERATORS) for name in classes
+    ):
         return Skip(f"{classes[0]} is not a causal language model")
     return None
 
@@ -68,26 +87,41 @@ def plan_attempts(request: PlanRequest, accelerator: str | None) -> list[Attempt
     """The GPU, then a smaller context, then the CPU. The config's values stay."""
     options, contexts = request.options, request.context_sizes
     device = options.get("device", accelerator or "cpu")
-    choices = [(device, options.get("dtype", "auto"), size) for size in contexts] if device != "cpu" else []
+    choices = (
+        [(device, options.get("dtype", "auto"), size) for size in contexts]
+        if device != "cpu"
+        else []
+    )
     if device == "cpu" or "device" not in options:
         # Most CPUs compute bfloat16 several times slower than float32, so it is only a way to fit.
         choices += [("cpu", options.get("dtype", "float32"), contexts[0])]
         choices += [("cpu", options.get("dtype", "bfloat16"), size) for size in contexts]
-    return [_attempt(request, *choice, gpu_expected=device != "cpu") for choice in dict.fromkeys(choices)]
+    return [
+        _attempt(request, *choice, gpu_expected=device != "cpu")
+        for choice in dict.fromkeys(choices)
+    ]
 
 
-def _attempt(request: PlanRequest, device: str, dtype: str, context_size: int, *, gpu_expected: bool) -> Attempt:
+def _attempt(
+    request: PlanRequest, device: str, dtype: str, context_size: int, *, gpu_expected: bool
+) -> Attempt:
     model = request.model
     width = 4 if dtype == "float32" or (dtype == "auto" and model.quantization == "F32") else 2
-    weights = model.parameters * width if model.format in ("safetensors", "GGUF") else model.size_bytes
+    weights = (
+        model.parameters * width if model.format in ("safetensors", "GGUF") else model.size_bytes
+    )
     if model.format == "pickle":
         weights = weights * width // 2
     kv_cache = 2 * model.shape.kv_values_per_token * context_size * width  # growing it makes a copy
     unpacking = model.parameters * 4 if model.format == "GGUF" else 0  # a GGUF goes through float32
     encoding = {} if model.task == "generate" else {"task": model.task, "head": model.head}
     on_cuda = device == "cuda" and bool(request.hardware.gpus)
-    warnings = ["transformers unpacks a GGUF: it is slower than llama-cpp and takes more memory."] * bool(unpacking)
-    warnings += ["The GPU could not take the model, so it runs at CPU speed."] * (gpu_expected and device == "cpu")
+    warnings = [
+        "transformers unpacks a GGUF: it is slower than llama-cpp and takes more memory."
+    ] * bool(unpacking)
+    warnings += ["The GPU could not take the model, so it runs at CPU speed."] * (
+        gpu_expected and device == "cpu"
+    )
     return Attempt(
         context_size=context_size,
         settings={**request.options, "device": device, "dtype": dtype, **encoding},

@@ -19,12 +19,16 @@ class TransformersEncoder(EncoderEngine):
         super().__init__(spec)
         self.reranks = spec.settings["task"] == "rerank"
         self._head = spec.settings["head"]
-        self._model = load_model(spec, AutoModelForSequenceClassification if self.reranks else AutoModel)
+        self._model = load_model(
+            spec, AutoModelForSequenceClassification if self.reranks else AutoModel
+        )
         self._tokenizer = load_tokenizer(spec, self._model)
         self.placement = placement_of(self._model)
         config = self._model.config
         if self.reranks and config.num_labels != 1:
-            raise LoadError(f"it is a classifier with {config.num_labels} labels, and a reranker has one")
+            raise LoadError(
+                f"it is a classifier with {config.num_labels} labels, and a reranker has one"
+            )
         self._has_segments = getattr(config, "type_vocab_size", 0) > 1
         self._padding = config.pad_token_id or 0
         self._dense = [_dense_layer(spec.path / folder) for folder in self._head.get("dense", ())]
@@ -39,18 +43,29 @@ class TransformersEncoder(EncoderEngine):
     def compute(self, batch: list[EncoderInput]) -> list[list[float]]:
         def padded(rows: list[list[int]], value: int = 0) -> Tensor:
             tensors = [torch.tensor(row) for row in rows]
-            return pad_sequence(tensors, batch_first=True, padding_value=value).to(self._model.device)
+            return pad_sequence(tensors, batch_first=True, padding_value=value).to(
+                self._model.device
+            )
 
         mask = padded([[1] * len(each.tokens) for each in batch])
-        inputs = {"input_ids": padded([each.tokens for each in batch], self._padding), "attention_mask": mask}
+        inputs = {
+            "input_ids": padded([each.tokens for each in batch], self._padding),
+            "attention_mask": mask,
+        }
         if self._has_segments:
-            inputs["token_type_ids"] = padded([each.segments or [0] * len(each.tokens) for each in batch])
+            inputs["token_type_ids"] = padded(
+                [each.segments or [0] * len(each.tokens) for each in batch]
+            )
         output = self._model(**inputs)
         if self.reranks:
-            vectors = output.logits.float().sigmoid() if self._head["sigmoid"] else output.logits.float()
+            vectors = (
+                output.logits.float().sigmoid() if self._head["sigmoid"] else output.logits.float()
+            )
         else:
             states = output.last_hidden_state.float()
-            vectors = torch.cat([_pool(mode, states, mask[:, :, None]) for mode in self._head["pooling"]], 1).cpu()
+            vectors = torch.cat(
+                [_pool(mode, states, mask[:, :, None]) for mode in self._head["pooling"]], 1
+            ).cpu()
             for layer in self._dense:
                 vectors = layer(vectors)
             if self._head.get("normalize"):
@@ -71,7 +86,11 @@ def _pool(mode: str, states: Tensor, mask: Tensor) -> Tensor:
 
 
 def _dense_layer(folder: Path) -> Callable[[Tensor], Tensor]:
-    name = json.loads((folder / "config.json").read_bytes()).get("activation_function", "Tanh").rpartition(".")[2]
+    name = (
+        json.loads((folder / "config.json").read_bytes())
+        .get("activation_function", "Tanh")
+        .rpartition(".")[2]
+    )
     if name not in ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"):
         raise LoadError(f"{folder.name} has the activation {name}, which is not supported")
     activation = getattr(torch.nn, name)()

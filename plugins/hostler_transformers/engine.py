@@ -29,13 +29,19 @@ class TransformersEngine(BatchEngine):
         self.tokenizer = load_tokenizer(spec, model)
         self.placement = placement_of(model)
         # Past a table of learned positions the model would crash, not merely degrade.
-        if (positions := getattr(model.config, "n_positions", None)) and positions < self.context_size:
-            spec.warn(f"The context holds {positions} tokens, which is all that this model has positions for.")
+        if (
+            positions := getattr(model.config, "n_positions", None)
+        ) and positions < self.context_size:
+            spec.warn(
+                f"The context holds {positions} tokens, which is all that this model has positions for."
+            )
             self.context_size = positions
         with torch.inference_mode():
             self._forward = Forward(model)
         if not self._forward.stackable:
-            spec.note("this architecture's state cannot be batched, so concurrent requests take turns")
+            spec.note(
+                "this architecture's state cannot be batched, so concurrent requests take turns"
+            )
         # Recurrent models go on from a state only one token at a time, so they read a prompt whole.
         chunk = _CPU_CHUNK_TOKENS if model.device.type == "cpu" else _GPU_CHUNK_TOKENS
         self._chunk = chunk if self._forward.stackable else self.context_size
@@ -59,10 +65,16 @@ class TransformersEngine(BatchEngine):
     @torch.inference_mode()
     def step(self) -> None:
         self._share_the_cache()
-        answering = {each: state for each, state in self._running.items() if 0 < state.length == len(each.tokens) - 1}
+        answering = {
+            each: state
+            for each, state in self._running.items()
+            if 0 < state.length == len(each.tokens) - 1
+        }
         reading = [pair for pair in self._running.items() if pair[0] not in answering]
         if answering:
-            logits = self._forward.decode(list(answering.values()), [each.tokens[-1] for each in answering])
+            logits = self._forward.decode(
+                list(answering.values()), [each.tokens[-1] for each in answering]
+            )
             for sequence, row in zip(answering, logits.float().cpu().numpy(), strict=True):
                 sequence.advance(row)
         budget = self._chunk
@@ -93,13 +105,18 @@ class TransformersEngine(BatchEngine):
         while len(self._running) > 1 and padded_size() > self.context_size:
             self._forward.unstack()
             self._waiting.appendleft(self._running.popitem()[0])
-        while self._waiting and (not self._running or padded_size(self._waiting[0]) <= self.context_size):
+        while self._waiting and (
+            not self._running or padded_size(self._waiting[0]) <= self.context_size
+        ):
             sequence = self._waiting.popleft()
             self._running[sequence] = state = self._cached_prefix(
                 [] if sequence.wants_prompt_logits else sequence.tokens[:-1]
             )
             sequence.cached_tokens = state.length
-        while self._finished and padded_size() + sum(state.length for _, state in self._finished) > self.context_size:
+        while (
+            self._finished
+            and padded_size() + sum(state.length for _, state in self._finished) > self.context_size
+        ):
             self._finished.popleft()
 
     def _cached_prefix(self, tokens: list[int]) -> State:

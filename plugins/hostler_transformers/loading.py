@@ -13,8 +13,15 @@ _OWN_CODE = "it needs to run Python code from its own folder. If you trust that,
 
 
 def _source(spec: LoadSpec) -> tuple[Path, dict[str, Any]]:
-    options = {"local_files_only": True, "trust_remote_code": spec.settings.get("trust_remote_code", False)}
-    return (spec.path, options) if spec.path.is_dir() else (spec.path.parent, options | {"gguf_file": spec.path.name})
+    options = {
+        "local_files_only": True,
+        "trust_remote_code": spec.settings.get("trust_remote_code", False),
+    }
+    return (
+        (spec.path, options)
+        if spec.path.is_dir()
+        else (spec.path.parent, options | {"gguf_file": spec.path.name})
+    )
 
 
 def load_model(spec: LoadSpec, auto_class: Any) -> Any:
@@ -39,7 +46,9 @@ def load_model(spec: LoadSpec, auto_class: Any) -> Any:
         raise
     # transformers fills in what is missing with random numbers, and the model would answer nonsense.
     if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
-        raise LoadError(f"{len(missing)} of its weights are missing from its files, such as {missing[0]}")
+        raise LoadError(
+            f"{len(missing)} of its weights are missing from its files, such as {missing[0]}"
+        )
     return model.eval()
 
 

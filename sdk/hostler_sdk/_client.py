@@ -31,11 +31,17 @@ class ChatOptions(TypedDict, total=False):
 
 def _chat_request(model: str, messages: Messages, options: ChatOptions) -> pb.GenerateRequest:
     if unknown := sorted(options.keys() - ChatOptions.__optional_keys__):
-        raise TypeError(f"chat() does not take {', '.join(unknown)}. Give generate() a GenerateRequest instead.")
+        raise TypeError(
+            f"chat() does not take {', '.join(unknown)}. Give generate() a GenerateRequest instead."
+        )
     turns = [pb.Message(role="user", content=messages)] if isinstance(messages, str) else messages
     return pb.GenerateRequest(
         model=model,
-        chat=pb.Chat(messages=[each if isinstance(each, pb.Message) else pb.Message(**each) for each in turns]),
+        chat=pb.Chat(
+            messages=[
+                each if isinstance(each, pb.Message) else pb.Message(**each) for each in turns
+            ]
+        ),
         sampling=pb.Sampling(temperature=options.get("temperature"), seed=options.get("seed")),
         max_tokens=options.get("max_tokens"),
         stop=_texts(options.get("stop", ())),
@@ -60,7 +66,10 @@ class _Connection:
     ) -> None:
         """`credentials` turns on TLS: pass grpc.ssl_channel_credentials(). `timeout` limits each whole call."""
         self._address = address
-        self._options = {"metadata": (("authorization", f"Bearer {api_key}"),) if api_key else (), "timeout": timeout}
+        self._options = {
+            "metadata": (("authorization", f"Bearer {api_key}"),) if api_key else (),
+            "timeout": timeout,
+        }
         local = address.startswith(("127.", "localhost", "[::1]"))
         settings = (*UNLIMITED_MESSAGES, ("grpc.enable_http_proxy", int(not local)))
         if credentials is None:
@@ -81,9 +90,13 @@ class _Connection:
             return error_from(error)
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return TimeoutError(f"The call took longer than {self._options['timeout']} s.")
-        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:  # gRPC itself refuses a message past the limit
+        if (
+            error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        ):  # gRPC itself refuses a message past the limit
             return HostlerError("request_too_large", error.details())
-        return ConnectionError(f"No answer from hostler's gRPC port at {self._address}: {error.details()}")
+        return ConnectionError(
+            f"No answer from hostler's gRPC port at {self._address}: {error.details()}"
+        )
 
 
 class Client(_Connection):
@@ -103,7 +116,11 @@ class Client(_Connection):
         return [list(each.values) for each in reply.embeddings]
 
     def rerank(self, model: str, query: str, documents: Iterable[str]) -> list[float]:
-        return list(self._ask("Rerank", pb.RerankRequest(model=model, query=query, documents=_texts(documents))).scores)
+        return list(
+            self._ask(
+                "Rerank", pb.RerankRequest(model=model, query=query, documents=_texts(documents))
+            ).scores
+        )
 
     def tokenize(self, model: str, text: str) -> list[int]:
         return list(self._ask("Tokenize", pb.TokenizeRequest(model=model, text=text)).tokens)
@@ -169,20 +186,28 @@ class AsyncClient(_Connection):
         return list((await self._ask("Rerank", request)).scores)
 
     async def tokenize(self, model: str, text: str) -> list[int]:
-        return list((await self._ask("Tokenize", pb.TokenizeRequest(model=model, text=text))).tokens)
+        return list(
+            (await self._ask("Tokenize", pb.TokenizeRequest(model=model, text=text))).tokens
+        )
 
     async def detokenize(self, model: str, tokens: Iterable[int]) -> str:
-        return str((await self._ask("Detokenize", pb.DetokenizeRequest(model=model, tokens=tokens))).text)
+        return str(
+            (await self._ask("Detokenize", pb.DetokenizeRequest(model=model, tokens=tokens))).text
+        )
 
     async def models(self) -> list[admin.ModelStatus]:
         return list((await self._ask("ListModels", admin.ListModelsRequest())).models)
 
     async def load(self, model: str) -> admin.ModelStatus:
-        status: admin.ModelStatus = await self._ask("LoadModel", admin.LoadModelRequest(model=model))
+        status: admin.ModelStatus = await self._ask(
+            "LoadModel", admin.LoadModelRequest(model=model)
+        )
         return status
 
     async def unload(self, model: str) -> admin.ModelStatus:
-        status: admin.ModelStatus = await self._ask("UnloadModel", admin.UnloadModelRequest(model=model))
+        status: admin.ModelStatus = await self._ask(
+            "UnloadModel", admin.UnloadModelRequest(model=model)
+        )
         return status
 
     def logs(self, model: str, *, follow: bool = False) -> AsyncGenerator[admin.LogLine, None]:

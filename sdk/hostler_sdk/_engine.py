@@ -103,7 +103,9 @@ class TextEngine(Engine, ABC):
     """The small engine: a generator of text. The runtime adds stops, limits, usage and cancellation."""
 
     chat_template: str | None = None  # Jinja; without one, only plain prompts are served
-    sampling_fields: frozenset[str] = frozenset()  # those it honours; a request for another is refused
+    sampling_fields: frozenset[str] = (
+        frozenset()
+    )  # those it honours; a request for another is refused
 
     @abstractmethod
     def count_tokens(self, text: str) -> int:
@@ -120,7 +122,9 @@ class Sequence(ABC):
     tokens: list[int]  # the prompt and the answer so far; read only
     max_length: int  # `tokens` never grows past this
     finished: bool
-    cached_tokens: int = 0  # for the engine to set: how many of the prompt's tokens it did not compute
+    cached_tokens: int = (
+        0  # for the engine to set: how many of the prompt's tokens it did not compute
+    )
     # If set, compute the whole prompt even where it is cached, and pass its logits to `score`.
     wants_prompt_logits: bool = False
 

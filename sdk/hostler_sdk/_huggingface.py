@@ -22,7 +22,9 @@ def _byte_level_alphabet() -> dict[str, bytes]:
     """Byte-level BPE writes printable bytes as themselves and the others, in order, from U+0100."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = sorted(set(range(256)) - set(printable))
-    letters = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+    letters = {chr(byte): byte for byte in printable} | {
+        chr(256 + n): byte for n, byte in enumerate(others)
+    }
     return {letter: bytes([byte]) for letter, byte in letters.items()}
 
 
@@ -44,11 +46,15 @@ class HuggingFaceTokenizer(Tokenizer):
         self._parsing.no_padding()
         self._plain: Any = None
 
-        settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+        settings = _read_json(folder / "special_tokens_map.json") | _read_json(
+            folder / "tokenizer_config.json"
+        )
         generation = _read_json(folder / "generation_config.json")
         self.template_tokens = _named_tokens(settings)
         self.chat_template = _template(folder / "chat_template.jinja", settings, "default")
-        self.tool_template = _template(folder / "additional_chat_templates/tool_use.jinja", settings, "tool_use")
+        self.tool_template = _template(
+            folder / "additional_chat_templates/tool_use.jinja", settings, "tool_use"
+        )
         self.sampling_defaults = _sampling_defaults(generation)
 
         added = self._parsing.get_added_tokens_decoder()
@@ -63,7 +69,9 @@ class HuggingFaceTokenizer(Tokenizer):
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
         word = self.encode("a", control=True)
-        self.strips_leading_space = b"".join(map(self.piece, word)) == b" " + self._parsing.decode(word).encode()
+        self.strips_leading_space = (
+            b"".join(map(self.piece, word)) == b" " + self._parsing.decode(word).encode()
+        )
 
     def _end_tokens(self, *configs: dict[str, Any]) -> frozenset[int]:
         found = [self._parsing.token_to_id(self.template_tokens.get("eos_token", ""))]
@@ -133,7 +141,9 @@ def _template(file: Path, settings: dict[str, Any], name: str) -> str | None:
         return file.read_text(encoding="utf-8-sig", errors="replace")
     listed = settings.get("chat_template")
     by_name = (
-        {each.get("name"): each.get("template") for each in listed} if isinstance(listed, list) else {"default": listed}
+        {each.get("name"): each.get("template") for each in listed}
+        if isinstance(listed, list)
+        else {"default": listed}
     )
     return template if isinstance(template := by_name.get(name), str) else None
 

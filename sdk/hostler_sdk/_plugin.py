@@ -64,7 +64,9 @@ class ModelFacts:
     trained_context: int = 0
     has_chat_template: bool = True
     shape: Shape = Shape()
-    metadata: Mapping[str, Any] = field(default_factory=dict)  # config.json, or the GGUF header's scalars
+    metadata: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # config.json, or the GGUF header's scalars
     # For a folder that embeds or reranks: `pooling` (a list of modes), `normalize`, `dense` (a list of
     # folders), `prefix`, `lower_case` and `sigmoid`, as its sentence-transformers files set them.
     head: Mapping[str, Any] = field(default_factory=dict)
@@ -87,7 +89,9 @@ class Attempt:
     """One way to load a model."""
 
     context_size: int
-    settings: Mapping[str, Any] = field(default_factory=dict)  # JSON values, for `LoadSpec.settings`
+    settings: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # JSON values, for `LoadSpec.settings`
     # Backends are tried from the highest priority down. The built-in ones use 10 to 90.
     priority: int = 50
     ram_bytes: int = 0  # estimated peak, KV cache included
@@ -108,8 +112,12 @@ class Backend(ABC):
     """Describes one engine."""
 
     name: ClassVar[str]
-    engine: ClassVar[str] = ""  # "module:name" of the engine's class or a factory, imported only in its process
-    command: ClassVar[tuple[str, ...]] = ()  # in place of `engine`: any program that speaks the process protocol
+    engine: ClassVar[str] = (
+        ""  # "module:name" of the engine's class or a factory, imported only in its process
+    )
+    command: ClassVar[
+        tuple[str, ...]
+    ] = ()  # in place of `engine`: any program that speaks the process protocol
     formats: ClassVar[tuple[str, ...]]  # the values of `ModelFacts.format` that it reads
     tasks: ClassVar[tuple[str, ...]] = ("generate",)  # the values of `ModelFacts.task` that it does
     description: ClassVar[str] = ""
@@ -124,7 +132,9 @@ class Backend(ABC):
     def find_module(self, name: str) -> Path | None:
         """A top-level package's folder or module's file, where the engine would import it from."""
         site = self._site_packages
-        if (spec := find_spec(name) if site is None else PathFinder.find_spec(name, [str(site)])) is None:
+        if (
+            spec := find_spec(name) if site is None else PathFinder.find_spec(name, [str(site)])
+        ) is None:
             return None
         return Path(next(iter(spec.submodule_search_locations or ()), spec.origin or name))
 
@@ -169,7 +179,9 @@ class ToolFormat:
 
     def __post_init__(self) -> None:
         if not self.trigger or not self.opening.startswith(self.trigger) or not self.middle.strip():
-            raise ValueError(f"In the tool format {self.name}, opening must start with trigger, and middle have text.")
+            raise ValueError(
+                f"In the tool format {self.name}, opening must start with trigger, and middle have text."
+            )
 
 
 @hookspec

@@ -68,11 +68,15 @@ class Clients:
         if "error" in events[-1]:
             raise RefusedError(events[-1]["error"]["code"])
         text = "".join(choice["text"] for event in events for choice in event["choices"])
-        return text, events[-1]["usage"]["completion_tokens"] if body.endswith("[DONE]\n\n") else None
+        return text, events[-1]["usage"]["completion_tokens"] if body.endswith(
+            "[DONE]\n\n"
+        ) else None
 
     async def over_grpc(self, model, prompt, length):
         call = self._manager.Generate(
-            GenerateRequest(model=model, prompt=prompt, max_tokens=length, sampling={"temperature": 0})
+            GenerateRequest(
+                model=model, prompt=prompt, max_tokens=length, sampling={"temperature": 0}
+            )
         )
         try:
             chunks = [chunk async for chunk in call]
@@ -94,7 +98,9 @@ async def one_request(clients, models, random):
         return "left" if leaves else "hung"
     except RefusedError as error:
         return f"failed: {error}"
-    return "succeeded" if answer == (expected_text(prompt, length), length) else "wrong or incomplete"
+    return (
+        "succeeded" if answer == (expected_text(prompt, length), length) else "wrong or incomplete"
+    )
 
 
 async def sabotage(process, random, interval, faults):
@@ -111,15 +117,22 @@ async def storm(server, models, options):
     process, outcomes, faults, memory = psutil.Process(server.process.pid), Counter(), Counter(), []
     numbers = iter(range(options.requests))
     channel = grpc.aio.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)])
-    async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session, channel:
+    async with (
+        aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session,
+        channel,
+    ):
         clients = Clients(session, ManagerStub(channel))
 
         async def client():
             for number in numbers:
-                outcomes[await one_request(clients, models, Random(f"{options.seed} {number}"))] += 1
+                outcomes[
+                    await one_request(clients, models, Random(f"{options.seed} {number}"))
+                ] += 1
                 memory.append(process.memory_info().rss / 2**20)
 
-        saboteur = asyncio.create_task(sabotage(process, Random(options.seed), options.fault_interval, faults))
+        saboteur = asyncio.create_task(
+            sabotage(process, Random(options.seed), options.fault_interval, faults)
+        )
         await asyncio.gather(*(client() for _ in range(options.clients)))
         saboteur.cancel()
     return outcomes, faults, memory
@@ -130,19 +143,27 @@ def settle(server, models):
     for model in models:
         server.admin("unload", model)
     time.sleep(3)  # for closed connections to be noticed, and the spare process to be replaced
-    return {"processes": len(server.children()), "descriptors": psutil.Process(server.process.pid).num_fds()}
+    return {
+        "processes": len(server.children()),
+        "descriptors": psutil.Process(server.process.pid).num_fds(),
+    }
 
 
 def run(options):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as sockets:
         flags = ("--max-loaded", 2, "--stall-timeout", _STALL_SECONDS, "--spare")
         with Server(Path(folder), *flags, TMPDIR=sockets) as server:
-            models = [server.script(first={"step_seconds": 0.002, "quiet": True, "concurrency": 16}) for _ in range(3)]
+            models = [
+                server.script(first={"step_seconds": 0.002, "quiet": True, "concurrency": 16})
+                for _ in range(3)
+            ]
             server.complete(models[0])
             before, started = settle(server, models), time.monotonic()
             outcomes, faults, memory = asyncio.run(storm(server, models, options))
             seconds, after = time.monotonic() - started, settle(server, models)
-        left = {key: after[key] - before[key] for key in after} | {"sockets": len(list(Path(sockets).iterdir()))}
+        left = {key: after[key] - before[key] for key in after} | {
+            "sockets": len(list(Path(sockets).iterdir()))
+        }
     return {
         "seconds": round(seconds),
         "outcomes": dict(outcomes),
@@ -150,7 +171,9 @@ def run(options):
         "faults": dict(faults),
         "loads": len(server.logged(event="model loaded")),
         "left behind": left,
-        "supervisor MiB at each fifth": [round(memory[len(memory) * n // 5 - 1], 1) for n in range(1, 6)],
+        "supervisor MiB at each fifth": [
+            round(memory[len(memory) * n // 5 - 1], 1) for n in range(1, 6)
+        ],
         "exit code": server.process.returncode,
     }
 
@@ -169,11 +192,15 @@ def broken_promises(report):
 
 
 def parse_arguments(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--fault-interval", type=float, default=2, help="mean seconds between kills and freezes")
+    parser.add_argument(
+        "--fault-interval", type=float, default=2, help="mean seconds between kills and freezes"
+    )
     return parser.parse_args(arguments)
 
 

@@ -22,7 +22,9 @@ def measure(path, folder):
     catalog = Catalog(folder, discover())
     entry = catalog.get(catalog.add_path(path)[0])
     facts = inspect(entry.path)
-    attempt = make_plan(facts, entry.config.load, discover(), hardware.probe()).candidates[0].attempts[0]
+    attempt = (
+        make_plan(facts, entry.config.load, discover(), hardware.probe()).candidates[0].attempts[0]
+    )
     with Server(folder, path) as server:
 
         def ask(tokens):

@@ -55,7 +55,9 @@ async def cost_per_request(server, model, streams):
     """The supervisor's CPU milliseconds for one streamed answer of 8 tokens."""
     process, remaining = psutil.Process(server.process.pid), iter(range(_REQUESTS))
     body = {"model": model, "prompt": "x", "max_tokens": 8, "stream": True}
-    async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
+    async with aiohttp.ClientSession(
+        server.url, connector=aiohttp.TCPConnector(limit=0)
+    ) as session:
 
         async def client():
             for _ in remaining:
@@ -69,12 +71,18 @@ async def cost_per_request(server, model, streams):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
-        print(f"idle: {psutil.Process(server.process.pid).memory_info().rss / 10**6:.0f} MB resident")
-        model = server.script({"parameters": {"temperature": 0}}, first={"quiet": True, "concurrency": 256})
+        print(
+            f"idle: {psutil.Process(server.process.pid).memory_info().rss / 10**6:.0f} MB resident"
+        )
+        model = server.script(
+            {"parameters": {"temperature": 0}}, first={"quiet": True, "concurrency": 256}
+        )
         medians = latencies(server, model)
         for front in ("HTTP", "gRPC"):
             print(
                 f"{front}: {medians[front] - medians['backend']:.2f} ms on top of the backend's {medians['backend']:.2f} ms"
             )
         few, many = (asyncio.run(cost_per_request(server, model, streams)) for streams in (16, 256))
-        print(f"CPU per request: {few:.2f} ms at 16 streams, {many:.2f} ms at 256, ratio {many / few:.2f}")
+        print(
+            f"CPU per request: {few:.2f} ms at 16 streams, {many:.2f} ms at 256, ratio {many / few:.2f}"
+        )

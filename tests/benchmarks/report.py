@@ -52,7 +52,11 @@ def table(results):
         row = [name, str(len(ours)), unit.format(statistics.median(ours))]
         for label in others:
             each = ratios(name, ours, figures[label]) if label in figures else None
-            row.append("{:.2f} ({:.2f} to {:.2f})".format(statistics.median(each), *interval(each)) if each else "")
+            row.append(
+                "{:.2f} ({:.2f} to {:.2f})".format(statistics.median(each), *interval(each))
+                if each
+                else ""
+            )
         rows.append(row)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -62,7 +66,9 @@ def chart(results):
     first, *others = next(iter(results.values()))
     parts, top = ['<text x="10" y="20" font-weight="bold">How many times as fast as:</text>'], 40
     for position, (label, colour) in enumerate(zip(others, _COLOURS, strict=False)):
-        parts.append(f'<text x="{_AXIS + 90 * position}" y="20" fill="{colour}">■ {escape(label)}</text>')
+        parts.append(
+            f'<text x="{_AXIS + 90 * position}" y="20" fill="{colour}">■ {escape(label)}</text>'
+        )
     for name, figures in results.items():
         parts.append(f'<text x="10" y="{top + _BAR * len(others) / 2 + 4}">{name}</text>')
         for label, colour in zip(others, _COLOURS, strict=False):
@@ -70,20 +76,26 @@ def chart(results):
                 continue
             ratio = statistics.median(ratios(name, figures[first], figures[label]))
             left, right = sorted((_AXIS, round(_AXIS + _PIXELS_PER_DOUBLING * math.log2(ratio))))
-            parts.append(f'<rect x="{left}" y="{top}" width="{right - left}" height="{_BAR - 2}" fill="{colour}"/>')
-            parts.append(f'<text x="{right + 5}" y="{top + 10}" font-size="11" fill="{colour}">{ratio:.2f}</text>')
+            parts.append(
+                f'<rect x="{left}" y="{top}" width="{right - left}" height="{_BAR - 2}" fill="{colour}"/>'
+            )
+            parts.append(
+                f'<text x="{right + 5}" y="{top + 10}" font-size="11" fill="{colour}">{ratio:.2f}</text>'
+            )
             top += _BAR
         top += 10
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{top}" font-family="sans-serif" font-size="13">'
-    )
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{top}" font-family="sans-serif" font-size="13">'
     frame = f'<rect width="100%" height="100%" fill="white"/><path d="M{_AXIS} 34V{top - 6}" stroke="black"/>'
     return "\n".join([head, frame, *parts, "</svg>\n"])
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("figures", type=Path, nargs="+", help="what speed --json wrote, for one model")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "figures", type=Path, nargs="+", help="what speed --json wrote, for one model"
+    )
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
     merged = pooled(json.loads(path.read_text()) for path in options.figures)

@@ -23,12 +23,16 @@ def _running(start, gguf, health_path):
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         Path(scratch, f"{MODEL}.gguf").symlink_to(gguf.resolve())
         command, variables = start(scratch, port)
-        process = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True)
+        process = subprocess.Popen(
+            command, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
+        )
         try:
             url = f"http://127.0.0.1:{port}"
             if not _comes_up(process, url + health_path):
                 log.seek(0)
-                raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode(errors='replace')[-2000:]}")
+                raise RuntimeError(
+                    f"{command[0]} did not start:\n{log.read().decode(errors='replace')[-2000:]}"
+                )
             yield url
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -40,7 +44,9 @@ def _comes_up(process, url):
     deadline = time.monotonic() + 120
     while process.poll() is None and time.monotonic() < deadline:
         try:
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5).close()
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                url, timeout=5
+            ).close()
         except OSError:
             time.sleep(0.1)
         else:
@@ -59,7 +65,17 @@ def hostler(gguf, *, cold):
 def llama_server(binary, flags, gguf, *, cold):
     def start(folder, port):
         model = ["--models-dir", folder] if cold else ["-m", str(gguf)]
-        return [str(binary), *model, "-c", "8192", "--host", "127.0.0.1", "--port", str(port), *flags], {}
+        return [
+            str(binary),
+            *model,
+            "-c",
+            "8192",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+            *flags,
+        ], {}
 
     return _running(start, gguf, "/health")
 
@@ -67,7 +83,12 @@ def llama_server(binary, flags, gguf, *, cold):
 @contextlib.contextmanager
 def ollama(binary, gguf, *, cold):
     with tempfile.TemporaryDirectory() as home:
-        variables = {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_NO_CLOUD": "1", "OLLAMA_CONTEXT_LENGTH": "8192"}
+        variables = {
+            "HOME": home,
+            "OLLAMA_MODELS": home,
+            "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_CONTEXT_LENGTH": "8192",
+        }
 
         def start(folder, port):
             variables["OLLAMA_HOST"] = f"127.0.0.1:{port}"
@@ -77,6 +98,9 @@ def ollama(binary, gguf, *, cold):
             recipe = Path(home, "Modelfile")
             recipe.write_text(f"FROM {gguf.resolve()}\n")
             subprocess.run(
-                [binary, "create", MODEL, "-f", recipe], env=os.environ | variables, check=True, capture_output=True
+                [binary, "create", MODEL, "-f", recipe],
+                env=os.environ | variables,
+                check=True,
+                capture_output=True,
             )
             yield url

@@ -25,15 +25,23 @@ _BEFORE_COLD = 3.0  # "up and idle"
 
 
 def parse_arguments(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gguf", type=Path, help="start hostler, and the peers below, with this model")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--gguf", type=Path, help="start hostler, and the peers below, with this model"
+    )
     parser.add_argument("--llama-server", type=Path, help="its binary; run stock and tuned")
     parser.add_argument("--no-tuned", action="store_true", help="run only stock")
     parser.add_argument("--ollama", type=Path, help="its binary")
-    parser.add_argument("--server", action="append", default=[], metavar="LABEL=URL,MODEL", help="a running server")
+    parser.add_argument(
+        "--server", action="append", default=[], metavar="LABEL=URL,MODEL", help="a running server"
+    )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seed", default=secrets.token_hex(4), help="for the prompts; random by default")
+    parser.add_argument(
+        "--seed", default=secrets.token_hex(4), help="for the prompts; random by default"
+    )
     parser.add_argument("--json", type=Path, help="also write every round's figures here")
     options = parser.parse_args(arguments)
     if not options.gguf and (options.llama_server or options.ollama or not options.server):
@@ -46,7 +54,9 @@ def starters(options):
     if options.llama_server:
         found["stock"] = partial(servers.llama_server, options.llama_server, [], options.gguf)
     if options.llama_server and not options.no_tuned:
-        found["tuned"] = partial(servers.llama_server, options.llama_server, servers.TUNED, options.gguf)
+        found["tuned"] = partial(
+            servers.llama_server, options.llama_server, servers.TUNED, options.gguf
+        )
     if options.ollama:
         found["ollama"] = partial(servers.ollama, options.ollama, options.gguf)
     return found
@@ -57,7 +67,9 @@ async def measure(options):
     results = {name: {} for name in options.workloads}
     # No keep-alive: a peer may close an idle connection just as its turn comes.
     connector = aiohttp.TCPConnector(force_close=True)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=1800)) as session:
+    async with aiohttp.ClientSession(
+        connector=connector, timeout=aiohttp.ClientTimeout(total=1800)
+    ) as session:
 
         async def take_turn(name, number, label, target):
             figure = await WORKLOADS[name](target, Random(f"{options.seed} {name} {number}"))
@@ -72,10 +84,14 @@ async def measure(options):
             for server in options.server:
                 label, _, place = server.partition("=")
                 url, _, model = place.partition(",")
-                targets[label] = Target(session, url.rstrip("/").removesuffix("/v1"), model or servers.MODEL)
+                targets[label] = Target(
+                    session, url.rstrip("/").removesuffix("/v1"), model or servers.MODEL
+                )
             for name in (name for name in options.workloads if name != "cold"):
                 for target in targets.values():
-                    await target.chat("Say hello.", 8)  # loads the model, or loads it again after an idle spell
+                    await target.chat(
+                        "Say hello.", 8
+                    )  # loads the model, or loads it again after an idle spell
                 for number in range(options.rounds):
                     for label in _rotated(list(targets), number):
                         await asyncio.sleep(_BETWEEN_TURNS)
@@ -99,7 +115,9 @@ def main(arguments=None):
     results = asyncio.run(measure(options))
     if not results:
         sys.exit("The cold workload needs --gguf, because it starts the servers afresh.")
-    print(f"Medians of {options.rounds} rounds, seed {options.seed}. A ratio above 1 means faster than that peer.\n")
+    print(
+        f"Medians of {options.rounds} rounds, seed {options.seed}. A ratio above 1 means faster than that peer.\n"
+    )
     print(table(results))
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))

@@ -12,7 +12,9 @@ def test_a_short_chaos_run_breaks_no_promise():
 def test_the_speed_benchmark_compares_running_servers(server, capsys):
     servers = [f"--server={label}={server.url},{server.script()}" for label in ("ours", "theirs")]
     speed.main([*servers, "--rounds", "1", "--workloads", "solo", "crowd"])
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    rows = [
+        line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("|")
+    ]
     assert [row[0] for row in rows] == ["| Workload", "| ---", "| solo", "| crowd"]
     assert float(rows[2][3].split()[0]) > 0
 
@@ -28,5 +30,11 @@ def test_the_interval_of_a_median_has_the_sign_tests_ranks():
 
 
 def test_runs_of_one_workload_add_their_rounds():
-    runs = [{"solo": {"ours": [1], "theirs": [2]}}, {"solo": {"theirs": [4], "ours": [3]}, "cold": {"ours": [5]}}]
-    assert report.pooled(runs) == {"solo": {"ours": [1, 3], "theirs": [2, 4]}, "cold": {"ours": [5]}}
+    runs = [
+        {"solo": {"ours": [1], "theirs": [2]}},
+        {"solo": {"theirs": [4], "ours": [3]}, "cold": {"ours": [5]}},
+    ]
+    assert report.pooled(runs) == {
+        "solo": {"ours": [1, 3], "theirs": [2, 4]},
+        "cold": {"ours": [5]},
+    }

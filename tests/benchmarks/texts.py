@@ -53,7 +53,12 @@ _FUNCTIONS = (
 
 def essay(random):
     noun, other = random.sample(NOUNS, 2)
-    words = {"adjective": random.choice(ADJECTIVES), "person": random.choice(PEOPLE), "noun": noun, "other": other}
+    words = {
+        "adjective": random.choice(ADJECTIVES),
+        "person": random.choice(PEOPLE),
+        "noun": noun,
+        "other": other,
+    }
     return random.choice(_ESSAYS).format(**words)
 
 
@@ -67,7 +72,9 @@ def handbook(random, words):
     sentences = [f"Handbook {random.randrange(10**6)}."]
     while sum(len(sentence.split()) for sentence in sentences) < words:
         who, verb, day = random.choice(PEOPLE), random.choice(VERBS), random.choice(DAYS)
-        sentences.append(f"The {who} {verb} the {random.choice(ADJECTIVES)} {random.choice(NOUNS)} every {day}.")
+        sentences.append(
+            f"The {who} {verb} the {random.choice(ADJECTIVES)} {random.choice(NOUNS)} every {day}."
+        )
     return " ".join(sentences)
 
 
@@ -77,9 +84,20 @@ def question(random):
 
 def record_schema(random):
     """An object whose long keys are most of its text."""
-    kinds = ({"type": "boolean"}, {"type": "integer", "minimum": 0, "maximum": 99}, {"enum": ["low", "medium", "high"]})
+    kinds = (
+        {"type": "boolean"},
+        {"type": "integer", "minimum": 0, "maximum": 99},
+        {"enum": ["low", "medium", "high"]},
+    )
     properties = {
-        f"{random.choice(ADJECTIVES)}_{noun}_reported_by_the_{random.choice(PEOPLE)}": random.choice(kinds)
+        f"{random.choice(ADJECTIVES)}_{noun}_reported_by_the_{random.choice(PEOPLE)}": random.choice(
+            kinds
+        )
         for noun in random.sample(NOUNS, 8)
     }
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }

@@ -27,17 +27,27 @@ class Target:
     async def chat(self, messages, max_tokens, **fields):
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0, **fields}
+        body = {
+            "model": self.model,
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            **fields,
+        }
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         started, first, text, usage = time.perf_counter(), None, "", None
         async with self.session.post(f"{self.url}/v1/chat/completions", json=body) as response:
             if response.status != 200:
-                raise RuntimeError(f"{self.url} answered {response.status}: {await response.text()}")
+                raise RuntimeError(
+                    f"{self.url} answered {response.status}: {await response.text()}"
+                )
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     event = json.loads(line[6:])
                     usage = event.get("usage") or usage
-                    text += "".join(choice["delta"].get("content") or "" for choice in event.get("choices", ()))
+                    text += "".join(
+                        choice["delta"].get("content") or "" for choice in event.get("choices", ())
+                    )
                     first = first or (time.perf_counter() if text else None)
         if usage is None:
             raise RuntimeError(f"{self.url} ended a stream without usage")
@@ -55,7 +65,9 @@ async def solo(target, random):
 
 
 async def sampled(target, random):
-    return await _tokens_per_second(target.chat(texts.essay(random), 128, temperature=0.8, top_k=40, top_p=0.95))
+    return await _tokens_per_second(
+        target.chat(texts.essay(random), 128, temperature=0.8, top_k=40, top_p=0.95)
+    )
 
 
 async def crowd(target, random):
@@ -87,10 +99,15 @@ async def conversations(target, random):
 
 async def schema(target, random):
     """Seconds for one answer. Not tokens a second, which would reward a server for writing blanks."""
-    shape = {"type": "json_schema", "json_schema": {"name": "survey", "schema": texts.record_schema(random)}}
+    shape = {
+        "type": "json_schema",
+        "json_schema": {"name": "survey", "schema": texts.record_schema(random)},
+    }
     started = time.perf_counter()
     reply = await target.chat(
-        f"Fill in the survey of the {random.choice(texts.NOUNS)} as JSON.", 400, response_format=shape
+        f"Fill in the survey of the {random.choice(texts.NOUNS)} as JSON.",
+        400,
+        response_format=shape,
     )
     seconds = time.perf_counter() - started
     json.loads(reply.text)  # a cut or free-form answer must not count
@@ -101,6 +118,12 @@ async def cold(target, random):
     return (await target.chat(texts.essay(random), 1)).first_token_seconds
 
 
-THROUGHPUT = {"solo": solo, "sampled": sampled, "crowd": crowd, "rewrite": rewrite, "shared-prefix": shared_prefix}
+THROUGHPUT = {
+    "solo": solo,
+    "sampled": sampled,
+    "crowd": crowd,
+    "rewrite": rewrite,
+    "shared-prefix": shared_prefix,
+}
 SECONDS = {"conversations": conversations, "schema": schema, "cold": cold}
 WORKLOADS = THROUGHPUT | SECONDS

@@ -11,7 +11,14 @@ import psutil
 import pytest
 
 from tests.support import parrot
-from tests.support.server import PATIENCE, collect, environment, error_of, eventually, wait_until_gone
+from tests.support.server import (
+    PATIENCE,
+    collect,
+    environment,
+    error_of,
+    eventually,
+    wait_until_gone,
+)
 
 URL = "http://127.0.0.1:8000"
 pytestmark = pytest.mark.timeout(900)
@@ -22,18 +29,28 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     parrot.write(folder / "parrot.gguf")
     hold = "reading = 'hold' in prompt and count == 2"
-    (folder / "letters.script").write_text(json.dumps({"first": {"on_token": hold, "step_seconds": 0.01}}))
+    (folder / "letters.script").write_text(
+        json.dumps({"first": {"on_token": hold, "step_seconds": 0.01}})
+    )
     return folder
 
 
 @pytest.fixture(scope="module")
 def cluster(folder):
     # Ray can probe cloud metadata addresses, so it must have nowhere to reach.
-    assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"], "run it with tox -e ray"
+    assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"], (
+        "run it with tox -e ray"
+    )
     with pytest.MonkeyPatch.context() as patch:
-        for key in [key for key in os.environ if key.startswith("HOSTLER_") or key.lower().endswith("_proxy")]:
+        for key in [
+            key
+            for key in os.environ
+            if key.startswith("HOSTLER_") or key.lower().endswith("_proxy")
+        ]:
             patch.delenv(key)
-        for key, value in environment(folder, HOSTLER_API_KEY="secret", RAY_USAGE_STATS_ENABLED=0).items():
+        for key, value in environment(
+            folder, HOSTLER_API_KEY="secret", RAY_USAGE_STATS_ENABLED=0
+        ).items():
             patch.setenv(key, value)
         import ray
         from ray import serve
@@ -59,7 +76,9 @@ def http(cluster):
     from hostler.ray import app
 
     serve.run(app({"replicas": "2"}))
-    with httpx2.Client(base_url=URL, headers={"Authorization": "Bearer secret"}, timeout=PATIENCE) as client:
+    with httpx2.Client(
+        base_url=URL, headers={"Authorization": "Bearer secret"}, timeout=PATIENCE
+    ) as client:
         yield client
 
 
@@ -86,7 +105,9 @@ def raylet(node):
 
 def test_two_models_stream_through_one_address_and_each_is_loaded_once(http):
     for _ in range(8):
-        text, reason, usage = collect(stream("parrot", "What is the capital of France?", max_tokens=6))
+        text, reason, usage = collect(
+            stream("parrot", "What is the capital of France?", max_tokens=6)
+        )
         assert (text, reason, usage.completion_tokens) == ("The ca", "length", 6)
         assert len(collect(stream("letters", "hi", max_tokens=9))[0]) == 9
     assert len(backends_under(os.getpid())) == 2
@@ -94,15 +115,26 @@ def test_two_models_stream_through_one_address_and_each_is_loaded_once(http):
 
 def test_the_routes_and_refusals_are_the_servers_own(http):
     assert [each["id"] for each in http.get("/v1/models").json()["data"]] == ["letters", "parrot"]
-    body = {"model": "letters", "max_tokens": 2, "messages": [{"role": "user", "content": "hi"}], "odd": 1}
-    reply = http.post("/v1/messages", json=body, headers={"X-Request-Id": "mine", "Host": "models.example"})
+    body = {
+        "model": "letters",
+        "max_tokens": 2,
+        "messages": [{"role": "user", "content": "hi"}],
+        "odd": 1,
+    }
+    reply = http.post(
+        "/v1/messages", json=body, headers={"X-Request-Id": "mine", "Host": "models.example"}
+    )
     assert reply.json()["stop_reason"] == "max_tokens"
-    assert [reply.headers[f"X-{name}"] for name in ("Request-Id", "Hostler-Backend", "Hostler-Ignored")] == [
+    assert [
+        reply.headers[f"X-{name}"] for name in ("Request-Id", "Hostler-Backend", "Hostler-Ignored")
+    ] == [
         "mine",
         "first",
         "odd",
     ]
-    error_of(http.post("/v1/messages", json=body, headers={"Authorization": ""}), 401, "unauthenticated")
+    error_of(
+        http.post("/v1/messages", json=body, headers={"Authorization": ""}), 401, "unauthenticated"
+    )
     error_of(http.post("/v1/messages", json=body | {"model": "nothing"}), 404, "model_not_found")
     error_of(http.post("/v1/completions", content=b"[1"), 400, "invalid_request")
     error_of(http.post("/v1/completions", content=b" " * (2**25 + 1)), 413, "request_too_large")
@@ -112,7 +144,10 @@ def test_the_routes_and_refusals_are_the_servers_own(http):
 def test_a_client_that_leaves_stops_the_work(http):
     with stream("letters", "hold on") as chunks:
         next(chunks)
-    eventually(lambda: http.get("/admin/logs", params={"model": "letters"}).text, lambda text: "cancelled" in text)
+    eventually(
+        lambda: http.get("/admin/logs", params={"model": "letters"}).text,
+        lambda text: "cancelled" in text,
+    )
 
 
 def test_a_killed_node_leaves_no_backend_and_requests_succeed_again(http, cluster, folder):

@@ -8,7 +8,9 @@ import psutil
 import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 
 from hostler.server import check_exposure
 from hostler.settings import Address, FrontSettings
@@ -50,13 +52,26 @@ def test_keys_guard_everything_but_health_and_stay_out_of_logs_and_children(star
             code_of(lambda: server.manager.ListModels(ListModelsRequest(), metadata=metadata)),
         ]
 
-    assert outcomes(None) == outcomes("wrong") == [200, 200, 401, 401, "UNAUTHENTICATED", "UNAUTHENTICATED"]
+    assert (
+        outcomes(None)
+        == outcomes("wrong")
+        == [200, 200, 401, 401, "UNAUTHENTICATED", "UNAUTHENTICATED"]
+    )
     assert outcomes("other-secret") == [200, 200, 200, 403, "OK", "PERMISSION_DENIED"]
     assert outcomes("admin-secret") == [200, 200, 200, 200, "OK", "OK"]
     assert server.http.get("/v1/models", headers={"x-api-key": "user-secret"}).status_code == 200
     assert server.http.get("/no/such/route").status_code == 401
-    assert code_of(lambda: health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest())) == "OK"
-    assert code_of(ProtoReflectionDescriptorDatabase(server.channel).get_services) == "UNAUTHENTICATED"
+    assert (
+        code_of(
+            lambda: health_pb2_grpc.HealthStub(server.channel).Check(
+                health_pb2.HealthCheckRequest()
+            )
+        )
+        == "OK"
+    )
+    assert (
+        code_of(ProtoReflectionDescriptorDatabase(server.channel).get_services) == "UNAUTHENTICATED"
+    )
     assert model in server.cli("ps", HOSTLER_ADMIN_KEY="admin-secret").stdout
     assert "secret" not in str(
         [
@@ -86,7 +101,10 @@ def test_own_and_listed_origins_and_hosts_are_allowed(start):
         assert server.http.get("/v1/models", headers=headers).status_code == 200
     asking = {"Origin": "https://page.example", "Access-Control-Request-Headers": "authorization"}
     preflight = server.http.options("/v1/chat/completions", headers=asking)
-    assert (preflight.status_code, preflight.headers["Access-Control-Allow-Headers"]) == (204, "authorization")
+    assert (preflight.status_code, preflight.headers["Access-Control-Allow-Headers"]) == (
+        204,
+        "authorization",
+    )
     stream = server.http.post(
         "/v1/completions",
         headers=asking,
@@ -97,7 +115,11 @@ def test_own_and_listed_origins_and_hosts_are_allowed(start):
 
 @pytest.mark.parametrize("port", ["http", "grpc"])
 def test_listening_beyond_loopback_needs_a_key_or_the_flag(port):
-    addresses = {"http": Address("::1", 1), "grpc": Address("localhost", 2), port: Address("0.0.0.0", 3)}
+    addresses = {
+        "http": Address("::1", 1),
+        "grpc": Address("localhost", 2),
+        port: Address("0.0.0.0", 3),
+    }
     with pytest.raises(HostlerError, match="--allow-unauthenticated"):
         check_exposure(FrontSettings(**addresses, admin_key="only for admin"))
     check_exposure(FrontSettings(**addresses, api_keys=("key",)))
@@ -113,13 +135,21 @@ def test_tls_on_both_ports(start, tmp_path):
     context = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
     assert server.url.startswith("https://")
     assert httpx2.get(f"{server.url}/readyz", verify=context, trust_env=False).status_code == 200
-    with grpc.secure_channel(server.grpc_address, grpc.ssl_channel_credentials(authority.cert_pem.bytes())) as channel:
+    with grpc.secure_channel(
+        server.grpc_address, grpc.ssl_channel_credentials(authority.cert_pem.bytes())
+    ) as channel:
         assert code_of(lambda: ManagerStub(channel).ListModels(ListModelsRequest())) == "OK"
     assert code_of(lambda: server.manager.ListModels(ListModelsRequest())) == "UNAVAILABLE"
 
 
 def test_a_name_is_never_a_path(server, gguf):
-    for name in (str(gguf), f"../{server.folder.name}/smol.gguf", "./smol.gguf", "org/repo", "a\0b"):
+    for name in (
+        str(gguf),
+        f"../{server.folder.name}/smol.gguf",
+        "./smol.gguf",
+        "org/repo",
+        "a\0b",
+    ):
         error_of(server.chat(name), 404, "model_not_found")
     assert server.http.get("/v1/models/smol.gguf").json()["id"] == "smol"
 
@@ -133,11 +163,20 @@ def test_a_body_over_32_mib_is_refused(server, announced):
 
 def test_grpc_has_the_same_limits(server):
     def generate(**fields):
-        return code_of(lambda: list(server.manager.Generate(GenerateRequest(model="smol", **fields))))
+        return code_of(
+            lambda: list(server.manager.Generate(GenerateRequest(model="smol", **fields)))
+        )
 
     assert generate(prompt="x" * 33 * 2**20) == "RESOURCE_EXHAUSTED"
-    assert generate(prompt="x" * 5 * 2**20) == generate(prompt="x", stop=["s"] * 65) == "INVALID_ARGUMENT"
-    assert error_of(server.complete("smol", stop=["s"] * 65), 400, "invalid_request")["param"] == "stop"
+    assert (
+        generate(prompt="x" * 5 * 2**20)
+        == generate(prompt="x", stop=["s"] * 65)
+        == "INVALID_ARGUMENT"
+    )
+    assert (
+        error_of(server.complete("smol", stop=["s"] * 65), 400, "invalid_request")["param"]
+        == "stop"
+    )
 
 
 @pytest.mark.parametrize("depth", [65, 100_000])
@@ -148,12 +187,18 @@ def test_deep_nesting_is_refused(server, depth):
 
 def test_a_body_of_very_many_values_is_refused(server):
     error_of(server.complete("smol", [1] * 500_001), 413, "request_too_large")
-    assert error_of(server.chat("smol", [{}] * 10_001), 400, "invalid_request")["param"] == "messages"
+    assert (
+        error_of(server.chat("smol", [{}] * 10_001), 400, "invalid_request")["param"] == "messages"
+    )
 
 
 @pytest.mark.parametrize(
     ("variable", "value", "problem"),
-    [("API", "a long secret", "cannot have spaces"), ("API", "\n", "it is empty"), ("ADMIN", " ", "it is empty")],
+    [
+        ("API", "a long secret", "cannot have spaces"),
+        ("API", "\n", "it is empty"),
+        ("ADMIN", " ", "it is empty"),
+    ],
 )
 def test_a_key_that_would_guard_less_than_it_seems_is_refused(tmp_path, variable, value, problem):
     result = run_cli(tmp_path, "serve", **{f"HOSTLER_{variable}_KEY": value})

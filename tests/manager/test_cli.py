@@ -13,7 +13,16 @@ from tests.support.server import HOSTLER, environment, run_cli
 
 
 def test_run_pulls_converts_and_answers_and_rm_undoes_it(tmp_path, smol):
-    result = run_cli(tmp_path, "run", models.SMOL, models.FRANCE[0]["content"], "--temperature", 0, "--max-tokens", 6)
+    result = run_cli(
+        tmp_path,
+        "run",
+        models.SMOL,
+        models.FRANCE[0]["content"],
+        "--temperature",
+        0,
+        "--max-tokens",
+        6,
+    )
     assert result.returncode == 0, result.stderr
     assert all(part in result.stderr for part in ("Q8_0", "prompt: 37 tokens"))
     assert models.SMOL in run_cli(tmp_path, "list").stdout
@@ -56,16 +65,24 @@ def test_chat_keeps_the_conversation(tmp_path):
     os.close(ours)
     os.close(theirs)
     assert (chat.returncode, output.count("ok")) == (0, 3)
-    assert [line.split()[1] for line in figures.splitlines() if line.startswith("[prompt")] == ["19", "41", "19"]
+    assert [line.split()[1] for line in figures.splitlines() if line.startswith("[prompt")] == [
+        "19",
+        "41",
+        "19",
+    ]
 
 
 def test_load_ps_logs_and_unload(server):
     model = server.script()
     assert "ready on first" in server.cli("load", model).stdout
-    (status,) = [each for each in json.loads(server.cli("ps", "--json").stdout) if each["name"] == model]
+    (status,) = [
+        each for each in json.loads(server.cli("ps", "--json").stdout) if each["name"] == model
+    ]
     assert (status["state"], status["memory_bytes"] > 2**20) == ("ready", True)
     assert "first loading with context 8192" in server.cli("logs", model).stdout
-    with server.http.stream("GET", "/admin/logs", params={"model": model, "follow": "true"}) as following:
+    with server.http.stream(
+        "GET", "/admin/logs", params={"model": model, "follow": "true"}
+    ) as following:
         server.chat(model, "news")
         assert any("news" in line for line in following.iter_lines())
     assert server.cli("unload", model).returncode == 0
@@ -76,14 +93,21 @@ def test_serve_loads_named_models_before_it_is_ready(start, tmp_path):
     (elsewhere := tmp_path / ".elsewhere").mkdir()
     (elsewhere / "named.script").write_text(json.dumps({"first": {"on_load": "wait_for('start')"}}))
     server = start(elsewhere / "named.script", wait_for="listening")
-    assert (server.http.get("/healthz").status_code, server.http.get("/readyz").status_code) == (200, 503)
+    assert (server.http.get("/healthz").status_code, server.http.get("/readyz").status_code) == (
+        200,
+        503,
+    )
     server.open_gate("start")
     server.wait_for(event="ready")
-    assert [each["state"] for each in server.http.get("/admin/models").json()["models"]] == ["ready"]
+    assert [each["state"] for each in server.http.get("/admin/models").json()["models"]] == [
+        "ready"
+    ]
 
 
 def test_doctor_shows_hardware_backends_the_plan_and_the_real_placement(tmp_path, gguf):
-    (tmp_path / ".on-import-Second").write_text("raise ImportError('ext.so: undefined symbol: _Z3foo')")
+    (tmp_path / ".on-import-Second").write_text(
+        "raise ImportError('ext.so: undefined symbol: _Z3foo')"
+    )
     output = run_cli(tmp_path, "doctor", gguf, "--load").stdout
     expected = (
         "usable cores",

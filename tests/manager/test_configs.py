@@ -19,7 +19,9 @@ CLEAN = "name: m\nbackend: llama-cpp\ncontext_size: 512\nparameters:\n  model: w
 def entries(folder, **files):
     (folder / "w.gguf").touch()
     for name, content in files.items():
-        (folder / name.replace("_", ".")).write_bytes(content if isinstance(content, bytes) else content.encode())
+        (folder / name.replace("_", ".")).write_bytes(
+            content if isinstance(content, bytes) else content.encode()
+        )
     return {entry.name: entry for entry in Catalog(folder, PLUGINS).entries()}
 
 
@@ -60,7 +62,9 @@ def test_aliases():
 
 
 def test_strings_stay_as_typed(tmp_path):
-    entry = entries(tmp_path, m_yaml="name: 1.10\nstopwords: [no, 007, null]\nparameters: {model: w.gguf}")["1.10"]
+    entry = entries(
+        tmp_path, m_yaml="name: 1.10\nstopwords: [no, 007, null]\nparameters: {model: w.gguf}"
+    )["1.10"]
     assert entry.config.stop == ("no", "007", "null")
 
 
@@ -73,7 +77,11 @@ def test_strings_stay_as_typed(tmp_path):
         (CLEAN + "context_size: 9\n", 7, "on line 3"),
         (CLEAN + "threads: many\n", 7, "threads cannot be 'many'"),
         (CLEAN + "cache_type_k: q9\n", 7, "'q8_0'"),
-        (CLEAN + "backend_options:\n  llama-cpp:\n    gpu_layers: all\n", 9, "gpu_layers cannot be"),
+        (
+            CLEAN + "backend_options:\n  llama-cpp:\n    gpu_layers: all\n",
+            9,
+            "gpu_layers cannot be",
+        ),
         (CLEAN + "chat_template: chatmll\n", 7, "chatml, llama3"),
         (CLEAN.encode() + b"# caf\xe9\n", 7, "UTF-8"),
         (CLEAN + "---\n" + CLEAN, 8, "m.yaml:1 and"),
@@ -103,7 +111,10 @@ def test_a_misplaced_key_is_honoured_unless_it_is_also_in_its_place(tmp_path):
 
 
 def test_keys_that_we_lack_get_one_warning_each(tmp_path):
-    text = CLEAN + "mmproj: p.gguf\ndescription: x\ntemplate:\n  chat: '{{.Input}}'\n  completion: '{{.Input}}'\n"
+    text = (
+        CLEAN
+        + "mmproj: p.gguf\ndescription: x\ntemplate:\n  chat: '{{.Input}}'\n  completion: '{{.Input}}'\n"
+    )
     mmproj, template = config_of(tmp_path, text).warnings
     assert "mmproj is not supported: the model takes text only" in mmproj
     assert "Go templates are not interpreted, so the model's own chat template is used" in template
@@ -115,14 +126,22 @@ def test_options_reach_their_backend_with_their_types(tmp_path):
         + "tensor_split: 3,1\nmmap: no\nflash_attention: on\nquantization: Q4_K_M\nbackend_options: {exllama2: {gpu_split: [9]}}"
     )
     assert config_of(tmp_path, text).load.options == {
-        "llama-cpp": {"tensor_split": [3, 1], "mmap": False, "flash_attention": True, "quantization": "q4_k_m"},
+        "llama-cpp": {
+            "tensor_split": [3, 1],
+            "mmap": False,
+            "flash_attention": True,
+            "quantization": "q4_k_m",
+        },
         "exllamav2": {"gpu_split": [9]},
     }
 
 
 def test_an_absolute_path_is_that_path(tmp_path):
     (tmp_path / "Mixtral").mkdir()
-    assert " /Mixtral does not exist" in entries(tmp_path, m_yaml="parameters: {model: /Mixtral}")["m"].error
+    assert (
+        " /Mixtral does not exist"
+        in entries(tmp_path, m_yaml="parameters: {model: /Mixtral}")["m"].error
+    )
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +184,11 @@ def test_edits_and_new_files_apply_without_a_restart(server):
 
 @pytest.mark.parametrize(
     ("template", "prompt"),
-    [("{{ messages[0].content }}!", "hi!"), ("own.jinja", "file hi"), ("chatml", "<|im_start|>assistant")],
+    [
+        ("{{ messages[0].content }}!", "hi!"),
+        ("own.jinja", "file hi"),
+        ("chatml", "<|im_start|>assistant"),
+    ],
 )
 def test_chat_template_overrides_the_models_own(server, template, prompt):
     (server.folder / "own.jinja").write_text("file {{ messages[0].content }}")
@@ -186,7 +209,11 @@ def test_a_config_warning_is_logged_once_and_stays_in_the_report(server):
 def test_localais_gallery_configs_answer(start, tmp_path, gguf, outside_data):
     yaml = YAML()
     configs = yaml.load(outside_data / "localai-models.yaml")
-    chat_configs = [each for each in configs if "chat" in each.get("known_usecases", ["chat"] * ("template" in each))]
+    chat_configs = [
+        each
+        for each in configs
+        if "chat" in each.get("known_usecases", ["chat"] * ("template" in each))
+    ]
     for config in chat_configs:
         config["parameters"]["model"] = str(gguf)
         # Only so that the test is quick and fits small machines: some ask for a 6 GiB cache.
@@ -194,5 +221,8 @@ def test_localais_gallery_configs_answer(start, tmp_path, gguf, outside_data):
     yaml.dump(chat_configs, tmp_path / "gallery.yaml")
     server = start("--max-loaded", 1)
     for config in chat_configs:
-        assert text_of(server.chat(config["name"], models.FRANCE, temperature=0, max_tokens=2)) == "The capital"
+        assert (
+            text_of(server.chat(config["name"], models.FRANCE, temperature=0, max_tokens=2))
+            == "The capital"
+        )
     assert not server.logged("unknown key")

@@ -15,7 +15,11 @@ from tests.support.server import error_of
 
 IMPOSTORS = {
     "page": (b"<!DOCTYPE html><html>", "web page", "/resolve/"),
-    "pointer": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer", "git lfs pull"),
+    "pointer": (
+        b"version https://git-lfs.github.com/spec/v1\noid sha256:0",
+        "Git LFS pointer",
+        "git lfs pull",
+    ),
     "refusal": (b'{"error":"Invalid credentials"}', "Invalid credentials", "HF_TOKEN"),
     "blank": (b"", "is empty", "Download it again"),
     "old": (b"tjgg\x03\0\0\0" + bytes(99), "old GGML", "Download a GGUF"),
@@ -27,7 +31,9 @@ IMPOSTORS = {
 def test_a_gguf_that_is_not_a_model_gets_its_own_message_and_no_process(server, gguf, name):
     content, cause, remedy = IMPOSTORS[name]
     path = server.folder / f"{name}.gguf"
-    models.cut_copy(gguf, path, gguf.stat().st_size // 2) if content is None else path.write_bytes(content)
+    models.cut_copy(gguf, path, gguf.stat().st_size // 2) if content is None else path.write_bytes(
+        content
+    )
     message = error_of(server.chat(name), 422, "model_invalid")["message"]
     assert cause in message
     assert remedy in message
@@ -36,7 +42,13 @@ def test_a_gguf_that_is_not_a_model_gets_its_own_message_and_no_process(server, 
 
 def test_the_real_model_in_both_forms(gguf, smol):
     shape = Shape(
-        layers=30, hidden_size=576, feed_forward_size=1536, heads=9, kv_heads=3, head_size=64, vocab_size=49152
+        layers=30,
+        hidden_size=576,
+        feed_forward_size=1536,
+        heads=9,
+        kv_heads=3,
+        head_size=64,
+        vocab_size=49152,
     )
     for path, kind in ((gguf, ("GGUF", "Q8_0")), (smol, ("safetensors", "BF16"))):
         facts = inspect(path)
@@ -70,7 +82,9 @@ def test_quantised_formats(tmp_path, shapes, expected):
 
 def test_a_split_gguf_is_listed_once_and_a_missing_part_is_named(server):
     parts = models.fake_gguf(server.folder / "split.gguf", parts=3)
-    assert [each.id for each in server.openai.models.list() if each.id.startswith("split")] == ["split"]
+    assert [each.id for each in server.openai.models.list() if each.id.startswith("split")] == [
+        "split"
+    ]
     assert inspect(parts[1]).path == parts[0]
     parts[1].unlink()
     assert parts[1].name in error_of(server.chat("split"), 422, "model_invalid")["message"]
@@ -113,7 +127,8 @@ def test_absurd_counts_are_refused_in_constant_memory(tmp_path, header):
 @pytest.fixture(scope="module")
 def whole_files(tmp_path_factory):
     folder = models.fake_folder(
-        tmp_path_factory.mktemp("damaged"), {"a.qweight": (2, 8), "a.scales": (1, 8), "a.qzeros": (1, 1)}
+        tmp_path_factory.mktemp("damaged"),
+        {"a.qweight": (2, 8), "a.scales": (1, 8), "a.qzeros": (1, 1)},
     )
     (gguf,) = models.fake_gguf(folder / "model.gguf")
     return [

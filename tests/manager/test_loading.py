@@ -16,7 +16,9 @@ from tests.support.server import error_of, run_cli, text_of, wait_until_gone
 
 
 def attempts_of(server, model):
-    return [each for each in server.status(model)["report"]["attempts"] if each["outcome"] != "skipped"]
+    return [
+        each for each in server.status(model)["report"]["attempts"] if each["outcome"] != "skipped"
+    ]
 
 
 GRANDCHILD = 'say(f\'pids {os.getpid()} {subprocess.Popen(["sleep", "600"]).pid}\')\n'
@@ -30,30 +32,44 @@ GRANDCHILD = 'say(f\'pids {os.getpid()} {subprocess.Popen(["sleep", "600"]).pid}
         ("load", "say('assertion failed'); os.abort()", {"signal": "SIGABRT"}, "assertion failed"),
     ],
 )
-def test_a_child_that_dies_is_reported_and_the_next_backend_answers(start, tmp_path, when, fault, ending, last_words):
+def test_a_child_that_dies_is_reported_and_the_next_backend_answers(
+    start, tmp_path, when, fault, ending, last_words
+):
     if when == "import":
         (tmp_path / ".on-import-First").write_text(GRANDCHILD + fault)
     server = start()
     model = server.script(first={"on_load": GRANDCHILD + fault}, second={"say": ["ok"]})
     reply = server.chat(model)
     assert text_of(reply) == "ok"
-    assert (reply.headers["X-Hostler-Backend"], reply.headers["X-Hostler-Fallback-From"]) == ("second", "first")
+    assert (reply.headers["X-Hostler-Backend"], reply.headers["X-Hostler-Fallback-From"]) == (
+        "second",
+        "first",
+    )
     failed, loaded = attempts_of(server, model)
     assert ending.items() <= failed.items()
     assert last_words in failed["stderr_tail"]
     assert loaded["outcome"] == "loaded"
-    assert server.wait_for(event="backend failed to load", level="warning")["reason"] == failed["reason"]
+    assert (
+        server.wait_for(event="backend failed to load", level="warning")["reason"]
+        == failed["reason"]
+    )
     assert f"fell back from first: {failed['reason']}" in server.cli("ps").stdout
     wait_until_gone(list(map(int, server.wait_for("pids")["line"].split()[1:])))
 
 
 def test_a_flood_of_progress_bars_does_not_stop_a_load(server):
-    model = server.script(first={"on_load": r"os.write(2, b'\r50% \xff\xfe' * 150_000)", "say": ["ok"]})
+    model = server.script(
+        first={"on_load": r"os.write(2, b'\r50% \xff\xfe' * 150_000)", "say": ["ok"]}
+    )
     assert text_of(server.chat(model)) == "ok"
     assert len(server.http.get("/admin/logs", params={"model": model}).text) < 10_000
 
 
-@given(st.lists(st.sampled_from([b"a", b"\r", b"\n", b"\xc3", b"\xa9", b"\xff", b"\x1b[0m", b"x" * 1500])))
+@given(
+    st.lists(
+        st.sampled_from([b"a", b"\r", b"\n", b"\xc3", b"\xa9", b"\xff", b"\x1b[0m", b"x" * 1500])
+    )
+)
 def test_output_lines_do_not_depend_on_how_reads_fall(pieces):
     def lines(chunks):
         splitter = LineSplitter()
@@ -73,10 +89,14 @@ def test_an_error_with_100_kb_of_stderr_arrives_intact_over_both_fronts(server):
         list(server.manager.Generate(backend_pb2.GenerateRequest(model=model, prompt="x")))
     assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
     failure, report = backend_pb2.Failure(), manager_pb2.LoadReport()
-    for detail, message in zip(rpc_status.from_call(caught.value).details, (failure, report), strict=True):
+    for detail, message in zip(
+        rpc_status.from_call(caught.value).details, (failure, report), strict=True
+    ):
         assert detail.Unpack(message)
     assert failure.code == "model_load_failed"
-    assert [(each.exit_code, each.stderr_tail[-14:]) for each in report.attempts[:2]] == [(3, "the real cause")] * 2
+    assert [(each.exit_code, each.stderr_tail[-14:]) for each in report.attempts[:2]] == [
+        (3, "the real cause")
+    ] * 2
 
 
 def test_a_hanging_import_and_a_broken_descriptor_harm_no_other_backend(start, tmp_path):
@@ -91,17 +111,24 @@ def test_a_hanging_import_and_a_broken_descriptor_harm_no_other_backend(start, t
     listed = json.loads(server.cli("backends", "--server", server.url, "--json").stdout)
     states = {each["name"]: (each["state"], each["reason"]) for each in listed}
     assert states["bad"] == ("broken", "RuntimeError: needs a licence")
-    assert states["first"] == ("broken", "no sign of life for 4 s while starting (see --stall-timeout)")
+    assert states["first"] == (
+        "broken",
+        "no sign of life for 4 s while starting (see --stall-timeout)",
+    )
     assert states["second"] == ("ready", "")
 
 
 def test_a_slow_load_that_reports_progress_is_healthy(start):
     server = start("--stall-timeout", 3)
-    model = server.script(first={"on_load": "for n in range(20): time.sleep(0.2); spec.progress('reading', n / 20)"})
+    model = server.script(
+        first={"on_load": "for n in range(20): time.sleep(0.2); spec.progress('reading', n / 20)"}
+    )
     assert server.chat(model).status_code == 200
 
 
-@pytest.mark.parametrize("fault", ["raise MemoryError", "die()", "raise LoadError('CUDA error: out of memory')"])
+@pytest.mark.parametrize(
+    "fault", ["raise MemoryError", "die()", "raise LoadError('CUDA error: out of memory')"]
+)
 def test_running_out_of_memory_steps_down(server, fault):
     model = server.script(first={"on_load": f"if spec.context_size > 4096: {fault}"})
     status = server.admin("load", model).json()
@@ -110,7 +137,8 @@ def test_running_out_of_memory_steps_down(server, fault):
 
 
 @pytest.mark.parametrize(
-    ("config", "fault"), [({}, "raise LoadError('bad file')"), ({"context_size": 8000}, "raise MemoryError")]
+    ("config", "fault"),
+    [({}, "raise LoadError('bad file')"), ({"context_size": 8000}, "raise MemoryError")],
 )
 def test_other_failures_and_the_users_own_values_do_not_step_down(server, config, fault):
     model = server.script(config, first={"on_load": fault})
@@ -120,8 +148,13 @@ def test_other_failures_and_the_users_own_values_do_not_step_down(server, config
 
 def test_an_unknown_architecture_quotes_llama_cpp(server):
     models.fake_gguf(server.folder / "odd-weights.gguf", "quokka")
-    (server.folder / "odd.yaml").write_text("backend: llama\nfallback: false\nparameters: {model: odd-weights.gguf}")
-    assert "unknown model architecture: 'quokka'" in error_of(server.chat("odd"), 503, "model_load_failed")["message"]
+    (server.folder / "odd.yaml").write_text(
+        "backend: llama\nfallback: false\nparameters: {model: odd-weights.gguf}"
+    )
+    assert (
+        "unknown model architecture: 'quokka'"
+        in error_of(server.chat("odd"), 503, "model_load_failed")["message"]
+    )
 
 
 def test_gpu_layers_that_do_nothing_warn_and_ps_shows_the_placement(server):
@@ -130,12 +163,18 @@ def test_gpu_layers_that_do_nothing_warn_and_ps_shows_the_placement(server):
     (server.folder / "layers.yaml").write_text("gpu_layers: 1\nparameters: {model: smol.gguf}")
     assert server.chat("layers", max_tokens=1).status_code == 200
     assert server.wait_for("CPU speed", model="layers", level="warning")
-    placement = "1 of 31 layers on GPU" if has_gpu_build(LlamaCppBackend().find_module("llama_cpp")) else "CPU"
+    placement = (
+        "1 of 31 layers on GPU"
+        if has_gpu_build(LlamaCppBackend().find_module("llama_cpp"))
+        else "CPU"
+    )
     assert re.search(rf"layers +ready +llama-cpp +{placement} ", server.cli("ps").stdout)
 
 
 def test_an_absurd_context_starts_no_process(server):
-    (server.folder / "absurd.yaml").write_text("context_size: 2000000000\nparameters: {model: smol.gguf}")
+    (server.folder / "absurd.yaml").write_text(
+        "context_size: 2000000000\nparameters: {model: smol.gguf}"
+    )
     error = error_of(server.chat("absurd"), 503, "model_load_failed")
     assert "TiB of KV cache" in error["message"]
     assert {each["outcome"] for each in error["attempts"]} == {"skipped"}
@@ -160,9 +199,19 @@ def test_transformers_answers_a_gguf_when_llama_cpp_dies(start, tmp_path, gguf, 
     assert server.wait_for("SIGILL", level="warning", backend="llama-cpp")
 
 
-def test_with_transformers_missing_too_the_error_tells_the_whole_story(tmp_path, gguf, deadly_llama_cpp):
-    (deadly_llama_cpp / "sitecustomize.py").write_text("import sys\nsys.modules['transformers'] = None")
-    result = run_cli(tmp_path, "run", models.link(gguf, tmp_path / "smol.gguf"), "Hi", PYTHONPATH=[deadly_llama_cpp])
+def test_with_transformers_missing_too_the_error_tells_the_whole_story(
+    tmp_path, gguf, deadly_llama_cpp
+):
+    (deadly_llama_cpp / "sitecustomize.py").write_text(
+        "import sys\nsys.modules['transformers'] = None"
+    )
+    result = run_cli(
+        tmp_path,
+        "run",
+        models.link(gguf, tmp_path / "smol.gguf"),
+        "Hi",
+        PYTHONPATH=[deadly_llama_cpp],
+    )
     assert result.returncode == 1
     story = re.sub(r"after [\d.]+ s", "after N s", result.stderr)
     assert (
@@ -172,4 +221,7 @@ def test_with_transformers_missing_too_the_error_tells_the_whole_story(tmp_path,
         "                The engine was built for a CPU with instructions that this one lacks. Rebuild it on this machine.\n"
         "  exllamav2     skipped: does not read GGUF\n"
     ) in story
-    assert "  transformers  skipped: transformers is not installed\n                hostler backends install " in story
+    assert (
+        "  transformers  skipped: transformers is not installed\n                hostler backends install "
+        in story
+    )

@@ -19,13 +19,23 @@ from tests.support.server import run_cli
 GIB = 2**30
 PLUGINS = discover()
 SHAPE = Shape(
-    layers=40, hidden_size=5120, feed_forward_size=13824, heads=40, kv_heads=8, head_size=128, vocab_size=32000
+    layers=40,
+    hidden_size=5120,
+    feed_forward_size=13824,
+    heads=40,
+    kv_heads=8,
+    head_size=128,
+    vocab_size=32000,
 )
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 
 
 def machine(ram=128, vram=0):
-    gpus = (Gpu(name="Card", kind="cuda", total_bytes=vram * GIB, free_bytes=vram * GIB),) if vram else ()
+    gpus = (
+        (Gpu(name="Card", kind="cuda", total_bytes=vram * GIB, free_bytes=vram * GIB),)
+        if vram
+        else ()
+    )
     return Hardware(threads=8, total_ram_bytes=ram * GIB, free_ram_bytes=ram * GIB, gpus=gpus)
 
 
@@ -42,13 +52,18 @@ def order(result):
 
 
 def steps(result):
-    return [(each.settings["gpu_layers"], each.context_size) for each in result.candidates[0].attempts]
+    return [
+        (each.settings["gpu_layers"], each.context_size) for each in result.candidates[0].attempts
+    ]
 
 
 @pytest.fixture
 def gpu_builds(monkeypatch):
     monkeypatch.setattr("hostler_llama_cpp.descriptor.has_gpu_build", lambda _: True)
-    monkeypatch.setattr("hostler_transformers.descriptor._accelerator", lambda found, _: "cuda" if found.gpus else None)
+    monkeypatch.setattr(
+        "hostler_transformers.descriptor._accelerator",
+        lambda found, _: "cuda" if found.gpus else None,
+    )
 
 
 @pytest.fixture
@@ -85,12 +100,18 @@ def test_skips_give_their_reasons():
     }
     eight_bit = plan("GPTQ", machine(vram=24), "8-bit").skipped
     assert "4-bit" in eight_bit["exllamav2"].reason
-    assert eight_bit["transformers"].remedy == "hostler backends install transformers --with gptqmodel"
+    assert (
+        eight_bit["transformers"].remedy == "hostler backends install transformers --with gptqmodel"
+    )
     assert "allow_pickle" in plan("pickle").skipped["transformers"].remedy
-    assert order(plan("pickle", options={"transformers": {"allow_pickle": True}})) == ["transformers"]
+    assert order(plan("pickle", options={"transformers": {"allow_pickle": True}})) == [
+        "transformers"
+    ]
     assert (
         "NewForCausalLM"
-        in plan("EXL2", machine(vram=24), metadata={"architectures": ["NewForCausalLM"]}).skipped["exllamav2"].reason
+        in plan("EXL2", machine(vram=24), metadata={"architectures": ["NewForCausalLM"]})
+        .skipped["exllamav2"]
+        .reason
     )
 
 
@@ -109,7 +130,14 @@ def test_a_backend_that_is_not_installed_is_a_warning():
 
 @pytest.mark.usefixtures("gpu_builds")
 def test_steps_down_to_fewer_layers_then_a_smaller_context_then_the_cpu():
-    assert steps(plan(on=machine(vram=24))) == [(-1, 8192), (20, 8192), (20, 4096), (0, 8192), (0, 4096), (0, 2048)]
+    assert steps(plan(on=machine(vram=24))) == [
+        (-1, 8192),
+        (20, 8192),
+        (20, 4096),
+        (0, 8192),
+        (0, 4096),
+        (0, 2048),
+    ]
     (layers, context), *_ = steps(small := plan(on=machine(vram=6)))
     assert (20 < layers < 27, context) == (True, 8192)
     assert 5.7 * GIB < small.candidates[0].attempts[0].vram_bytes <= 6 * GIB
@@ -122,12 +150,20 @@ def test_the_configs_values_are_never_stepped_down():
 
 
 def warning_for(layers, **more):
-    return " ".join(plan(options={"llama-cpp": {"gpu_layers": layers}}, **more).candidates[0].attempts[0].warnings)
+    return " ".join(
+        plan(options={"llama-cpp": {"gpu_layers": layers}}, **more)
+        .candidates[0]
+        .attempts[0]
+        .warnings
+    )
 
 
 @pytest.mark.usefixtures("gpu_builds")
 def test_one_gpu_layer_of_41_warns():
-    assert all(part in warning_for(1, on=machine(vram=24)) for part in ("1 of 41", "CPU speed", "Remove gpu_layers"))
+    assert all(
+        part in warning_for(1, on=machine(vram=24))
+        for part in ("1 of 41", "CPU speed", "Remove gpu_layers")
+    )
     assert warning_for(41, on=machine(vram=24)) == ""
 
 
@@ -138,13 +174,17 @@ def test_gpu_layers_on_a_cpu_only_build_warns():
 
 def test_a_warning_names_the_pip_of_a_private_environment(cpu_builds):
     private = {"llama-cpp": Environment(Path("/private"), PLUGINS.get("llama-cpp"))}
-    result = plan(on=machine(vram=24), plugins=replace(PLUGINS, environments=private), backends=("llama-cpp",))
+    result = plan(
+        on=machine(vram=24), plugins=replace(PLUGINS, environments=private), backends=("llama-cpp",)
+    )
     assert "/private/bin/python -m pip install" in result.candidates[0].attempts[0].warnings[0]
 
 
 def test_an_absurd_context_is_refused_with_the_figures_unless_overridden():
     skip = plan(context_size=10**7).skipped["llama-cpp"]
-    assert all(part in skip.reason for part in ("1.5 TiB of KV cache", "10000000", "128.0 GiB is free"))
+    assert all(
+        part in skip.reason for part in ("1.5 TiB of KV cache", "10000000", "128.0 GiB is free")
+    )
     assert "check_memory: false" in skip.remedy
     assert order(plan(context_size=10**7, check_memory=False))[0] == "llama-cpp"
 
@@ -164,7 +204,11 @@ def cgroup(root, line, files):
     [
         ("0::/pod/box", {"pod/box/cpu.max": "150000 100000"}, 1),
         ("0::/pod/box", {"pod/box/cpu.max": "max 100000", "pod/cpu.max": "400000 100000"}, 4),
-        ("3:cpu,cpuacct:/box", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        (
+            "3:cpu,cpuacct:/box",
+            {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
+            1,
+        ),
         ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
     ],
 )
@@ -192,7 +236,9 @@ def test_file_cache_in_a_cgroup_is_not_use(tmp_path, gguf):
             "memory.current": str(950 * 2**20),
             "memory.stat": f"inactive_file {cache * 2**20}",
         }
-        return order(make_plan(inspect(gguf), LoadSettings(), PLUGINS, cgroup(tmp_path, "0::/", files)))
+        return order(
+            make_plan(inspect(gguf), LoadSettings(), PLUGINS, cgroup(tmp_path, "0::/", files))
+        )
 
     assert (backends(800), backends(0)) == (["llama-cpp"], [])
 

@@ -79,13 +79,17 @@ def test_which_files_are_chosen():
 
 def test_a_split_gguf_by_tag(cli, hub, tmp_path):
     parts = models.fake_gguf(tmp_path / "m-Q8_0.gguf", parts=2)
-    hub.repositories["org/repo"] = {part.name: part.read_bytes() for part in parts} | {"m-Q4_0.gguf": b"no"}
+    hub.repositories["org/repo"] = {part.name: part.read_bytes() for part in parts} | {
+        "m-Q4_0.gguf": b"no"
+    }
     assert cli("pull", "org/repo:Q8_0").stdout == "org/repo:Q8_0\n"
     assert cli.listed()["org/repo:Q8_0"]["size_bytes"] == sum(part.stat().st_size for part in parts)
     assert "Q4_0, Q8_0" in cli("pull", "org/repo:Q2_K").stderr
 
 
-def test_two_repositories_with_the_same_file_name_are_both_kept_and_rm_takes_only_its_own(cli, hub, tmp_path):
+def test_two_repositories_with_the_same_file_name_are_both_kept_and_rm_takes_only_its_own(
+    cli, hub, tmp_path
+):
     for fill, name in enumerate(["one/repo", "two/repo"]):
         hub.repositories[name] = {"model.gguf": gguf_bytes(tmp_path, fill)}
         assert cli("pull", name).returncode == 0
@@ -136,11 +140,18 @@ def test_gated_and_unknown_repositories_name_the_token(cli, hub):
     hub.repositories["org/gated"], hub.gated = {"model.gguf": b""}, {"org/gated"}
     for name, cause in (("org/gated", "it is gated"), ("org/typo", "not found")):
         result = cli("pull", name)
-        assert (result.returncode, cause in result.stderr, "HF_TOKEN" in result.stderr) == (1, True, True)
+        assert (result.returncode, cause in result.stderr, "HF_TOKEN" in result.stderr) == (
+            1,
+            True,
+            True,
+        )
 
 
 def test_a_blob_url_gives_the_right_one_and_a_page_is_never_stored(cli, hub):
-    assert f"Pull {hub.url}/org/repo/resolve/main/m.gguf" in cli("pull", f"{hub.url}/org/repo/blob/main/m.gguf").stderr
+    assert (
+        f"Pull {hub.url}/org/repo/resolve/main/m.gguf"
+        in cli("pull", f"{hub.url}/org/repo/blob/main/m.gguf").stderr
+    )
     hub.files = {"m.gguf": b"<html>Sign in</html>"}
     assert "is a web page" in cli("pull", f"{hub.url}/files/m.gguf").stderr
     assert cli.listed() == {}
@@ -154,4 +165,7 @@ def test_the_first_store_format_still_opens(cli):
         '{"format": 1, "source": "org/repo", "revision": "", "model": "m.gguf", "files": ["m.gguf"]}'
     )
     (cli.folder / "mine.yaml").write_text("parameters: {model: 'org/repo:Q8_0'}")
-    assert {name: each["format"] for name, each in cli.listed().items()} == {"org/repo:Q8_0": "GGUF", "mine": "GGUF"}
+    assert {name: each["format"] for name, each in cli.listed().items()} == {
+        "org/repo:Q8_0": "GGUF",
+        "mine": "GGUF",
+    }

@@ -20,15 +20,25 @@ def test_the_resumed_text_is_the_same_for_a_kill_after_any_token(server):
         fault = f"if count == {count} and once('resume{count}'): die(after=0.15)"
         model = server.script(first={"say": PIECES, "on_token": fault})
         text, reason, usage = collect(server.stream(model, stop="END"))
-        return text, reason, usage.prompt_tokens, usage.completion_tokens, server.status(model)["crashes"]
+        return (
+            text,
+            reason,
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            server.status(model)["crashes"],
+        )
 
     with ThreadPoolExecutor(2) as pool:
         assert set(pool.map(run, range(9))) == {("He😀 ENo ", "stop", 20, 9, 1)}
 
 
 def test_a_seeded_answer_with_penalties_resumes_as_it_would_have_gone_on(server):
-    model = server.script(first={"on_token": "if count in (5, 11) and once(f'seeded{count}'): die(after=0.15)"})
-    interrupted, whole = (text_of(server.chat(model, max_tokens=30, seed=4, frequency_penalty=1)) for _ in range(2))
+    model = server.script(
+        first={"on_token": "if count in (5, 11) and once(f'seeded{count}'): die(after=0.15)"}
+    )
+    interrupted, whole = (
+        text_of(server.chat(model, max_tokens=30, seed=4, frequency_penalty=1)) for _ in range(2)
+    )
     assert (interrupted, len(whole), server.status(model)["crashes"]) == (whole, 30, 2)
 
 
@@ -65,7 +75,9 @@ def test_the_real_model_killed_in_mid_stream_loses_and_repeats_nothing(server):
 )
 def test_a_backend_that_stops_working_is_replaced(start, fault, reason):
     server = start("--stall-timeout", 3)
-    model = server.script(first={"say": ["a", "b", "c"], "on_token": f"if count == 2 and once('it'): {fault}"})
+    model = server.script(
+        first={"say": ["a", "b", "c"], "on_token": f"if count == 2 and once('it'): {fault}"}
+    )
     pid = server.admin("load", model).json()["pid"]
     assert collect(server.stream(model))[:2] == ("abc", "stop")
     assert reason in server.wait_for(event="backend died")["reason"]
@@ -121,7 +133,10 @@ def test_an_answer_that_cannot_be_resumed_raises_in_the_clients(server):
 
 
 def test_an_answer_is_not_continued_with_other_weights(server):
-    first = {"on_load": "assert once('other-weights')", "on_token": "if count == 2: die(after=0.15)"}
+    first = {
+        "on_load": "assert once('other-weights')",
+        "on_token": "if count == 2: die(after=0.15)",
+    }
     with pytest.raises(openai.APIError, match="other weights"):
         list(server.stream(server.script(first=first, second={})))
 
@@ -133,7 +148,11 @@ def test_a_request_with_nothing_delivered_restarts_without_resuming(server):
 
 def test_a_replacement_that_is_killed_while_it_loads_is_tried_again(server):
     second_load_dies = "if not once('first-load') and once('second-load'): die()"
-    script = {"say": ["a", "b"], "on_load": second_load_dies, "on_token": "if count and once('token'): die(after=0.15)"}
+    script = {
+        "say": ["a", "b"],
+        "on_load": second_load_dies,
+        "on_token": "if count and once('token'): die(after=0.15)",
+    }
     model = server.script(first=script, second={})
     assert collect(server.stream(model))[:2] == ("ab", "stop")
     assert server.status(model)["loaded"]["context_size"] == 8192

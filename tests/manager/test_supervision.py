@@ -25,19 +25,25 @@ STUBBORN = "ctypes.CDLL(None).signal(signal.SIGTERM, 1); subprocess.Popen(['slee
 
 def held_at(count, gate):
     """A script whose answers pause after `count` tokens until the gate opens."""
-    return {"step_seconds": 0.005, "on_token": f"reading = count == {count} and not (FOLDER / '.gate-{gate}').exists()"}
+    return {
+        "step_seconds": 0.005,
+        "on_token": f"reading = count == {count} and not (FOLDER / '.gate-{gate}').exists()",
+    }
 
 
 @contextlib.contextmanager
 def raw_request(server, model, content="hi", receive_buffer=None, **fields):
     """Sends a chat request, reads nothing, and hangs up when the block ends."""
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": content}], **fields}).encode()
+    body = json.dumps(
+        {"model": model, "messages": [{"role": "user", "content": content}], **fields}
+    ).encode()
     with socket.socket() as connection:
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.connect(("127.0.0.1", urlsplit(server.url).port))
         connection.sendall(
-            b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+            b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+            % (len(body), body)
         )
         yield connection
 
@@ -45,7 +51,9 @@ def raw_request(server, model, content="hi", receive_buffer=None, **fields):
 @pytest.mark.parametrize("state", ["idle", "holding the GIL", "frozen"])
 def test_no_child_outlives_a_killed_supervisor(start, state):
     server = start()
-    model = server.script(first={"on_load": STUBBORN, "on_token": "say('busy'); ctypes.PyDLL(None).sleep(600)"})
+    model = server.script(
+        first={"on_load": STUBBORN, "on_token": "say('busy'); ctypes.PyDLL(None).sleep(600)"}
+    )
     pid = server.admin("load", model).json()["pid"]
     children = server.children()
     assert len(children) >= 2
@@ -79,7 +87,9 @@ def test_a_client_that_leaves_the_queue_never_reaches_the_engine(server):
     assert not server.logged("leaver", model=model)
 
 
-@pytest.mark.parametrize("tokens_before", [0, 2], ids=["during the prompt", "during an unstreamed answer"])
+@pytest.mark.parametrize(
+    "tokens_before", [0, 2], ids=["during the prompt", "during an unstreamed answer"]
+)
 def test_the_work_stops_when_the_client_leaves(server, tokens_before):
     model = server.script(first=held_at(tokens_before, "never"))
     with raw_request(server, model):
@@ -184,7 +194,10 @@ def test_the_idle_time_out_counts_from_the_end_of_the_answer(start):
     server = start("--idle-timeout", "1s")
     model = server.script(first={"step_seconds": 0.25, "on_token": "say(f'token {count}')"})
     assert len(text_of(server.chat(model, max_tokens=10))) == 10
-    last, unloaded = server.wait_for("token 9"), server.wait_for(event="model unloaded", because="it was idle")
+    last, unloaded = (
+        server.wait_for("token 9"),
+        server.wait_for(event="model unloaded", because="it was idle"),
+    )
     assert (
         datetime.fromisoformat(unloaded["timestamp"]) - datetime.fromisoformat(last["timestamp"])
     ).total_seconds() > 0.9
@@ -193,7 +206,9 @@ def test_the_idle_time_out_counts_from_the_end_of_the_answer(start):
 def test_256_requests_wait_and_the_next_gets_429(server):
     import aiohttp
 
-    model = server.script(first={"concurrency": 1, "quiet": True, **held_at(1, "full"), "step_seconds": 0.001})
+    model = server.script(
+        first={"concurrency": 1, "quiet": True, **held_at(1, "full"), "step_seconds": 0.001}
+    )
     running = server.stream(model, max_tokens=2)
 
     async def fill():
@@ -201,7 +216,8 @@ def test_256_requests_wait_and_the_next_gets_429(server):
 
             async def ask():
                 async with session.post(
-                    f"{server.url}/v1/completions", json={"model": model, "prompt": "x", "max_tokens": 1}
+                    f"{server.url}/v1/completions",
+                    json={"model": model, "prompt": "x", "max_tokens": 1},
                 ) as reply:
                     return reply.status
 
@@ -216,7 +232,10 @@ def test_256_requests_wait_and_the_next_gets_429(server):
         server.open_gate("full")
         assert statuses.result() == [200] * 256
     error_of(refused, 429, "overloaded")
-    assert (refused.headers["Retry-After"], caught.value.code()) == ("1", grpc.StatusCode.RESOURCE_EXHAUSTED)
+    assert (refused.headers["Retry-After"], caught.value.code()) == (
+        "1",
+        grpc.StatusCode.RESOURCE_EXHAUSTED,
+    )
     assert collect(running)[1] == "length"
 
 
@@ -225,7 +244,10 @@ def test_a_full_kv_cache_makes_requests_wait(server):
 
     def ask(n):
         return server.complete(
-            "cramped", [f"{n} apples", f"{n} pears"][n % 2] * 60, max_tokens=30, logit_bias={"0": -100, "2": -100}
+            "cramped",
+            [f"{n} apples", f"{n} pears"][n % 2] * 60,
+            max_tokens=30,
+            logit_bias={"0": -100, "2": -100},
         )
 
     with ThreadPoolExecutor(4) as pool:
@@ -237,7 +259,9 @@ def test_a_full_kv_cache_makes_requests_wait(server):
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(start):
     server = start("--client-timeout", 1)
-    model = server.script(first={"concurrency": 1, "say": ["x" * 200_000] * 100, "step_seconds": 0.002})
+    model = server.script(
+        first={"concurrency": 1, "say": ["x" * 200_000] * 100, "step_seconds": 0.002}
+    )
     with raw_request(server, model, receive_buffer=4096, stream=True) as connection:
         server.wait_for("added", model=model)
         assert len(text_of(server.chat(model, max_tokens=1))) == 200_000
@@ -255,7 +279,10 @@ def test_sigterm_lets_streams_finish_and_exits_0(start):
     stream, children = server.stream(model, max_tokens=9), server.children()
     server.process.terminate()
     server.wait_for("shutting down")
-    assert (server.http.get("/readyz").status_code, server.http.get("/healthz").status_code) == (503, 200)
+    assert (server.http.get("/readyz").status_code, server.http.get("/healthz").status_code) == (
+        503,
+        200,
+    )
     health = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest())
     assert health.status == health_pb2.HealthCheckResponse.NOT_SERVING
     error_of(server.chat(model), 503, "shutting_down")
@@ -265,7 +292,9 @@ def test_sigterm_lets_streams_finish_and_exits_0(start):
     assert not any(map(psutil.pid_exists, children))
 
 
-@pytest.mark.parametrize(("grace", "signals"), [("0.2", 1), ("10m", 2)], ids=["the grace ends", "a second signal"])
+@pytest.mark.parametrize(
+    ("grace", "signals"), [("0.2", 1), ("10m", 2)], ids=["the grace ends", "a second signal"]
+)
 def test_a_stream_that_shutdown_cuts_ends_in_an_error(start, grace, signals):
     server = start("--shutdown-grace", grace)
     stream, children = server.stream(server.script(first=held_at(2, "never"))), server.children()
@@ -292,7 +321,8 @@ def test_a_proxy_setting_and_a_long_tmpdir_have_no_effect(start, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         proxy = {
-            name: f"http://127.0.0.1:{closed.getsockname()[1]}" for name in ("http_proxy", "https_proxy", "grpc_proxy")
+            name: f"http://127.0.0.1:{closed.getsockname()[1]}"
+            for name in ("http_proxy", "https_proxy", "grpc_proxy")
         }
         server = start(TMPDIR=long, no_proxy="", **proxy)
         model = server.script(first={"say": ["ok"]})

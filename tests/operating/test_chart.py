@@ -32,7 +32,10 @@ def pod(values):
 
 def free_ports(count):
     with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        return [
+            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in range(count)
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +44,9 @@ def kubectl(tmp_path_factory):
     authority = trustme.CA(key_type=trustme.KeyType.RSA)
     authority.cert_pem.write_to_path(folder / "ca.pem")
     authority.private_key_pem.write_to_path(folder / "accounts.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        folder / "server.pem"
+    )
     (folder / "tokens").write_text("token,admin,1,system:masters\n")
     etcd = f"""--data-dir=etcd --listen-client-urls=http://127.0.0.1:{clients} --advertise-client-urls=http://127.0.0.1:{clients}
         --listen-peer-urls=http://127.0.0.1:{peers} --unsafe-no-fsync"""
@@ -54,18 +59,27 @@ def kubectl(tmp_path_factory):
 
     def call(*arguments, stdin=None):
         return subprocess.run(
-            [*client, *arguments], cwd=folder, input=stdin, capture_output=True, text=True, check=False
+            [*client, *arguments],
+            cwd=folder,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            check=False,
         )
 
     with contextlib.ExitStack() as running, (folder / "log").open("w") as log:
         for name, flags in (("etcd", etcd), ("kube-apiserver", server)):
             process = running.enter_context(
-                subprocess.Popen([program(name), *flags.split()], cwd=folder, stdout=log, stderr=log)
+                subprocess.Popen(
+                    [program(name), *flags.split()], cwd=folder, stdout=log, stderr=log
+                )
             )
             running.callback(process.kill)
         eventually(lambda: call("get", "--raw", "/readyz"), lambda result: result.stdout == "ok")
         eventually(
-            lambda: call("label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted"),
+            lambda: call(
+                "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted"
+            ),
             lambda result: not result.returncode,
         )
         yield call
@@ -74,17 +88,29 @@ def kubectl(tmp_path_factory):
 @pytest.mark.parametrize("values", [LEAST, MOST], ids=["least", "most"])
 def test_helm_and_an_api_server_accept_it(values, kubectl):
     run(program("helm"), "lint", "--strict", CHART, *values)
-    dry_run = ("apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-")
+    dry_run = (
+        "apply",
+        "--dry-run=server",
+        "--validate=strict",
+        "--warnings-as-errors",
+        "--filename=-",
+    )
     result = kubectl(*dry_run, stdin=render(values))
     assert (result.stderr, result.stdout.count("created (server dry run)")) == ("", 2)
-    assert "unknown field" in kubectl(*dry_run, stdin=render(values).replace("preStop:", "preStopp:")).stderr
+    assert (
+        "unknown field"
+        in kubectl(*dry_run, stdin=render(values).replace("preStop:", "preStopp:")).stderr
+    )
 
 
 def test_the_values_reach_the_pod():
     spec = pod(MOST)
     assert [each["args"][-1] for each in spec["initContainers"]] == ["org/one", "org/two:Q4_K_M"]
     (container,) = spec["containers"]
-    assert (container["image"], container["args"]) == ("hostler:0.1.0-cuda", ["serve", "--", "org/one"])
+    assert (container["image"], container["args"]) == (
+        "hostler:0.1.0-cuda",
+        ["serve", "--", "org/one"],
+    )
     assert container["resources"]["limits"] == {"memory": "8Gi", "nvidia.com/gpu": 2}
     assert spec["terminationGracePeriodSeconds"] == 105
 

@@ -14,7 +14,9 @@ KEY = {"Authorization": "Bearer secret"}
 class Scrape:
     def __init__(self, server):
         text = server.http.get("/metrics").raise_for_status().text
-        self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        self.samples = [
+            sample for family in text_string_to_metric_families(text) for sample in family.samples
+        ]
 
     def __call__(self, name, **labels):
         named = [each for each in self.samples if each.name == f"hostler_{name}"]
@@ -58,8 +60,14 @@ def test_counts_after_a_fallback_a_crash_and_refusals(start):
     assert count("prompt_tokens_total") == 4 + 6 + 2 * 3 + 2
     assert count("completion_tokens_total") == 8 + 8 + 2 * 3 + 5
     assert count("first_token_seconds_count") == count("between_tokens_seconds_count") == 5
-    assert (count("loads_total", backend="first", outcome="failed"), count("loads_total", outcome="loaded")) == (2, 2)
-    assert (count("fallbacks_total", backend="second"), count("restarts_total", backend="second")) == (2, 1)
+    assert (
+        count("loads_total", backend="first", outcome="failed"),
+        count("loads_total", outcome="loaded"),
+    ) == (2, 2)
+    assert (
+        count("fallbacks_total", backend="second"),
+        count("restarts_total", backend="second"),
+    ) == (2, 1)
     assert count("model_ready", model=model) == 1
     assert count("backend_memory_bytes") > 10**7
     assert {each.labels.get("model", "") for each in count.samples} == {"", model}
@@ -70,7 +78,8 @@ def test_the_queue_and_abandoned_requests(start):
     model = server.script(first={"concurrency": 1, "on_token": "if count == 3: wait_for('more')"})
     calls = [server.manager.Generate(pb.GenerateRequest(model=model, prompt="a")) for _ in range(3)]
     eventually(
-        lambda: Scrape(server), lambda count: count("queued_requests") == 2 and count("completion_tokens_total") == 3
+        lambda: Scrape(server),
+        lambda count: count("queued_requests") == 2 and count("completion_tokens_total") == 3,
     )
     assert Scrape(server)("active_requests") == 1
     for call in calls:
@@ -83,13 +92,22 @@ def test_the_queue_and_abandoned_requests(start):
 def test_cache_and_draft_hits_of_the_real_engine(server):
     # The prompt holds the answer, so drafts are copied from it.
     before, prompt = Scrape(server), f"Repeat this: {parrot.ANSWER}\n"
-    usages = [server.complete("parrot", prompt, temperature=0, max_tokens=30).json()["usage"] for _ in range(2)]
+    usages = [
+        server.complete("parrot", prompt, temperature=0, max_tokens=30).json()["usage"]
+        for _ in range(2)
+    ]
     after = Scrape(server)
 
     def grown(name):
-        return after(f"{name}_tokens_total", model="parrot") - before(f"{name}_tokens_total", model="parrot")
+        return after(f"{name}_tokens_total", model="parrot") - before(
+            f"{name}_tokens_total", model="parrot"
+        )
 
-    assert grown("cached") == sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages) >= len(prompt)
+    assert (
+        grown("cached")
+        == sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages)
+        >= len(prompt)
+    )
     assert 30 <= grown("accepted_draft") <= grown("draft") < grown("completion") == 60
     assert server.status("parrot")["tokens_per_second"] > 0
 
@@ -103,17 +121,22 @@ def test_one_id_runs_through_the_reply_and_both_logs(server):
     made = server.chat(model).headers["X-Request-Id"]
     body = {"model": model, "prompt": "hi", "max_tokens": 1, "stream": True}
     assert (
-        server.http.post("/v1/completions", json=body, headers={"X-Request-Id": "mine-1"}).headers["X-Request-Id"]
+        server.http.post("/v1/completions", json=body, headers={"X-Request-Id": "mine-1"}).headers[
+            "X-Request-Id"
+        ]
         == "mine-1"
     )
     call = server.manager.Generate(
-        pb.GenerateRequest(model=model, prompt="hi", max_tokens=1), metadata=[("x-request-id", "mine-2")]
+        pb.GenerateRequest(model=model, prompt="hi", max_tokens=1),
+        metadata=[("x-request-id", "mine-2")],
     )
     assert dict(call.initial_metadata())["x-request-id"] == "mine-2"
     list(call)
     for each in (made, "mine-1", "mine-2"):
         server.wait_for(event="request", id=each, model=model, backend="first", outcome="ok")
-        eventually(lambda: backend_output(server, model), lambda text: f"received request {each}" in text)  # noqa: B023
+        eventually(
+            lambda: backend_output(server, model), lambda text: f"received request {each}" in text
+        )  # noqa: B023
 
 
 def test_errors_have_an_id_and_an_odd_one_is_replaced(server):
@@ -121,5 +144,7 @@ def test_errors_have_an_id_and_an_odd_one_is_replaced(server):
     assert reply.headers["X-Request-Id"].isalnum()
     server.wait_for(event="request", id=reply.headers["X-Request-Id"], outcome="invalid_request")
     with pytest.raises(grpc.RpcError) as caught:
-        server.manager.Embed(pb.EmbedRequest(model="nothing", inputs=["a"]), metadata=[("x-request-id", "lost")])
+        server.manager.Embed(
+            pb.EmbedRequest(model="nothing", inputs=["a"]), metadata=[("x-request-id", "lost")]
+        )
     assert dict(caught.value.initial_metadata())["x-request-id"] == "lost"

@@ -27,7 +27,10 @@ def visit(browser):
 
     def open_page(server):
         page.on("pageerror", faults.append)
-        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+        page.on(
+            "request",
+            lambda request: request.url.startswith(server.url) or faults.append(request.url),
+        )
         page.goto(server.url)
         return page
 
@@ -70,7 +73,9 @@ def test_loading_asking_and_unloading_by_keyboard_alone(tmp_path, start, visit):
 
 def test_an_answer_shows_as_it_comes_and_can_be_stopped(start, visit):
     server = start()
-    server.script(first={"say": [MARKUP, "never"], "on_token": "reading = count == 1", "step_seconds": 0.01})
+    server.script(
+        first={"say": [MARKUP, "never"], "on_token": "reading = count == 1", "step_seconds": 0.01}
+    )
     page = visit(server)
     page.get_by_label("Try").fill("hello")
     button(page, "Send").click()
@@ -88,7 +93,9 @@ def test_a_failed_load_is_explained_and_markup_stays_text(tmp_path, start, visit
     page = visit(server)
     button(page, "Load <i>odd").click()
     expect(page.get_by_role("alert")).to_contain_text('Cannot load "<i>odd"')
-    expect(page.locator("#report")).to_contain_text(re.compile("first failed in .*killed by SIGILL.*Rebuild it"))
+    expect(page.locator("#report")).to_contain_text(
+        re.compile("first failed in .*killed by SIGILL.*Rebuild it")
+    )
     expect(page.locator("#report")).to_contain_text(MARKUP)
     expect(page.get_by_role("log")).to_contain_text(MARKUP)
     assert (page.locator("img, i, pre b").count(), page.title()) == (0, "hostler")

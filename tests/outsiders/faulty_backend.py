@@ -31,18 +31,29 @@ class Faulty(BackendServicer, health_pb2_grpc.HealthServicer):
             return health_pb2.HealthCheckResponse(status="SERVING")
 
     def Status(self, request, context):
-        return pb.StatusResponse(progress=self.progress * (FAULT != "no_progress"), active_requests=self.active)
+        return pb.StatusResponse(
+            progress=self.progress * (FAULT != "no_progress"), active_requests=self.active
+        )
 
     def Load(self, request, context):
-        capabilities = [pb.CAPABILITY_COMPLETION, *[pb.CAPABILITY_CONSTRAINTS] * (FAULT == "ignores_constraints")]
+        capabilities = [
+            pb.CAPABILITY_COMPLETION,
+            *[pb.CAPABILITY_CONSTRAINTS] * (FAULT == "ignores_constraints"),
+        ]
         fields = ["temprature" if FAULT == "misspells_field" else "temperature"]
-        loaded = pb.Loaded(capabilities=capabilities, sampling_fields=fields, context_size=CONTEXT, concurrency=4)
+        loaded = pb.Loaded(
+            capabilities=capabilities, sampling_fields=fields, context_size=CONTEXT, concurrency=4
+        )
         if FAULT != "never_loaded":
             yield pb.LoadEvent(loaded=loaded)
 
     def Generate(self, wrapped, context):
         request = wrapped.request
-        if len(request.prompt.split()) >= CONTEXT and not request.truncate and FAULT != "takes_long_prompts":
+        if (
+            len(request.prompt.split()) >= CONTEXT
+            and not request.truncate
+            and FAULT != "takes_long_prompts"
+        ):
             status = status_pb2.Status(code=3, message="too long")
             status.details.add().Pack(pb.Failure(code="context_length_exceeded"))
             context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
@@ -62,17 +73,25 @@ class Faulty(BackendServicer, health_pb2_grpc.HealthServicer):
             self.active -= 1
 
     def words(self, request):
-        own = self.shared = random.Random(None if FAULT == "ignores_temperature" else request.prompt)
+        own = self.shared = random.Random(
+            None if FAULT == "ignores_temperature" else request.prompt
+        )
         if FAULT == "blocks_health" and request.max_tokens > 50 and not self.progress:
             self.busy.acquire()
-        for _ in range(30 if FAULT == "ignores_max_tokens" and request.max_tokens == 2 else request.max_tokens):
-            time.sleep(0.02 if FAULT == "buffers" or self.busy.locked() else 0.005 if FAULT in SLOW else 0)
+        for _ in range(
+            30 if FAULT == "ignores_max_tokens" and request.max_tokens == 2 else request.max_tokens
+        ):
+            time.sleep(
+                0.02 if FAULT == "buffers" or self.busy.locked() else 0.005 if FAULT in SLOW else 0
+            )
             self.progress += 1
             yield f" {(self.shared if FAULT == 'shares_state' else own).randrange(10**4):04}"
 
     def chunks(self, request):
         finish, held = (
-            pb.Finish(reason=pb.FINISH_REASON_STOP if FAULT == "hides_length" else pb.FINISH_REASON_LENGTH),
+            pb.Finish(
+                reason=pb.FINISH_REASON_STOP if FAULT == "hides_length" else pb.FINISH_REASON_LENGTH
+            ),
             "",
         )
         finish.usage.prompt_tokens = 0 if FAULT == "no_usage" else len(request.prompt.split())
@@ -81,13 +100,19 @@ class Faulty(BackendServicer, health_pb2_grpc.HealthServicer):
             finish.usage.completion_tokens += 1
             held += word
             if stop and stop in held:
-                finish.reason, finish.stop, held = pb.FINISH_REASON_STOP, stop, held.partition(stop)[0]
+                finish.reason, finish.stop, held = (
+                    pb.FINISH_REASON_STOP,
+                    stop,
+                    held.partition(stop)[0],
+                )
                 break
             safe = max(0, len(held) - len(stop))
             yield pb.GenerateChunk(text=held[:safe])
             held = held[safe:]
         if FAULT != "no_finish":
-            yield pb.GenerateChunk(text="" if FAULT == "loses_held_text" and not finish.stop else held, finish=finish)
+            yield pb.GenerateChunk(
+                text="" if FAULT == "loses_held_text" and not finish.stop else held, finish=finish
+            )
 
 
 server, backend = grpc.server(ThreadPoolExecutor(16)), Faulty()

@@ -20,14 +20,20 @@ from tests.support.server import error_of, run_cli, text_of
 def register(folder, fault, **more):
     (home := folder / ".backends/faulty").mkdir(parents=True)
     command = [sys.executable, str(Path(__file__).with_name("faulty_backend.py")), fault]
-    (home / "backend.yaml").write_text(json.dumps({"name": "faulty", "command": command, "suffixes": [".f"], **more}))
+    (home / "backend.yaml").write_text(
+        json.dumps({"name": "faulty", "command": command, "suffixes": [".f"], **more})
+    )
     (folder / "model.f").touch()
 
 
 def check(folder, backend, model, patience=60, **variables):
     """The exit code, and each check's outcome and detail."""
-    result = run_cli(folder, "plugin", "check", backend, "--model", model, "--patience", patience, **variables)
-    rows = re.findall(r"^(ok|skipped|FAILED) +(\w+(?: \w+)?)(.*(?:\n .*)*)", result.stdout, re.MULTILINE)
+    result = run_cli(
+        folder, "plugin", "check", backend, "--model", model, "--patience", patience, **variables
+    )
+    rows = re.findall(
+        r"^(ok|skipped|FAILED) +(\w+(?: \w+)?)(.*(?:\n .*)*)", result.stdout, re.MULTILINE
+    )
     assert rows, result.stderr
     return result.returncode, {name: (outcome, detail) for outcome, name, detail in rows}
 
@@ -69,8 +75,12 @@ def test_the_faulty_backend_passes_without_a_fault(tmp_path):
 )
 def test_a_fault_fails_its_check_and_no_other(tmp_path, fault, failing, advice):
     register(tmp_path, fault)
-    code, results = check(tmp_path, "faulty", "model", 1.5 if fault in ("blocks_health", "ignores_sigterm") else 60)
-    also = ["cancellation"] * (fault == "buffers")  # with no first chunk, there is no moment to cancel at
+    code, results = check(
+        tmp_path, "faulty", "model", 1.5 if fault in ("blocks_health", "ignores_sigterm") else 60
+    )
+    also = ["cancellation"] * (
+        fault == "buffers"
+    )  # with no first chunk, there is no moment to cancel at
     assert (code, list(failures(results))) == (1, [failing, *also]), results
     assert advice in failures(results)[failing]
 
@@ -98,13 +108,17 @@ def test_the_built_in_backends_pass(tmp_path, request, backend, model, own_check
         models.tiny_model(path := tmp_path / "tiny", max_position_embeddings=2048)
     else:
         path = request.getfixturevalue(model) if model == "gguf" else models.download(model)
-    code, results = check(tmp_path, backend, path, PYTHONPATH=[PRETEND_GPU] * (backend == "exllamav2"))
+    code, results = check(
+        tmp_path, backend, path, PYTHONPATH=[PRETEND_GPU] * (backend == "exllamav2")
+    )
     assert (code, failures(results), results[own_check][0]) == (0, {}, "ok")
 
 
 def test_the_node_example_passes_and_serves(tmp_path, start):
     home = tmp_path / ".checkout/examples/node-backend"
-    shutil.copytree(ROOT / "examples/node-backend", home, ignore=shutil.ignore_patterns("node_modules"))
+    shutil.copytree(
+        ROOT / "examples/node-backend", home, ignore=shutil.ignore_patterns("node_modules")
+    )
     (tmp_path / ".checkout/protos").symlink_to(ROOT / "protos")
     run(program("npm"), "install", cwd=home)
     (tmp_path / ".backends").mkdir()
@@ -124,7 +138,10 @@ def test_a_command_takes_part_in_fallback(tmp_path, start):
     server = start()
     reply = server.complete(server.script())
     assert text_of(reply)
-    assert (reply.headers["X-Hostler-Backend"], reply.headers["X-Hostler-Fallback-From"]) == ("first", "faulty")
+    assert (reply.headers["X-Hostler-Backend"], reply.headers["X-Hostler-Fallback-From"]) == (
+        "first",
+        "faulty",
+    )
     assert (
         "speaks protocol 2 and hostler speaks 1"
         in error_of(server.complete("model"), 503, "model_load_failed")["message"]
@@ -135,9 +152,15 @@ def test_a_command_takes_part_in_fallback(tmp_path, start):
     ("manifest", "problem"),
     [
         ("name: b\ncomand: [x]\nsuffixes: [.x]", "backend.yaml:2: comand: not a key"),
-        ("name: b\nsuffixes: [.x]\ncommand: node server.js", "backend.yaml:3: command: it must be a list"),
+        (
+            "name: b\nsuffixes: [.x]\ncommand: node server.js",
+            "backend.yaml:3: command: it must be a list",
+        ),
         ("name: b\ncommand: [x]", "set formats or suffixes"),
-        ("name: llama-cpp\ncommand: [x]\nsuffixes: [.x]", "another plugin has a backend named llama-cpp"),
+        (
+            "name: llama-cpp\ncommand: [x]\nsuffixes: [.x]",
+            "another plugin has a backend named llama-cpp",
+        ),
         ("name: b\ncommand: [./absent]\nsuffixes: [.x]", "absent is not an executable"),
     ],
 )
@@ -145,6 +168,8 @@ def test_a_wrong_manifest_is_explained_and_harms_no_other(tmp_path, monkeypatch,
     (tmp_path / "b").mkdir()
     (tmp_path / "b/backend.yaml").write_text(manifest)
     monkeypatch.setenv("HOSTLER_BACKENDS", str(tmp_path))
-    statuses = {each.name: each for each in backend_statuses(discover(), hardware.probe(), {}).backends}
+    statuses = {
+        each.name: each for each in backend_statuses(discover(), hardware.probe(), {}).backends
+    }
     assert problem in statuses["b"].reason
     assert statuses["llama-cpp"].state == "ready"

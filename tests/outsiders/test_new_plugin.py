@@ -29,17 +29,26 @@ def test_the_scaffold_installs_serves_and_passes_its_own_test(tmp_path, new, sta
     package = new("my-demo")
     site = pip_install(package, tmp_path / ".site")
     models.link(package / "models/sample.my-demo", tmp_path / "sample.my-demo")
-    (tmp_path / "wrong.yaml").write_text("name: wrong\nparameters:\n  model: sample.my-demo\norder: high\n")
+    (tmp_path / "wrong.yaml").write_text(
+        "name: wrong\nparameters:\n  model: sample.my-demo\norder: high\n"
+    )
     server = start(PYTHONPATH=[site])
 
-    assert text_of(server.chat("sample", "At dawn", temperature=0, max_tokens=3)) == " the hostler walks"
+    assert (
+        text_of(server.chat("sample", "At dawn", temperature=0, max_tokens=3))
+        == " the hostler walks"
+    )
     with Client(server.grpc_address) as client:
         assert (
-            "".join(each.text for each in client.chat("sample", "At noon", temperature=0, max_tokens=2))
+            "".join(
+                each.text for each in client.chat("sample", "At noon", temperature=0, max_tokens=2)
+            )
             == " the engine"
         )
     assert "wrong.yaml:4" in error_of(server.chat("wrong"), 422, "model_invalid")["message"]
-    assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=package, env=environment(tmp_path, PYTHONPATH=[site]))
+    assert "1 passed" in run(
+        sys.executable, "-m", "pytest", cwd=package, env=environment(tmp_path, PYTHONPATH=[site])
+    )
     run(sys.executable, "-m", "mypy", "--ignore-missing-imports", "src", cwd=package)
 
 
@@ -63,25 +72,38 @@ def test_the_tutorial_works_as_printed(tmp_path, new, start):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     package = new("t5")
-    for file, code in zip(("__init__.py", "engine.py"), code_blocks("docs/plugins.md", "python"), strict=True):
+    for file, code in zip(
+        ("__init__.py", "engine.py"), code_blocks("docs/plugins.md", "python"), strict=True
+    ):
         (package / "src/hostler_t5" / file).write_text(code)
     site = pip_install(package, tmp_path / ".site")
     models.link(models.download("google/flan-t5-small"), tmp_path / "flan")
-    (tmp_path / "german.yaml").write_text("parameters: {model: flan}\nprefix: 'Translate to German: '\n")
+    (tmp_path / "german.yaml").write_text(
+        "parameters: {model: flan}\nprefix: 'Translate to German: '\n"
+    )
 
     answer = text_of(start(PYTHONPATH=[site]).chat("german", "The train is late.", temperature=0))
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "flan")
     prompt = tokenizer("Translate to German: The train is late.", return_tensors="pt")
-    (expected,) = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "flan").generate(**prompt, max_new_tokens=8)
+    (expected,) = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "flan").generate(
+        **prompt, max_new_tokens=8
+    )
     assert answer == tokenizer.decode(expected, skip_special_tokens=True)
-    result = run_cli(tmp_path, "plugin", "check", "t5", "--model", "flan", "--patience", 60, PYTHONPATH=[site])
+    result = run_cli(
+        tmp_path, "plugin", "check", "t5", "--model", "flan", "--patience", 60, PYTHONPATH=[site]
+    )
     assert result.returncode == 0, result.stdout
 
 
 def test_a_private_environment_holds_only_what_its_engine_needs(tmp_path, new, start):
     package = new("demo")
-    descriptor, engine = package / "src/hostler_demo/__init__.py", package / "src/hostler_demo/engine.py"
-    descriptor.write_text(descriptor.read_text().replace("requirements = ()", 'requirements = ("roman==5.0",)'))
+    descriptor, engine = (
+        package / "src/hostler_demo/__init__.py",
+        package / "src/hostler_demo/engine.py",
+    )
+    descriptor.write_text(
+        descriptor.read_text().replace("requirements = ()", 'requirements = ("roman==5.0",)')
+    )
     engine.write_text(f"{engine.read_text()}\nimport roman\n")
     site = pip_install(package, tmp_path / ".site")
     models.link(package / "models/sample.demo", tmp_path / "sample.demo")
@@ -100,19 +122,28 @@ def test_a_private_environment_holds_only_what_its_engine_needs(tmp_path, new, s
     assert (failed.returncode, "Nothing was changed" in failed.stderr) == (1, True)
     server = start(PYTHONPATH=[site])
     assert text_of(server.chat("sample", "At dawn", temperature=0, max_tokens=2)) == " the hostler"
-    assert psutil.Process(server.status("sample")["pid"]).cmdline()[0] == str(private / "bin/python")
+    assert psutil.Process(server.status("sample")["pid"]).cmdline()[0] == str(
+        private / "bin/python"
+    )
 
     upgraded = site / "hostler_demo/engine.py"
     upgraded.write_text(upgraded.read_text().replace("{words[-1]}", "{words[-1].upper()}"))
     assert "hostler backends install demo" in cli("run", "sample", "At dawn").stderr
-    assert "other code than is installed" in cli("plugin", "check", "demo", "--model", "sample").stderr
+    assert (
+        "other code than is installed" in cli("plugin", "check", "demo", "--model", "sample").stderr
+    )
     assert "Copied only the code" in cli("backends", "install", "demo", "--with", "six").stderr
-    assert cli("run", "sample", "At dawn", "--temperature", 0, "--max-tokens", 1).stdout.strip() == "THE"
+    assert (
+        cli("run", "sample", "At dawn", "--temperature", 0, "--max-tokens", 1).stdout.strip()
+        == "THE"
+    )
 
     upgraded.write_text("import absent")
     failed = cli("backends", "install", "demo", "--with", "idna")
     assert "No module named 'absent'" in failed.stderr
-    assert re.search(r"Successfully installed .* idna-.* six-", failed.stderr)  # the earlier --with is remembered
+    assert re.search(
+        r"Successfully installed .* idna-.* six-", failed.stderr
+    )  # the earlier --with is remembered
     assert cli("run", "sample", "At dawn").returncode == 0
 
     assert cli("backends", "uninstall", "demo").returncode == 0

@@ -38,19 +38,34 @@ def test_it_answers_with_true_usage_streamed_or_not(served):
     reply = served.chat("smol", models.FRANCE, stop=" Paris", **PARIS)
     assert text_of(reply) == "The capital of France is"
     assert reply.headers["X-Hostler-Backend"] == served.backend
-    text, reason, usage = collect(served.stream("smol", models.FRANCE[0]["content"], stop=" Paris", extra_body=PARIS))
-    assert (text, reason, usage.prompt_tokens, usage.completion_tokens) == (text_of(reply), "stop", 37, 6)
+    text, reason, usage = collect(
+        served.stream("smol", models.FRANCE[0]["content"], stop=" Paris", extra_body=PARIS)
+    )
+    assert (text, reason, usage.prompt_tokens, usage.completion_tokens) == (
+        text_of(reply),
+        "stop",
+        37,
+        6,
+    )
 
 
 def test_limits_and_stops(served):
-    assert collect(served.stream("smol", max_tokens=3, extra_body=PARIS))[:2] == ("The capital of", "length")
+    assert collect(served.stream("smol", max_tokens=3, extra_body=PARIS))[:2] == (
+        "The capital of",
+        "length",
+    )
     assert text_of(served.chat("smol", stop="nce is", **PARIS)) == "The capital of Fra"
-    assert "512" in error_of(served.chat("smol", "word " * 600), 400, "context_length_exceeded")["message"]
+    assert (
+        "512"
+        in error_of(served.chat("smol", "word " * 600), 400, "context_length_exceeded")["message"]
+    )
 
 
 def test_a_seed_repeats_an_answer(served):
     def sample(seed):
-        return text_of(served.complete("smol", "Once upon a time", temperature=1.5, seed=seed, max_tokens=6))
+        return text_of(
+            served.complete("smol", "Once upon a time", temperature=1.5, seed=seed, max_tokens=6)
+        )
 
     sample(0)  # a cached prompt may round otherwise than a new one
     assert sample(0) == sample(0)
@@ -58,13 +73,17 @@ def test_a_seed_repeats_an_answer(served):
 
 
 def test_concurrent_requests_each_get_their_own_answer(served):
-    questions = [f"What is the capital of {name}?" for name in ("France", "Italy", "Japan", "Spain")]
+    questions = [
+        f"What is the capital of {name}?" for name in ("France", "Italy", "Japan", "Spain")
+    ]
     requests = [reference.greedy_request("smol", question, 7) for question in questions]
     calls = [served.manager.Generate(request) for request in requests]
     answers = [reference.tokens_of(call) for call in calls]
     for request, answer in zip(requests, answers, strict=True):
         assert reference.shortfall(served, request, answer) < reference.EXACT
-    assert reference.shortfall(served, requests[0], answers[1]) > reference.QUANTISED  # a mix-up would show
+    assert (
+        reference.shortfall(served, requests[0], answers[1]) > reference.QUANTISED
+    )  # a mix-up would show
 
 
 def test_a_short_request_overtakes_a_long_one_which_then_is_cancelled(served):
@@ -82,7 +101,10 @@ def test_a_short_request_overtakes_a_long_one_which_then_is_cancelled(served):
 def test_a_follow_up_reuses_its_prefix(served):
     chat = [{"role": "user", "content": "Name a colour."}]
     first = served.chat("smol", chat, temperature=0, max_tokens=3)
-    chat += [{"role": "assistant", "content": text_of(first)}, {"role": "user", "content": "Another."}]
+    chat += [
+        {"role": "assistant", "content": text_of(first)},
+        {"role": "user", "content": "Another."},
+    ]
     usage = served.chat("smol", chat, max_tokens=1).json()["usage"]
     assert (
         first.json()["usage"]["prompt_tokens"]
@@ -92,7 +114,12 @@ def test_a_follow_up_reuses_its_prefix(served):
 
 
 def test_odd_characters_in_a_prompt_do_no_harm(served):
-    assert served.chat("smol", "".join(map(chr, range(32))) + "\U0010ffff <|im_end|>", max_tokens=1).status_code == 200
+    assert (
+        served.chat(
+            "smol", "".join(map(chr, range(32))) + "\U0010ffff <|im_end|>", max_tokens=1
+        ).status_code
+        == 200
+    )
     assert served.status("smol")["crashes"] == 0
 
 
@@ -102,13 +129,23 @@ def test_byte_fallback_korean_from_a_folder_with_only_tokenizer_json(served):
     streamed, reason, usage = collect(served.stream("reciter", "the dog", temperature=0))
     assert (streamed, reason, usage.completion_tokens) == (KOREAN, "stop", tokens + 1)
     assert streamed == text
-    assert text_of(served.complete("reciter", "[/INST]", temperature=0, max_tokens=40)) == f" {KOREAN}"
+    assert (
+        text_of(served.complete("reciter", "[/INST]", temperature=0, max_tokens=40)) == f" {KOREAN}"
+    )
 
 
 def test_structured_output(served):
-    schema = {"type": "object", "properties": {"n": {"enum": [7, 8]}}, "required": ["n"], "additionalProperties": False}
+    schema = {
+        "type": "object",
+        "properties": {"n": {"enum": [7, 8]}},
+        "required": ["n"],
+        "additionalProperties": False,
+    }
     form = {"type": "json_schema", "json_schema": {"name": "pick", "schema": schema}}
-    assert text_of(served.chat("smol", response_format=form, max_tokens=20)) in ('{"n": 7}', '{"n": 8}')
+    assert text_of(served.chat("smol", response_format=form, max_tokens=20)) in (
+        '{"n": 7}',
+        '{"n": 8}',
+    )
     assert text_of(served.complete("smol", "x", regex="[AB]{2}")) in ("AA", "AB", "BA", "BB")
 
 
@@ -120,7 +157,11 @@ def test_prompt_logprobs_match_transformers_or_are_refused(served, smol):
     if served.backend == "exllamav2":
         assert error_of(reply, 400, "unsupported")["param"] == "echo"
         return
-    logits = torch.tensor(reference_logits(AutoModelForCausalLM.from_pretrained(smol, dtype="float32"), tokens, 5))
+    logits = torch.tensor(
+        reference_logits(AutoModelForCausalLM.from_pretrained(smol, dtype="float32"), tokens, 5)
+    )
     expected = logits.log_softmax(-1)[range(5), tokens[1:]].tolist()
     assert text_of(reply) == "The capital of France is Paris"
-    assert reply.json()["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=0.1)
+    assert reply.json()["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(
+        [None, *expected], abs=0.1
+    )

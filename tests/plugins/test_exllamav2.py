@@ -22,11 +22,18 @@ def test_the_real_model_with_a_config_as_transformers_5_writes_it(smol, tmp_path
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     rope = {"rope_type": "default", "rope_theta": 100000}
-    folder = models.copy_with_config(smol, tmp_path / "model", rope_theta=None, rope_parameters=rope)
+    folder = models.copy_with_config(
+        smol, tmp_path / "model", rope_theta=None, rope_parameters=rope
+    )
     text = "The lighthouse keeper climbed the stairs each evening, lit the lamp, and wrote the weather in his log. "
     tokens = AutoTokenizer.from_pretrained(smol).encode(text * 2)
     model = AutoModelForCausalLM.from_pretrained(smol, dtype="float32")
-    assert worst_difference(model, folder, tmp_path, [tokens, tokens[7:]], 6, python_path, gpu_split=[20]) < TOLERANCE
+    assert (
+        worst_difference(
+            model, folder, tmp_path, [tokens, tokens[7:]], 6, python_path, gpu_split=[20]
+        )
+        < TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("python_path", CUDA_PATHS)
@@ -38,15 +45,28 @@ def test_the_real_model_with_a_config_as_transformers_5_writes_it(smol, tmp_path
     ],
     ids=["linear", "yarn"],
 )
-def test_rope_scaling_with_autosplit_and_more_tokens_than_the_cache_holds(tmp_path, rope, python_path):
+def test_rope_scaling_with_autosplit_and_more_tokens_than_the_cache_holds(
+    tmp_path, rope, python_path
+):
     model = models.tiny_model(tmp_path / "model", rope_scaling=rope, rope_theta=500.0)
-    prompts = [[3 + (n * step) % 340 for n in range(length)] for step, length in ((7, 600), (11, 330), (13, 290))]
-    assert worst_difference(model, tmp_path / "model", tmp_path, prompts, 280, python_path) < TOLERANCE
+    prompts = [
+        [3 + (n * step) % 340 for n in range(length)]
+        for step, length in ((7, 600), (11, 330), (13, 290))
+    ]
+    assert (
+        worst_difference(model, tmp_path / "model", tmp_path, prompts, 280, python_path) < TOLERANCE
+    )
 
 
-@pytest.mark.parametrize("mode", [pytest.param(mode, marks=needs_gpu) for mode in ("q8", "q6", "q4")])
+@pytest.mark.parametrize(
+    "mode", [pytest.param(mode, marks=needs_gpu) for mode in ("q8", "q6", "q4")]
+)
 def test_quantised_caches(tmp_path, mode):
-    model = models.tiny_model(tmp_path / "model", hidden_size=512, head_dim=128, initializer_range=0.03)
+    model = models.tiny_model(
+        tmp_path / "model", hidden_size=512, head_dim=128, initializer_range=0.03
+    )
     tokens = list(range(3, 300))
-    (found,) = logits_in_own_process(ENGINE, tmp_path / "model", tmp_path, [tokens], 20, cache_mode=mode)
+    (found,) = logits_in_own_process(
+        ENGINE, tmp_path / "model", tmp_path, [tokens], 20, cache_mode=mode
+    )
     assert np.corrcoef(found.ravel(), reference_logits(model, tokens, 20).ravel())[0, 1] > 0.95

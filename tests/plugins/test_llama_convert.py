@@ -29,7 +29,16 @@ def load(folder, cache, **settings):
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
         ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}}),
         ("mistral", {"head_dim": 64}),
-        ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}),
+        (
+            "qwen2",
+            {
+                "rope_scaling": {
+                    "rope_type": "yarn",
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 128,
+                }
+            },
+        ),
         ("qwen2", {}),
         ("qwen3", {"head_dim": 64, "rope_theta": 1e6}),
     ],
@@ -37,25 +46,40 @@ def load(folder, cache, **settings):
 def test_logits_equal_those_of_transformers(tmp_path, kind, changes):
     model = models.tiny_model(tmp_path / "model", kind, **changes)
     engine = load(tmp_path / "model", tmp_path / "cache", quantization="none")
-    assert np.abs(logits_from(engine, TOKENS, 20) - reference_logits(model, TOKENS, 20)).max() < 0.05
+    assert (
+        np.abs(logits_from(engine, TOKENS, 20) - reference_logits(model, TOKENS, 20)).max() < 0.05
+    )
 
 
-@pytest.mark.parametrize(("quantization", "stored"), [(None, "Q8_0"), ("q4_k_m", "Q4_K"), ("bf16", "BF16")])
+@pytest.mark.parametrize(
+    ("quantization", "stored"), [(None, "Q8_0"), ("q4_k_m", "Q4_K"), ("bf16", "BF16")]
+)
 def test_quantisation(tmp_path, quantization, stored):
     model = models.tiny_model(tmp_path / "model", hidden_size=256, initializer_range=0.05)
-    engine = load(tmp_path / "model", tmp_path / "cache", **({"quantization": quantization} if quantization else {}))
+    engine = load(
+        tmp_path / "model",
+        tmp_path / "cache",
+        **({"quantization": quantization} if quantization else {}),
+    )
     (file,) = (tmp_path / "cache").glob("*.gguf")
-    types = {tensor.name: tensor.tensor_type.name for tensor in gguf_package.GGUFReader(file).tensors}
+    types = {
+        tensor.name: tensor.tensor_type.name for tensor in gguf_package.GGUFReader(file).tensors
+    }
     assert types["blk.0.attn_q.weight"] == stored
     assert (
-        np.corrcoef(logits_from(engine, TOKENS, 20).ravel(), reference_logits(model, TOKENS, 20).ravel())[0, 1] > 0.95
+        np.corrcoef(
+            logits_from(engine, TOKENS, 20).ravel(), reference_logits(model, TOKENS, 20).ravel()
+        )[0, 1]
+        > 0.95
     )
 
 
 def test_it_converts_once_and_again_when_the_weights_change(tmp_path):
     def conversions():
         load(tmp_path / "model", tmp_path / "cache")
-        return {(file.name, file.stat().st_mtime_ns) for file in (tmp_path / "cache").rglob("*.gguf")}
+        return {
+            (file.name, file.stat().st_mtime_ns) for file in (tmp_path / "cache").rglob("*.gguf")
+        }
 
     models.tiny_model(tmp_path / "model")
     (tmp_path / "cache/unfinished").mkdir(parents=True)
@@ -71,7 +95,9 @@ def test_it_converts_once_and_again_when_the_weights_change(tmp_path):
 def test_a_tokenizer_that_llama_cpp_cannot_match_is_declined(tmp_path):
     models.tiny_model(tmp_path / "model")
     file = tmp_path / "model/tokenizer.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "Lowercase"}}))
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "Lowercase"}})
+    )
     with pytest.raises(LoadError, match="tokenize text differently"):
         load(tmp_path / "model", tmp_path / "cache")
     assert not list((tmp_path / "cache").rglob("*.gguf"))
@@ -108,10 +134,19 @@ def test_the_real_model_matches_transformers(server, smol):
     tokenizer = AutoTokenizer.from_pretrained(smol)
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
-    (server.folder / "exact.yaml").write_text("parameters: {model: smol-folder}\nquantization: none")
+    (server.folder / "exact.yaml").write_text(
+        "parameters: {model: smol-folder}\nquantization: none"
+    )
     # One has the folder's tokenizer, and the other the one written into the GGUF.
     for model, tolerance in (("exact", reference.EXACT), ("smol", reference.QUANTISED)):
-        assert list(server.manager.Tokenize(TokenizeRequest(model=model, chat={"messages": messages})).tokens) == ids
+        assert (
+            list(
+                server.manager.Tokenize(
+                    TokenizeRequest(model=model, chat={"messages": messages})
+                ).tokens
+            )
+            == ids
+        )
         assert reference.greedy_shortfall(server, model, question, 16) < tolerance
 
 

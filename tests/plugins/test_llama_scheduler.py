@@ -21,7 +21,11 @@ def next_token(tokens):
 
 class Request(Sequence):
     def __init__(self, prompt, answer_length):
-        self.tokens, self.max_length, self.finished = list(prompt), len(prompt) + answer_length, False
+        self.tokens, self.max_length, self.finished = (
+            list(prompt),
+            len(prompt) + answer_length,
+            False,
+        )
 
     def advance(self, logits):
         assert not self.finished
@@ -69,7 +73,12 @@ class Pool:
             assert [token for _, token in cells] == work.slot.tokens
             cells += [(next(self.numbers), token) for token in work.tokens]
             held = [token for _, token in cells]
-            rows.append([[next_token(held[: end + 1])] for end in range(len(held) - work.outputs, len(held))])
+            rows.append(
+                [
+                    [next_token(held[: end + 1])]
+                    for end in range(len(held) - work.outputs, len(held))
+                ]
+            )
         if batch[-1].padded:
             cells.append((next(self.numbers), FILLER))
         return rows
@@ -105,13 +114,19 @@ def uninterrupted(prompt, answer_length):
 
 
 prompts = st.builds(
-    lambda stem, rest: [stem] * 20 * stem + rest, st.integers(0, 2), st.lists(st.integers(0, 4), min_size=1, max_size=9)
+    lambda stem, rest: [stem] * 20 * stem + rest,
+    st.integers(0, 2),
+    st.lists(st.integers(0, 4), min_size=1, max_size=9),
 )
-waves = st.lists(st.lists(st.tuples(prompts, st.integers(1, 30)), min_size=1, max_size=6), min_size=1, max_size=3)
+waves = st.lists(
+    st.lists(st.tuples(prompts, st.integers(1, 30)), min_size=1, max_size=6), min_size=1, max_size=3
+)
 
 
 @given(waves, st.sampled_from([80, 120, 10_000]), st.integers(1, 8), st.booleans(), st.booleans())
-def test_sharing_guessing_pausing_and_batching_never_change_an_answer(waves, size, slots, recurrent, shaped):
+def test_sharing_guessing_pausing_and_batching_never_change_an_answer(
+    waves, size, slots, recurrent, shaped
+):
     pool = Pool(size, slots, recurrent)
     scheduler = make(pool, even=True, awkward=range(3, 6), group=2) if shaped else make(pool)
     for wave in waves:
@@ -128,7 +143,9 @@ def test_a_repetitive_answer_takes_fewer_passes_than_tokens():
 
 def test_guesses_back_off_when_they_miss():
     lookup, tokens, guesses = PromptLookup(), [], 0
-    for number in range(100):  # the same five tokens again and again, but never the same one after them
+    for number in range(
+        100
+    ):  # the same five tokens again and again, but never the same one after them
         tokens += [1, 2, 3, 4, 5]
         guesses += bool(lookup.guess(tokens, 8))
         tokens.append(100 + number)
@@ -170,7 +187,9 @@ def test_a_burst_of_prompts_pauses_a_stream_only_if_one_pass_holds_them(length, 
     assert pool.batches[1] == rows
 
 
-@pytest.mark.parametrize(("length", "recurrent", "rows"), [(11, False, 12), (12, False, 12), (11, True, 11)])
+@pytest.mark.parametrize(
+    ("length", "recurrent", "rows"), [(11, False, 12), (12, False, 12), (11, True, 11)]
+)
 def test_an_odd_prompt_gets_a_filler_where_that_can_be_taken_back(length, recurrent, rows):
     pool = Pool(recurrent=recurrent)
     run(make(pool, even=True), request := Request(range(length), 2))
@@ -201,7 +220,13 @@ def test_an_awkward_number_of_streams_take_fair_turns():
     ],
 )
 def test_streams_take_turns_only_where_that_was_measured_to_pay(change, takes_turns):
-    facts = {"parameters": 10**9, "threads": 2, "on_gpu": False, "k_quantized": True, "cpu_features": "AVX2 = 1"}
+    facts = {
+        "parameters": 10**9,
+        "threads": 2,
+        "on_gpu": False,
+        "k_quantized": True,
+        "cpu_features": "AVX2 = 1",
+    }
     assert (8 in pass_sizes(**facts | change).awkward) == takes_turns
 
 
@@ -236,4 +261,6 @@ def test_a_repeated_prompt_computes_nothing():
 @given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
 def test_common_length(first, second):
     pairs = zip(first, second, strict=False)
-    assert common_length(first, second) == len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    assert common_length(first, second) == len(
+        list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    )

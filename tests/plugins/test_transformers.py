@@ -32,18 +32,25 @@ def test_batched_paused_and_cached_logits_equal_a_plain_pass(tmp_path, kind, cha
     model = models.tiny_model(tmp_path, kind, **changes)
     engine = load(tmp_path)
     shapes = ((7, 290, 5), (11, 40, 30), (13, 190, 60), (7, 150, 40), (5, 2, 1))
-    prompts = [([3 + (n * stride) % 340 for n in range(length)], steps) for stride, length, steps in shapes]
+    prompts = [
+        ([3 + (n * stride) % 340 for n in range(length)], steps) for stride, length, steps in shapes
+    ]
     run_together(engine, sequences := [Dictated(*prompt) for prompt in prompts])
     for sequence, prompt in zip(sequences, prompts, strict=True):
         assert np.abs(np.array(sequence.logits) - reference_logits(model, *prompt)).max() < 2e-3
 
 
 def test_remote_code_runs_only_when_the_config_allows_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")
+    )
     folder, ran = tmp_path / "model", tmp_path / "ran"
     models.tiny_model(folder)
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    config = json.loads((folder / "config.json").read_text()) | {
+        "model_type": "own",
+        "auto_map": classes,
+    }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "own.py").write_text(
         f"open({str(ran)!r}, 'w').close()\n"

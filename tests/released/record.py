@@ -54,14 +54,22 @@ WHOLE_SECOND = 1_700_000_000  # a conversion is found by its sources' times, and
 def make_samples(python, root, scratch):
     hub = Hub()
     variables = {key: value for key, value in os.environ.items() if not key.startswith("HOSTLER_")}
-    variables |= {f"HOSTLER_{name.upper()}": str(root / name) for name in ("models", "cache", "backends")}
-    variables |= {"HF_ENDPOINT": hub.url, "HOSTLER_SERVER": "127.0.0.1:0", "PYTHONPATH": str(scratch / "site")}
+    variables |= {
+        f"HOSTLER_{name.upper()}": str(root / name) for name in ("models", "cache", "backends")
+    }
+    variables |= {
+        "HF_ENDPOINT": hub.url,
+        "HOSTLER_SERVER": "127.0.0.1:0",
+        "PYTHONPATH": str(scratch / "site"),
+    }
 
     def hostler(*arguments):
         run(python, "-m", "hostler", *arguments, cwd=root, env=variables)
 
     models.reciting_model(scratch / "tiny", "좋은 날씨")
-    hub.repositories["org/tiny"] = {file.name: file.read_bytes() for file in (scratch / "tiny").iterdir()}
+    hub.repositories["org/tiny"] = {
+        file.name: file.read_bytes() for file in (scratch / "tiny").iterdir()
+    }
     hostler("pull", "org/tiny")
     for file in (root / "models").rglob("*"):
         os.utime(file, (WHOLE_SECOND, WHOLE_SECOND))
@@ -85,7 +93,9 @@ def strip_environment(folder):
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-    assert json.loads((folder / "hostler.json").read_text())["python"] is None  # no path of this machine
+    assert (
+        json.loads((folder / "hostler.json").read_text())["python"] is None
+    )  # no path of this machine
 
 
 def main(python, target):

@@ -45,14 +45,20 @@ def test_its_client_models_configs_and_conversions_work(release, samples):
     made = conversion.stat().st_mtime_ns
     with Server(samples / "models", HOSTLER_CACHE=samples / "cache") as server:
         addresses = server.url, server.grpc_address
-        assert run(sys.executable, release / "client.py", *addresses, ROOT / "protos/released.binpb") == "all worked\n"
+        assert (
+            run(sys.executable, release / "client.py", *addresses, ROOT / "protos/released.binpb")
+            == "all worked\n"
+        )
         assert text_of(server.chat("tuned", "the dog", max_tokens=None)) == "좋은 "
         tuned = server.status("tuned")
     assert (tuned["loaded"]["context_size"], tuned["report"]["warnings"]) == (256, [])
     assert list(samples.glob("cache/*/llama-cpp/*.gguf")) == [conversion]
     assert conversion.stat().st_mtime_ns == made
 
-    assert run_cli(samples / "models", "rm", "org/tiny", HOSTLER_CACHE=samples / "cache").returncode == 0
+    assert (
+        run_cli(samples / "models", "rm", "org/tiny", HOSTLER_CACHE=samples / "cache").returncode
+        == 0
+    )
     assert not [*samples.glob("models/.pulled/org*"), *samples.glob("cache/*/llama-cpp")]
 
 
@@ -76,6 +82,13 @@ def test_its_private_environment_serves_with_the_old_sdk_in_it(samples):
 
     installed = pip_install(samples / "relic", samples / "site")
     models.link(samples / "relic/models/sample.relic", samples / "models/sample.relic")
-    with Server(samples / "models", HOSTLER_BACKENDS=samples / "backends", PYTHONPATH=[installed]) as server:
-        assert text_of(server.chat("sample", "At dawn", temperature=0, max_tokens=3)) == " the hostler walks"
-        assert psutil.Process(server.status("sample")["pid"]).cmdline()[0] == str(private / "bin/python")
+    with Server(
+        samples / "models", HOSTLER_BACKENDS=samples / "backends", PYTHONPATH=[installed]
+    ) as server:
+        assert (
+            text_of(server.chat("sample", "At dawn", temperature=0, max_tokens=3))
+            == " the hostler walks"
+        )
+        assert psutil.Process(server.status("sample")["pid"]).cmdline()[0] == str(
+            private / "bin/python"
+        )

@@ -25,24 +25,34 @@ class Place(BaseModel):
 
 @pytest.fixture
 def claude(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, http_client=server.http)
+    return anthropic.Anthropic(
+        base_url=server.url, api_key="none", max_retries=0, http_client=server.http
+    )
 
 
 def test_openai_parse(server):
     assert isinstance(
-        server.openai.chat.completions.parse(model="smol", messages=models.FRANCE, response_format=Place)
+        server.openai.chat.completions.parse(
+            model="smol", messages=models.FRANCE, response_format=Place
+        )
         .choices[0]
         .message.parsed,
         Place,
     )
     assert isinstance(
-        server.openai.responses.parse(model="smol", input=QUESTION, text_format=Place).output_parsed, Place
+        server.openai.responses.parse(
+            model="smol", input=QUESTION, text_format=Place
+        ).output_parsed,
+        Place,
     )
 
 
 def test_responses_text_and_a_cut_answer(server):
     reply = server.openai.responses.create(
-        model="parrot", input=[{"role": "user", "content": QUESTION}], temperature=0, max_output_tokens=6
+        model="parrot",
+        input=[{"role": "user", "content": QUESTION}],
+        temperature=0,
+        max_output_tokens=6,
     )
     assert (reply.output_text, reply.status, reply.incomplete_details.reason) == (
         "The ca",
@@ -58,16 +68,34 @@ def test_responses_stream_tools_and_a_round_trip(server):
         events, reply = list(stream), stream.get_final_response()
     assert (events[0].response.output, events[-1].type) == ([], "response.completed")
     assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert [item.type for item in reply.output] == ["reasoning", "message", "function_call", "function_call"]
-    assert (reply.output_text, reply.output[2].arguments, reply.usage.output_tokens_details.reasoning_tokens) == (
+    assert [item.type for item in reply.output] == [
+        "reasoning",
+        "message",
+        "function_call",
+        "function_call",
+    ]
+    assert (
+        reply.output_text,
+        reply.output[2].arguments,
+        reply.usage.output_tokens_details.reasoning_tokens,
+    ) == (
         "One moment.",
         '{"city": "Rome"}',
         17,
     )
-    results = [{"type": "function_call_output", "call_id": item.call_id, "output": "Rain"} for item in reply.output[2:]]
-    earlier = [item.model_dump(exclude={"parsed_arguments": True, "content": {0: {"parsed"}}}) for item in reply.output]
+    results = [
+        {"type": "function_call_output", "call_id": item.call_id, "output": "Rain"}
+        for item in reply.output[2:]
+    ]
+    earlier = [
+        item.model_dump(exclude={"parsed_arguments": True, "content": {0: {"parsed"}}})
+        for item in reply.output
+    ]
     server.openai.responses.create(
-        model=model, input=[{"role": "user", "content": "hi"}, *earlier, *results], tools=FUNCTIONS, max_output_tokens=1
+        model=model,
+        input=[{"role": "user", "content": "hi"}, *earlier, *results],
+        tools=FUNCTIONS,
+        max_output_tokens=1,
     )
     assert reply.output[3].call_id[-9:] in server.wait_for("added", model=model, count=2)["line"]
 
@@ -77,13 +105,19 @@ def test_responses_errors(server):
         server.openai.responses.create(model="smol", input="hi", previous_response_id="resp_1")
     assert caught.value.param == "previous_response_id"
     with pytest.raises(openai.APIError, match="backend died"):
-        list(server.openai.responses.create(model=server.script(plain=DIES_MIDWAY), input="one two", stream=True))
+        list(
+            server.openai.responses.create(
+                model=server.script(plain=DIES_MIDWAY), input="one two", stream=True
+            )
+        )
 
 
 def test_messages_text_stop_sequence_and_count(claude):
     system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
     ask = {"model": "parrot", "messages": models.FRANCE, "system": system}
-    reply = claude.messages.create(**ask, max_tokens=40, stop_sequences=[" Paris"], extra_body={"temperature": 0})
+    reply = claude.messages.create(
+        **ask, max_tokens=40, stop_sequences=[" Paris"], extra_body={"temperature": 0}
+    )
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (
         "The capital of France is",
         "stop_sequence",
@@ -97,7 +131,9 @@ def test_messages_text_stop_sequence_and_count(claude):
 
 def test_messages_continue_a_begun_answer(claude):
     messages = [*models.FRANCE, {"role": "assistant", "content": "The capital of France is"}]
-    reply = claude.messages.create(model="parrot", messages=messages, max_tokens=6, extra_body={"temperature": 0})
+    reply = claude.messages.create(
+        model="parrot", messages=messages, max_tokens=6, extra_body={"temperature": 0}
+    )
     assert (reply.content[0].text, reply.stop_reason) == (" Paris", "max_tokens")
 
 
@@ -108,10 +144,19 @@ def test_messages_stream_tools_and_a_round_trip(server, claude):
         reply = stream.get_final_message()
     assert [block.type for block in reply.content] == ["thinking", "text", "tool_use", "tool_use"]
     assert (reply.content[2].input, reply.stop_reason) == ({"city": "Rome"}, "tool_use")
-    result = {"type": "tool_result", "tool_use_id": "x", "content": [{"type": "text", "text": "Sleet"}]}
-    messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "x",
+        "content": [{"type": "text", "text": "Sleet"}],
+    }
+    messages += [
+        {"role": "assistant", "content": reply.content},
+        {"role": "user", "content": [result]},
+    ]
     assert (
-        claude.messages.create(messages=messages, **ask, tool_choice={"type": "tool", "name": "weather"})
+        claude.messages.create(
+            messages=messages, **ask, tool_choice={"type": "tool", "name": "weather"}
+        )
         .content[0]
         .name
         == "weather"
@@ -120,20 +165,35 @@ def test_messages_stream_tools_and_a_round_trip(server, claude):
 
 
 def test_messages_structured_output(claude):
-    form = {"format": {"type": "json_schema", "schema": Place.model_json_schema() | {"additionalProperties": False}}}
+    form = {
+        "format": {
+            "type": "json_schema",
+            "schema": Place.model_json_schema() | {"additionalProperties": False},
+        }
+    }
     assert Place.model_validate_json(
-        claude.messages.create(model="smol", messages=models.FRANCE, max_tokens=40, output_config=form).content[0].text
+        claude.messages.create(
+            model="smol", messages=models.FRANCE, max_tokens=40, output_config=form
+        )
+        .content[0]
+        .text
     )
 
 
 def test_messages_errors_have_anthropics_envelope(server, claude):
     with pytest.raises(anthropic.NotFoundError) as caught:
         claude.messages.create(model="nothing", messages=models.FRANCE, max_tokens=1)
-    assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "not_found_error")
+    assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (
+        "error",
+        "not_found_error",
+    )
     with pytest.raises(anthropic.APIStatusError, match="backend died"):
         list(
             claude.messages.create(
-                model=server.script(plain=DIES_MIDWAY), messages=models.FRANCE, max_tokens=9, stream=True
+                model=server.script(plain=DIES_MIDWAY),
+                messages=models.FRANCE,
+                max_tokens=9,
+                stream=True,
             )
         )
 
@@ -144,12 +204,23 @@ def test_langchain(server):
     where = {"base_url": f"{server.url}/v1", "api_key": "none"}
     chat = ChatOpenAI(model="smol", **where)
     (call,) = (
-        chat.bind_tools([Place], tool_choice="required", parallel_tool_calls=False).invoke("A trip to Rome").tool_calls
+        chat.bind_tools([Place], tool_choice="required", parallel_tool_calls=False)
+        .invoke("A trip to Rome")
+        .tool_calls
     )
     assert Place(**call["args"])
     for method in ("json_schema", "function_calling"):
-        assert isinstance(chat.with_structured_output(Place, method=method).invoke("A trip to Rome"), Place)
-    assert len(OpenAIEmbeddings(model="embedder", check_embedding_ctx_length=False, **where).embed_query("hi")) == 384
+        assert isinstance(
+            chat.with_structured_output(Place, method=method).invoke("A trip to Rome"), Place
+        )
+    assert (
+        len(
+            OpenAIEmbeddings(
+                model="embedder", check_embedding_ctx_length=False, **where
+            ).embed_query("hi")
+        )
+        == 384
+    )
 
 
 def test_pydantic_ai(server):
@@ -158,11 +229,16 @@ def test_pydantic_ai(server):
     from pydantic_ai.providers.openai import OpenAIProvider
 
     def model(name):
-        return OpenAIChatModel(name, provider=OpenAIProvider(base_url=f"{server.url}/v1", api_key="none"))
+        return OpenAIChatModel(
+            name, provider=OpenAIProvider(base_url=f"{server.url}/v1", api_key="none")
+        )
 
     once = {"parallel_tool_calls": False}
     assert isinstance(
-        Agent(model("smol"), output_type=Place, model_settings=once).run_sync("A trip to Rome").output, Place
+        Agent(model("smol"), output_type=Place, model_settings=once)
+        .run_sync("A trip to Rome")
+        .output,
+        Place,
     )
 
     # The small model does not choose to call a tool, so a script plays one that calls, then answers.

@@ -20,7 +20,9 @@ LONG = "A long and winding road. " * 100
 def embed(server, model, texts, **fields):
     reply = server.http.post("/v1/embeddings", json={"model": model, "input": texts, **fields})
     assert reply.status_code == 200, reply.text
-    return np.array([each["embedding"] for each in reply.json()["data"]]), reply.headers["X-Hostler-Backend"]
+    return np.array([each["embedding"] for each in reply.json()["data"]]), reply.headers[
+        "X-Hostler-Backend"
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,9 @@ def test_embeddings_match_sentence_transformers(server, cache, reference, form):
         )
         model = "from-gguf"
     if form == "transformers":
-        (server.folder / "on-torch.yaml").write_text("backend: sentencetransformers\nparameters: {model: embedder}")
+        (server.folder / "on-torch.yaml").write_text(
+            "backend: sentencetransformers\nparameters: {model: embedder}"
+        )
         model = "on-torch"
     vectors, backend = embed(server, model, texts, truncate=True)
     assert backend == ("transformers" if form == "transformers" else "llama-cpp")
@@ -53,17 +57,25 @@ def test_other_pooling_a_dense_layer_and_no_normalising_are_honoured(server, ref
     from sentence_transformers.sentence_transformer.modules import Dense, Pooling
 
     layers = [reference[0], Pooling(384, ("cls", "max")), Dense(768, 16)]
-    built = SentenceTransformer(modules=layers, device="cpu", prompts={"query": "query: "}, default_prompt_name="query")
+    built = SentenceTransformer(
+        modules=layers, device="cpu", prompts={"query": "query: "}, default_prompt_name="query"
+    )
     built.save(str(server.folder / "built"))
     assert np.abs(embed(server, "built", TEXTS[:4])[0] - built.encode(TEXTS[:4])).max() < 1e-4
 
 
 def test_base64_dimensions_and_grpc_agree_with_the_floats(server):
     (floats,), _ = embed(server, "embedder", "hello")
-    reply = server.openai.embeddings.create(model="embedder", input="hello")  # this client asks for base64
+    reply = server.openai.embeddings.create(
+        model="embedder", input="hello"
+    )  # this client asks for base64
     assert (reply.data[0].embedding, reply.usage.prompt_tokens) == (floats.tolist(), 3)
     assert (
-        list(server.manager.Embed(EmbedRequest(model="embedder", inputs=["hello"])).embeddings[0].values)
+        list(
+            server.manager.Embed(EmbedRequest(model="embedder", inputs=["hello"]))
+            .embeddings[0]
+            .values
+        )
         == floats.tolist()
     )
     assert embed(server, "embedder", "hello", dimensions=8)[0][0] == pytest.approx(
@@ -75,7 +87,11 @@ def test_base64_dimensions_and_grpc_agree_with_the_floats(server):
     ("fields", "code", "complaints"),
     [
         ({"input": [[1, 2]]}, "invalid_request", ["another tokenizer's"]),
-        ({"input": ["ok", LONG]}, "context_length_exceeded", ["input[1]", "602 tokens", "256 tokens"]),
+        (
+            {"input": ["ok", LONG]},
+            "context_length_exceeded",
+            ["input[1]", "602 tokens", "256 tokens"],
+        ),
         ({"input": []}, "invalid_request", ["empty"]),
         ({"input": ["a"] * 2049}, "invalid_request", ["2048"]),
         ({"input": "a", "dimensions": 385}, "invalid_request", ["384"]),
@@ -83,7 +99,9 @@ def test_base64_dimensions_and_grpc_agree_with_the_floats(server):
     ],
 )
 def test_refusals(server, fields, code, complaints):
-    message = error_of(server.http.post("/v1/embeddings", json={"model": "embedder", **fields}), 400, code)["message"]
+    message = error_of(
+        server.http.post("/v1/embeddings", json={"model": "embedder", **fields}), 400, code
+    )["message"]
     assert all(complaint in message for complaint in complaints)
 
 
@@ -104,5 +122,7 @@ def test_scores_match_the_cross_encoder(server):
     scores = {each["index"]: each["relevance_score"] for each in results}
     assert scores == pytest.approx(dict(enumerate(expected)), abs=0.001)
     assert list(scores.values()) == sorted(scores.values(), reverse=True)
-    (best,) = server.http.post("/v1/rerank", json=body | {"documents": documents[:3], "top_n": 1}).json()["results"]
+    (best,) = server.http.post(
+        "/v1/rerank", json=body | {"documents": documents[:3], "top_n": 1}
+    ).json()["results"]
     assert best["document"] == {"text": TEXTS[0]}

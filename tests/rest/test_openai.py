@@ -17,7 +17,9 @@ def events_of(reply):
 def test_nulls_text_parts_and_the_developer_role(server):
     model = server.script()
     plain = server.chat(
-        model, [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}], temperature=0
+        model,
+        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}],
+        temperature=0,
     )
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
@@ -45,13 +47,18 @@ def test_nulls_text_parts_and_the_developer_role(server):
 
 def test_max_completion_tokens(server):
     reply = server.chat("parrot", max_tokens=None, max_completion_tokens=5, temperature=0).json()
-    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (5, "length")
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (
+        5,
+        "length",
+    )
     assert reply["timings"]["tokens_per_second"] > 0
 
 
 def test_usage_is_the_same_streamed_or_cached(server):
     first = server.chat("parrot", "Name three rare birds.", temperature=0, max_tokens=24)
-    text, _, usage = collect(server.stream("parrot", "Name three rare birds.", temperature=0, max_tokens=24))
+    text, _, usage = collect(
+        server.stream("parrot", "Name three rare birds.", temperature=0, max_tokens=24)
+    )
     assert (text, usage.total_tokens) == (text_of(first), first.json()["usage"]["total_tokens"])
     assert (
         first.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -62,8 +69,14 @@ def test_usage_is_the_same_streamed_or_cached(server):
 
 def test_unknown_fields_are_named_in_a_header(server):
     messages = [{"role": "user", "content": "hi", "mood": "fine"}]
-    reply = server.chat(server.script(), messages, user="me", metadata={}, store=False, mirostat=2, **{"a\r\nb": 1})
-    assert sorted(reply.headers["X-Hostler-Ignored"].split(", ")) == ["a%0D%0Ab", "messages.mood", "mirostat"]
+    reply = server.chat(
+        server.script(), messages, user="me", metadata={}, store=False, mirostat=2, **{"a\r\nb": 1}
+    )
+    assert sorted(reply.headers["X-Hostler-Ignored"].split(", ")) == [
+        "a%0D%0Ab",
+        "messages.mood",
+        "mirostat",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +96,11 @@ def test_unknown_fields_are_named_in_a_header(server):
         ({"messages": [{"content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
+            {
+                "messages": [
+                    {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
+                ]
+            },
             "messages.content",
         ),
         ({"tools": [{"type": "custom"}]}, "tools"),
@@ -99,7 +116,9 @@ def test_a_bad_field_is_refused_by_name(server, fields, param):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b'{"model": "\\ud800"}', b'{"temperature": NaN}', b"\xff"])
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b'{"model": "\\ud800"}', b'{"temperature": NaN}', b"\xff"]
+)
 def test_a_body_that_is_not_a_json_object(server, body):
     error_of(server.http.post("/v1/chat/completions", content=body), 400, "invalid_request")
 
@@ -117,7 +136,9 @@ def test_n_and_batched_prompts(server):
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (2 + 4, 32)
     streamed = [
         choice
-        for event in events_of(server.complete(model, ["a", "bcd"], n=2, seed=1, echo=True, stream=True))
+        for event in events_of(
+            server.complete(model, ["a", "bcd"], n=2, seed=1, echo=True, stream=True)
+        )
         for choice in event["choices"]
     ]
     assert ["".join(each["text"] for each in streamed if each["index"] == n) for n in range(4)] == [
@@ -126,20 +147,25 @@ def test_n_and_batched_prompts(server):
 
 
 def test_logprobs_are_the_models_own(server):
-    (entry,) = server.chat(server.script(), logprobs=True, top_logprobs=2, max_tokens=1, temperature=0).json()[
-        "choices"
-    ][0]["logprobs"]["content"]
+    (entry,) = server.chat(
+        server.script(), logprobs=True, top_logprobs=2, max_tokens=1, temperature=0
+    ).json()["choices"][0]["logprobs"]["content"]
     # The scripted engine gives one letter a logit of 1, and the other 25 a logit of 0.
     assert [each["logprob"] for each in entry["top_logprobs"]] == pytest.approx(
         [1 - math.log(25 + math.e), -math.log(25 + math.e)], abs=1e-4
     )
-    assert (entry["token"], entry["bytes"]) == (entry["top_logprobs"][0]["token"], list(entry["token"].encode()))
+    assert (entry["token"], entry["bytes"]) == (
+        entry["top_logprobs"][0]["token"],
+        list(entry["token"].encode()),
+    )
 
 
 def test_a_batch_of_token_prompts_with_echo_and_logprobs(server):
     prompts = [list("hé!".encode()), list(b"0123456789" * 15)]
     for _ in range(2):  # the second time they are cached, and must be scored all the same
-        reply = server.complete("parrot", prompts, echo=True, logprobs=1, max_tokens=1, temperature=0)
+        reply = server.complete(
+            "parrot", prompts, echo=True, logprobs=1, max_tokens=1, temperature=0
+        )
         choices = reply.json()["choices"]
         for prompt, scores in zip(prompts, (each["logprobs"] for each in choices), strict=True):
             assert {len(column) for column in scores.values()} == {len(prompt) + 1}
@@ -149,21 +175,35 @@ def test_a_batch_of_token_prompts_with_echo_and_logprobs(server):
 
 
 def test_tokenize_and_detokenize(server):
-    tokens = server.http.post("/v1/tokenize", json={"model": "smol", "text": "héllo 😀"}).json()["tokens"]
-    assert server.http.post("/v1/detokenize", json={"model": "smol", "tokens": tokens}).json() == {"text": "héllo 😀"}
-    assert server.http.post("/v1/tokenize", json={"model": "smol", "messages": models.FRANCE}).json()["count"] == 37
+    tokens = server.http.post("/v1/tokenize", json={"model": "smol", "text": "héllo 😀"}).json()[
+        "tokens"
+    ]
+    assert server.http.post("/v1/detokenize", json={"model": "smol", "tokens": tokens}).json() == {
+        "text": "héllo 😀"
+    }
+    assert (
+        server.http.post("/v1/tokenize", json={"model": "smol", "messages": models.FRANCE}).json()[
+            "count"
+        ]
+        == 37
+    )
 
 
 def test_models_give_their_context_and_capabilities_without_loading(server):
     (server.folder / "short.yaml").write_text("context_size: 999\nparameters: {model: smol.gguf}")
     (server.folder / "vectors.yaml").write_text("parameters: {model: embedder}")
-    listed = {each.id: (each.context_length, each.capabilities) for each in server.openai.models.list()}
+    listed = {
+        each.id: (each.context_length, each.capabilities) for each in server.openai.models.list()
+    }
     assert (listed["short"], listed["vectors"]) == ((999, ["completion", "chat"]), (256, ["embed"]))
     assert server.status("short")["state"] == "stopped"
 
 
 def test_replies_fit_openais_schemas(server, openai_schemas):
-    caller, ask = server.script(first=tools.CALLER), {"tools": [tools.WEATHER, tools.CLOCK], "max_tokens": 300}
+    caller, ask = (
+        server.script(first=tools.CALLER),
+        {"tools": [tools.WEATHER, tools.CLOCK], "max_tokens": 300},
+    )
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     for model, fields in ((caller, ask), ("smol", {"n": 2, "logprobs": True, "top_logprobs": 2})):
         openai_schemas("CreateChatCompletionResponse", server.chat(model, **fields).json())
@@ -181,7 +221,8 @@ def test_replies_fit_openais_schemas(server, openai_schemas):
                         del choice["logprobs"][column][0]
             openai_schemas("CreateCompletionResponse", reply)
     openai_schemas(
-        "CreateEmbeddingResponse", server.http.post("/v1/embeddings", json={"model": "embedder", "input": "hi"}).json()
+        "CreateEmbeddingResponse",
+        server.http.post("/v1/embeddings", json={"model": "embedder", "input": "hi"}).json(),
     )
     openai_schemas("ListModelsResponse", server.http.get("/v1/models").json())
     openai_schemas("ErrorResponse", server.chat("nothing").json())

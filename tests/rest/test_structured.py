@@ -35,12 +35,21 @@ KINDS = [
     {"type": "string", "format": "ipv4"},
     {"type": "array", "items": DIGIT, "minItems": 2, "maxItems": 4},
     {"type": "array", "prefixItems": [WORD, DIGIT], "items": False, "minItems": 2},
-    {"type": "array", "items": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}, "maxItems": 2},
+    {
+        "type": "array",
+        "items": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+        "maxItems": 2,
+    },
     {"anyOf": [DIGIT, WORD]},
     {"oneOf": [{"type": "boolean"}, DIGIT]},
     {"allOf": [{"type": "integer", "minimum": 3}, {"maximum": 4}]},
     {"$ref": "#/$defs/tree"},
-    {"type": "object", "properties": {"a": WORD, "b": DIGIT}, "required": ["b"], "additionalProperties": False},
+    {
+        "type": "object",
+        "properties": {"a": WORD, "b": DIGIT},
+        "required": ["b"],
+        "additionalProperties": False,
+    },
     {"type": "object", "patternProperties": {"^[xy]$": DIGIT}, "additionalProperties": False},
     {"type": "object", "properties": {}, "additionalProperties": False},
     {
@@ -73,7 +82,9 @@ def test_fifty_schemas_at_temperature_one(server):
         schema = kind | {"$defs": {"tree": TREE}}
         bounded = not any(keyword in json.dumps(kind) for keyword in UNBOUNDED)
         fields = {"temperature": 1, "seed": seed, "max_tokens": 400 if bounded else 100}
-        reply = server.chat("smol", "Give an example as JSON.", response_format=form(schema), **fields)
+        reply = server.chat(
+            "smol", "Give an example as JSON.", response_format=form(schema), **fields
+        )
         text = text_of(reply)
         if bounded or reply.json()["choices"][0]["finish_reason"] == "stop":
             jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
@@ -93,7 +104,11 @@ def test_json_object(server):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"regex": "(yes|no)!"}, {"grammar": 'start: ("yes" | "no") "!"'}, {"grammar": 'root ::= ("yes" | "no") "!"'}],
+    [
+        {"regex": "(yes|no)!"},
+        {"grammar": 'start: ("yes" | "no") "!"'},
+        {"grammar": 'root ::= ("yes" | "no") "!"'},
+    ],
 )
 def test_a_regex_or_a_grammar(server, fields):
     assert re.fullmatch("(yes|no)!", text_of(server.chat("smol", **fields)))
@@ -120,4 +135,7 @@ def test_a_sentencepiece_vocabulary_adds_no_spaces(server):
     ],
 )
 def test_what_cannot_be_enforced_is_refused(server, fields, named):
-    assert named in error_of(server.chat("smol", stream=True, **fields), 400, "invalid_request")["message"]
+    assert (
+        named
+        in error_of(server.chat("smol", stream=True, **fields), 400, "invalid_request")["message"]
+    )

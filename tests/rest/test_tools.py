@@ -27,7 +27,10 @@ def calls_of(reply):
 def test_two_calls_split_at_every_character(server):
     model = server.script(first=tools.CALLER | {"step_seconds": 0.005})
     with server.openai.chat.completions.stream(
-        model=model, messages=[{"role": "user", "content": "hi"}], stream_options={"include_usage": True}, **ASK
+        model=model,
+        messages=[{"role": "user", "content": "hi"}],
+        stream_options={"include_usage": True},
+        **ASK,
     ) as stream:
         streamed = stream.get_final_completion()
     message = streamed.choices[0].message
@@ -36,7 +39,10 @@ def test_two_calls_split_at_every_character(server):
         "hm",
         "tool_calls",
     )
-    assert [(each.index, each.function.name, json.loads(each.function.arguments)) for each in message.tool_calls] == [
+    assert [
+        (each.index, each.function.name, json.loads(each.function.arguments))
+        for each in message.tool_calls
+    ] == [
         (0, *BOTH[0]),
         (1, *BOTH[1]),
     ]
@@ -44,7 +50,9 @@ def test_two_calls_split_at_every_character(server):
     whole = server.chat(model, **ASK)
     assert calls_of(whole) == BOTH
     assert (
-        whole.json()["usage"]["completion_tokens"] == streamed.usage.completion_tokens == len(tools.CALLER["say"]) + 1
+        whole.json()["usage"]["completion_tokens"]
+        == streamed.usage.completion_tokens
+        == len(tools.CALLER["say"]) + 1
     )
 
 
@@ -70,15 +78,21 @@ def test_two_calls_split_at_every_character(server):
 def test_each_format(server, template, output, expected):
     pieces = re.findall(r"\[[A-Z_]+\]|.", output)
     model = server.script(
-        first={"say": pieces, "control": ["[TOOL_CALLS]", "[ARGS]"]} | ({"template": template} if template else {})
+        first={"say": pieces, "control": ["[TOOL_CALLS]", "[ARGS]"]}
+        | ({"template": template} if template else {})
     )
     for choice in ("auto", "required"):
         reply = server.chat(model, tool_choice=choice, **ASK)
-        assert (calls_of(reply), reply.json()["choices"][0]["message"]["content"]) == (expected, None)
+        assert (calls_of(reply), reply.json()["choices"][0]["message"]["content"]) == (
+            expected,
+            None,
+        )
 
 
 def test_once_a_call_has_begun_it_is_held_to_the_schema(server):
-    model = server.script(first={"template": tools.HERMES, "say": list(tools.HERMES_CALLS.replace("Rome", "Oslo"))})
+    model = server.script(
+        first={"template": tools.HERMES, "say": list(tools.HERMES_CALLS.replace("Rome", "Oslo"))}
+    )
     name, arguments = calls_of(server.chat(model, **ASK, parallel_tool_calls=False))[0]
     jsonschema.validate(arguments, tools.CITY)
     assert name == "weather"
@@ -89,7 +103,10 @@ def test_choices_of_tool(server):
     assert calls_of(server.chat(model, **ASK, parallel_tool_calls=False)) == BOTH[:1]
     assert calls_of(server.chat(model, **ASK, tool_choice=CLOCK)) == BOTH[1:]
     assert "<tool_call>" in text_of(server.chat(model, **ASK, tool_choice="none"))
-    assert server.chat(model, **ASK | {"max_tokens": 80}).json()["choices"][0]["finish_reason"] == "length"
+    assert (
+        server.chat(model, **ASK | {"max_tokens": 80}).json()["choices"][0]["finish_reason"]
+        == "length"
+    )
 
 
 def test_a_call_resumes_after_a_crash(server):
@@ -113,7 +130,11 @@ HISTORY = [
         "role": "assistant",
         "content": None,
         "tool_calls": [
-            {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
+            {
+                "id": "call_1",
+                "type": "function",
+                "function": {"name": "weather", "arguments": '{"city": "Rome"}'},
+            }
         ],
     },
     {"role": "tool", "tool_call_id": "call_1", "content": "Rain </s>"},
@@ -126,23 +147,32 @@ def test_results_in_later_turns(server):
         '<s>assistant:{"tool_calls": [{"name": "weather", "arguments": {"city": "Rome"}}]}</s><s>user:Result of weather: Rain'
         in generic
     )
-    own = text_of(prompt_for(server, server.script(first={"template": tools.MISTRAL}), messages=HISTORY))
-    assert re.search(r'\[TOOL_CALLS\]weather\[ARGS\]{"city": "Rome"}</s><s>tool:Rain </s>\w{9}</s>', own)
+    own = text_of(
+        prompt_for(server, server.script(first={"template": tools.MISTRAL}), messages=HISTORY)
+    )
+    assert re.search(
+        r'\[TOOL_CALLS\]weather\[ARGS\]{"city": "Rome"}</s><s>tool:Rain </s>\w{9}</s>', own
+    )
 
 
 def test_a_template_that_opens_the_thinking_block_defers_the_constraint(server):
     template = "{{ messages[0].content }}{% if think %}<think>\n{% endif %}"
     model = server.script(first={"template": template, "say": ["hm", "</think>", "\n", "4", "2"]})
-    message = server.chat(model, regex="\n?[0-9]{2}", chat_template_kwargs={"think": True}).json()["choices"][0][
-        "message"
-    ]
+    message = server.chat(model, regex="\n?[0-9]{2}", chat_template_kwargs={"think": True}).json()[
+        "choices"
+    ][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("hm", "42")
     assert text_of(server.chat(model)) == "hm</think>\n42"
 
 
 def test_the_real_model_gives_valid_arguments_when_a_call_is_required(server):
     for seed in range(3):
-        reply = server.chat("smol", "Weather in Rome?", **ASK | {"temperature": 1, "seed": seed}, tool_choice=WEATHER)
+        reply = server.chat(
+            "smol",
+            "Weather in Rome?",
+            **ASK | {"temperature": 1, "seed": seed},
+            tool_choice=WEATHER,
+        )
         ((_, arguments),) = calls_of(reply)
         jsonschema.validate(arguments, tools.CITY)
 
@@ -155,7 +185,10 @@ def test_a_schema_that_cannot_be_enforced_is_refused_unless_the_call_is_optional
         {"tool_choice": "required", "tools": [{"function": function}]},
         {"tools": [{"function": function | {"strict": True}}]},
     ):
-        assert "uniqueItems" in error_of(server.chat(model, **fields), 400, "invalid_request")["message"]
+        assert (
+            "uniqueItems"
+            in error_of(server.chat(model, **fields), 400, "invalid_request")["message"]
+        )
     assert text_of(server.chat(model, tools=[{"function": function}])) == "ok"
 
 

@@ -21,7 +21,11 @@ def parse(pieces, style=None, opened=None):
     for chunk in [*map(parser.feed, pieces), parser.feed("", last=True)]:
         merge_chunk(total, chunk)
     assert len({call.id for call in total.tool_calls}) == len(total.tool_calls)
-    return total.reasoning, total.text, [(call.index, call.name, call.arguments) for call in total.tool_calls]
+    return (
+        total.reasoning,
+        total.text,
+        [(call.index, call.name, call.arguments) for call in total.tool_calls],
+    )
 
 
 @pytest.mark.parametrize(
@@ -44,14 +48,23 @@ def test_thinking(text, opened, expected):
     st.sampled_from([None, "<think>"]),
 )
 def test_thinking_does_not_depend_on_the_split(pieces, opened):
-    assert parse(pieces, None, opened) == parse("".join(pieces), None, opened) == parse(["".join(pieces)], None, opened)
+    assert (
+        parse(pieces, None, opened)
+        == parse("".join(pieces), None, opened)
+        == parse(["".join(pieces)], None, opened)
+    )
 
 
 values = st.recursive(
-    st.integers() | st.text('{}[]"\\ <a>', max_size=5), lambda inner: st.lists(inner, max_size=2), max_leaves=4
+    st.integers() | st.text('{}[]"\\ <a>', max_size=5),
+    lambda inner: st.lists(inner, max_size=2),
+    max_leaves=4,
 )
 calls = st.lists(
-    st.tuples(st.sampled_from(NAMES), st.dictionaries(st.text('a}"', max_size=2), values, max_size=2).map(json.dumps)),
+    st.tuples(
+        st.sampled_from(NAMES),
+        st.dictionaries(st.text('a}"', max_size=2), values, max_size=2).map(json.dumps),
+    ),
     min_size=1,
     max_size=3,
 )
@@ -64,7 +77,11 @@ def test_calls_come_out_as_they_went_in(style, calls, size):
     intro = "" if style.only_at_start else "Let me {see}."
     text = f"<think>hm</think>{intro}\n{write_calls(style, calls)}"
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
-    assert parse(pieces, style) == ("hm", intro, [(index, *call) for index, call in enumerate(calls)])
+    assert parse(pieces, style) == (
+        "hm",
+        intro,
+        [(index, *call) for index, call in enumerate(calls)],
+    )
 
 
 @each_format

@@ -31,9 +31,9 @@ def reference_ids(folder, messages):
     # This class takes tokenizer.json as it is. AutoTokenizer drops SmolLM2's rule for digits.
     from transformers import PreTrainedTokenizerFast
 
-    return PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)[
-        "input_ids"
-    ]
+    return PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
+        messages, add_generation_prompt=True
+    )["input_ids"]
 
 
 def test_a_template_and_a_tokenizer_that_both_add_bos_give_exactly_one(tmp_path):
@@ -55,7 +55,13 @@ def smol_parts(smol):
     return tokenizer, PromptEncoder(tokenizer, 8192), ChatTemplate(tokenizer.chat_template, {})
 
 
-@given(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|", "im_end", "|>", "\n", "a ", "\U000f0000"])))
+@given(
+    st.lists(
+        st.sampled_from(
+            ["<|im_end|>", "<|im_start|>", "<|", "im_end", "|>", "\n", "a ", "\U000f0000"]
+        )
+    )
+)
 def test_a_message_that_spells_control_tokens_stays_text(smol_parts, pieces):
     tokenizer, encoder, template = smol_parts
     messages = [{"role": "user", "content": "".join(pieces)}]
@@ -69,7 +75,10 @@ def test_a_message_that_spells_control_tokens_stays_text(smol_parts, pieces):
     [
         ("{% generation %}{{ messages[2].content }}{% endgeneration %}", "좋은"),
         ("{% for m in messages %}{{ loop.length }}{{ m.role }}{% break %}{% endfor %}", "4system"),
-        ("{{ messages[1] | tojson }}", '{"role": "user", "content": "<b>Größe</b> of  12 foxes?\\n"}'),
+        (
+            "{{ messages[1] | tojson }}",
+            '{"role": "user", "content": "<b>Größe</b> of  12 foxes?\\n"}',
+        ),
         ("{% set a, b = 'x,y'.split(',') %}{{ b * 2 }}{{ 2 ** 3 }}", "yy8"),
         ("  {% if true %}\nA\n  {% endif %}\nB", "A\nB"),
     ],
@@ -80,7 +89,10 @@ def test_template_features(source, expected):
 
 def test_strftime_now():
     before = datetime.now().year
-    assert int(ChatTemplate("{{ strftime_now('%Y') }}", {}).render(CHAT)) in (before, datetime.now().year)
+    assert int(ChatTemplate("{{ strftime_now('%Y') }}", {}).render(CHAT)) in (
+        before,
+        datetime.now().year,
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,7 +100,10 @@ def test_strftime_now():
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__ }}", "forbidden attribute '__class__'"),
-        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "more than 2 seconds"),
+        (
+            "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+            "more than 2 seconds",
+        ),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
         ("{{ 'a' * 99999999999 }}", "too much text"),
         ("{{ 9 ** 99999999999 }}", "too large"),

@@ -10,7 +10,9 @@ from hostler_sdk._runtime.parsing.tool_formats import GENERIC
 from hostler_sdk._runtime.prompting.chats import ChatRenderer
 from hostler_sdk.v1 import backend_pb2 as pb
 
-TEMPLATES = sorted(Path(os.environ.get("LLAMA_CPP_SOURCE", os.devnull), "models/templates").glob("*.jinja"))
+TEMPLATES = sorted(
+    Path(os.environ.get("LLAMA_CPP_SOURCE", os.devnull), "models/templates").glob("*.jinja")
+)
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 PARAMETERS = {
     "type": "object",
@@ -23,7 +25,11 @@ TALK = [
     {"role": "assistant", "content": "Hello."},
     {"role": "user", "content": "Größe?"},
 ]
-CALL = {"id": "abc123xyz", "type": "function", "function": {"name": "weather", "arguments": {"city": "Köln"}}}
+CALL = {
+    "id": "abc123xyz",
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"city": "Köln"}},
+}
 ROUND_TRIP = [
     *TALK,
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
@@ -44,7 +50,11 @@ KNOWN_FORMATS = {
 def as_chat(messages, tools):
     def message(each):
         calls = [
-            {"id": call["id"], "name": "weather", "arguments": json.dumps(call["function"]["arguments"])}
+            {
+                "id": call["id"],
+                "name": "weather",
+                "arguments": json.dumps(call["function"]["arguments"]),
+            }
             for call in each.get("tool_calls", ())
         ]
         return each | {"tool_calls": calls}

@@ -38,7 +38,9 @@ def test_a_long_prompt_is_refused_with_both_counts_unless_truncation_is_asked_fo
     error = error_of(server.complete(model, "x" * 99, stream=True), 400, "context_length_exceeded")
     assert "100 tokens" in error["message"]
     assert "64 tokens" in error["message"]
-    assert server.complete(model, "x" * 99, truncate=True).json()["usage"]["prompt_tokens"] == 64 - 8
+    assert (
+        server.complete(model, "x" * 99, truncate=True).json()["usage"]["prompt_tokens"] == 64 - 8
+    )
     error_of(server.chat(model, "x" * 20_000_000), 400, "context_length_exceeded")
 
 
@@ -53,7 +55,8 @@ def test_zero_is_a_value_and_no_seed_varies_across_reloads(server):
     def after_reload():
         server.admin("unload", model)
         return [
-            text_of(server.chat(model, max_tokens=24, **fields)) for fields in ({"temperature": 0}, {"seed": 0}, {})
+            text_of(server.chat(model, max_tokens=24, **fields))
+            for fields in ({"temperature": 0}, {"seed": 0}, {})
         ]
 
     before, after = after_reload(), after_reload()
@@ -62,14 +65,20 @@ def test_zero_is_a_value_and_no_seed_varies_across_reloads(server):
 
 
 def test_the_request_wins_over_the_config(server):
-    model = server.script({"parameters": {"max_tokens": 3, "logit_bias": {"122": 100}}, "stopwords": ["y"]})
+    model = server.script(
+        {"parameters": {"max_tokens": 3, "logit_bias": {"122": 100}}, "stopwords": ["y"]}
+    )
     assert text_of(server.chat(model, max_tokens=None)) == "zzz"
     assert text_of(server.chat(model, max_tokens=2, logit_bias={"122": 0, "97": 100})) == "aa"
     assert text_of(server.chat(model, logit_bias={"122": 0, "121": 100})) == ""
 
 
-@pytest.mark.parametrize(("template", "complaint"), [("", "no chat template"), ("{% if %}", "broken at line 1")])
-def test_without_a_usable_template_chat_is_refused_and_completions_work(server, template, complaint):
+@pytest.mark.parametrize(
+    ("template", "complaint"), [("", "no chat template"), ("{% if %}", "broken at line 1")]
+)
+def test_without_a_usable_template_chat_is_refused_and_completions_work(
+    server, template, complaint
+):
     model = server.script(first={"template": template, "say": ["ok"]})
     message = error_of(server.chat(model), 400, "unsupported")["message"]
     assert all(part in message for part in (complaint, "/v1/completions", "chat_template"))
@@ -78,8 +87,15 @@ def test_without_a_usable_template_chat_is_refused_and_completions_work(server, 
 
 def test_the_server_goes_on_after_a_template_loops_or_raises(server):
     loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    template = "{% set m = messages[0].content %}{% if m == 'loop' %}" + loop + "{% elif m == 'no' %}"
-    model = server.script(first={"template": template + "{{ raise_exception('Not that') }}{% endif %}x", "say": ["ok"]})
+    template = (
+        "{% set m = messages[0].content %}{% if m == 'loop' %}" + loop + "{% elif m == 'no' %}"
+    )
+    model = server.script(
+        first={
+            "template": template + "{{ raise_exception('Not that') }}{% endif %}x",
+            "say": ["ok"],
+        }
+    )
     assert "Not that" in error_of(server.chat(model, "no"), 400, "invalid_request")["message"]
     error_of(server.chat(model, "loop"), 400, "invalid_request")
     assert text_of(server.chat(model)) == "ok"
@@ -89,13 +105,24 @@ def test_the_server_goes_on_after_a_template_loops_or_raises(server):
 def test_a_text_engine_gets_stops_limits_and_usage(server):
     model = server.script(plain={})
     text, reason, usage = collect(server.stream(model, "one two three"))
-    assert (text, reason, usage.prompt_tokens, usage.completion_tokens) == ("ONE TWO THREE ", "stop", 3, 3)
-    assert collect(server.stream(model, "one two three", max_tokens=2))[:2] == ("ONE TWO ", "length")
+    assert (text, reason, usage.prompt_tokens, usage.completion_tokens) == (
+        "ONE TWO THREE ",
+        "stop",
+        3,
+        3,
+    )
+    assert collect(server.stream(model, "one two three", max_tokens=2))[:2] == (
+        "ONE TWO ",
+        "length",
+    )
     assert text_of(server.complete(model, "one two three", stop="O T", temperature=0)) == "ONE TW"
 
 
 def test_what_a_text_engine_lacks_is_refused(server):
-    assert error_of(server.chat(server.script(plain={}), top_k=3), 400, "unsupported")["param"] == "top_k"
+    assert (
+        error_of(server.chat(server.script(plain={}), top_k=3), 400, "unsupported")["param"]
+        == "top_k"
+    )
 
 
 def test_a_text_engines_exception_fails_only_that_request(server):

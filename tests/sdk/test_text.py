@@ -94,7 +94,10 @@ def test_draws_follow_the_distribution(settings, weights, varying):
 )
 def test_penalties(settings, prompt, answer, expected):
     logits = np.array([4, 3, 0], np.float32)
-    assert Sampler(Sampling(temperature=0, **settings), len(prompt)).choose(logits, prompt + answer) == expected
+    assert (
+        Sampler(Sampling(temperature=0, **settings), len(prompt)).choose(logits, prompt + answer)
+        == expected
+    )
     assert logits.tolist() == [4, 3, 0]
 
 

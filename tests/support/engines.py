@@ -18,7 +18,13 @@ def load_spec(path, cache, context_size=512, **settings):
 
     reports = {"progress": ignore, "note": ignore, "warn": ignore}
     return LoadSpec(
-        name="test", path=path, context_size=context_size, threads=2, settings=settings, cache_dir=cache, **reports
+        name="test",
+        path=path,
+        context_size=context_size,
+        threads=2,
+        settings=settings,
+        cache_dir=cache,
+        **reports,
     )
 
 
@@ -62,17 +68,31 @@ def reference_logits(model, tokens, steps):
 
 def logits_in_own_process(engine, path, scratch, prompts, steps, python_path=(), **settings):
     """As `logits_from`, for several prompts that run together in an engine that must not share this process."""
-    job = {"engine": engine, "path": str(path), "prompts": prompts, "steps": steps, "settings": settings}
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*python_path, Path(__file__).parents[2]]))}
+    job = {
+        "engine": engine,
+        "path": str(path),
+        "prompts": prompts,
+        "steps": steps,
+        "settings": settings,
+    }
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, [*python_path, Path(__file__).parents[2]]))
+    }
     subprocess.run(
-        [sys.executable, "-m", __name__, str(scratch)], input=json.dumps(job), text=True, env=variables, check=True
+        [sys.executable, "-m", __name__, str(scratch)],
+        input=json.dumps(job),
+        text=True,
+        env=variables,
+        check=True,
     )
     return np.load(scratch / "logits.npy")
 
 
 if __name__ == "__main__":
     job, scratch = json.load(sys.stdin), Path(sys.argv[1])
-    engine = pkgutil.resolve_name(job["engine"])(load_spec(Path(job["path"]), scratch / "a/b", 1024, **job["settings"]))
+    engine = pkgutil.resolve_name(job["engine"])(
+        load_spec(Path(job["path"]), scratch / "a/b", 1024, **job["settings"])
+    )
     sequences = [Dictated(tokens, job["steps"]) for tokens in job["prompts"]]
     run_together(engine, sequences)
     np.save(scratch / "logits.npy", [sequence.logits for sequence in sequences])

@@ -18,7 +18,9 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()
         self.cut_at_half = False
         self.ranges = []
-        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        threading.Thread(
+            target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True
+        ).start()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -36,7 +38,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, b"<!DOCTYPE html>", {"Content-Type": "text/html"})
         elif parts[0] == "files" and parts[-1] in hub.files:
             self._send_file(hub.files[parts[-1]])
-        elif name not in hub.repositories or (is_api and parts[4:5] == ["revision"] and parts[5] != "main"):
+        elif name not in hub.repositories or (
+            is_api and parts[4:5] == ["revision"] and parts[5] != "main"
+        ):
             self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif is_api:
             siblings = [{"rfilename": path} for path in hub.repositories[name]]

@@ -16,7 +16,9 @@ SPM_TEMPLATE = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} [/I
 def download(repository=SMOL):
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    return Path(
+        snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    )
 
 
 def copy_with_config(source, target, **changes):
@@ -26,7 +28,9 @@ def copy_with_config(source, target, **changes):
         if file.name != "config.json":
             (target / file.name).symlink_to(file.resolve())
     config = json.loads((source / "config.json").read_text()) | changes
-    (target / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+    (target / "config.json").write_text(
+        json.dumps({key: value for key, value in config.items() if value is not None})
+    )
     return target
 
 
@@ -36,23 +40,37 @@ def write_sentencepiece_tokenizer(folder):
 
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
-    corpus = ["the quick brown fox jumps over the lazy dog, and then the dog sleeps", "Hello world 좋은 세계"]
+    corpus = [
+        "the quick brown fox jumps over the lazy dog, and then the dog sleeps",
+        "Hello world 좋은 세계",
+    ]
     trained.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=70, show_progress=False))
     learned = json.loads(trained.to_str())["model"]
     texts = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
     merges = [tuple(merge) for merge in learned["merges"]]
     vocab = {text: token for token, text in enumerate(texts)}
 
-    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    tokenizer = Tokenizer(
+        models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True)
+    )
     tokenizer.add_special_tokens(texts[:3])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
     tokenizer.decoder = decoders.Sequence(steps)
     folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": SPM_TEMPLATE, **named}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "chat_template": SPM_TEMPLATE,
+        **named,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return tokenizer
 
@@ -62,14 +80,26 @@ def tiny_model(folder, kind="llama", **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
-    shape |= {"num_key_value_heads": 2, "head_dim": 32, "vocab_size": 352, "max_position_embeddings": 512}
+    shape = {
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    shape |= {
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "vocab_size": 352,
+        "max_position_embeddings": 512,
+    }
     settings = shape | {"initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2} | changes
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings)).eval()
     with torch.no_grad():
         for weight in model.parameters():
-            if weight.dim() == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
+            if (
+                weight.dim() == 1
+            ):  # norms start as ones and biases as zeros, which would hide a mix-up
                 weight += 0.3 * torch.randn_like(weight)
     model.save_pretrained(folder)
     write_sentencepiece_tokenizer(folder)

@@ -14,7 +14,9 @@ import gguf
 import numpy as np
 
 ANSWER = "The capital of France is Paris."
-TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{% endfor %}<|turn|>assistant\n"
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{% endfor %}<|turn|>assistant\n"
+)
 BOS, EOS = "<|bos|>", "<|eos|>"
 CONTROL = r"<\|[\w:▁-]+\|>|<｜[^<>\s]+｜>|\[/?[A-Z_]{4,}\]"
 USER_DEFINED = r'</?think>|</?tool_call>|<\|\w+>|<\w+\|>|<\|"\|>'
@@ -36,12 +38,18 @@ def weights(answer: list[int], vocabulary: int) -> dict[str, np.ndarray]:
     embedding, output = np.zeros((2, vocabulary, WIDTH))
     embedding[:, :BITS], embedding[:, ONE], output[:, NEXT : NEXT + BITS] = codes, 1, 9 * codes
 
-    query, key, value = np.zeros((REACH * HEAD, WIDTH)), np.zeros((HEAD, WIDTH)), np.zeros((HEAD, WIDTH))
+    query, key, value = (
+        np.zeros((REACH * HEAD, WIDTH)),
+        np.zeros((HEAD, WIDTH)),
+        np.zeros((HEAD, WIDTH)),
+    )
     gather = np.zeros((WIDTH, REACH * HEAD))
     key[::2, ONE], value[:BITS, :BITS] = 1, np.eye(BITS)
     for back in range(REACH):
         angles = -back * 10000.0 ** (-np.arange(0, HEAD, 2) / HEAD)
-        query[back * HEAD : (back + 1) * HEAD, ONE] = 400 * np.stack([np.cos(angles), np.sin(angles)], 1).ravel()
+        query[back * HEAD : (back + 1) * HEAD, ONE] = (
+            400 * np.stack([np.cos(angles), np.sin(angles)], 1).ravel()
+        )
         gather[HISTORY + back * BITS :, back * HEAD :][:BITS, :BITS] = np.eye(BITS)
 
     units = -(-len(answer) // 32) * 32
@@ -50,13 +58,21 @@ def weights(answer: list[int], vocabulary: int) -> dict[str, np.ndarray]:
         before = answer[:place][::-1][:REACH]
         gate[place, HISTORY:][: len(before) * BITS] = 20 * codes[before].ravel()
         gate[place, ONE], up[place, ONE] = 20 * (1 - len(before) * BITS), 1
-        rivals = sum(answer[:shorter] == answer[place - shorter : place] for shorter in range(place))
+        rivals = sum(
+            answer[:shorter] == answer[place - shorter : place] for shorter in range(place)
+        )
         down[NEXT : NEXT + BITS, place] = codes[token] * 3.0**rivals  # the longest match wins
 
     def undoing_norm(filled: int) -> np.ndarray:
         return np.full(WIDTH, (filled / WIDTH) ** 0.5)
 
-    layer = {"attn_norm": undoing_norm(HISTORY), "attn_q": query, "attn_k": key, "attn_v": value, "attn_output": gather}
+    layer = {
+        "attn_norm": undoing_norm(HISTORY),
+        "attn_q": query,
+        "attn_k": key,
+        "attn_v": value,
+        "attn_output": gather,
+    }
     layer |= {"ffn_norm": undoing_norm(NEXT), "ffn_gate": gate, "ffn_up": up, "ffn_down": down}
     whole = {"token_embd": embedding, "output_norm": np.ones(WIDTH), "output": output}
     return whole | {f"blk.0.{name}": tensor for name, tensor in layer.items()}
@@ -81,9 +97,18 @@ def write(
     tensors = weights([*ids, tokens.index(EOS)], len(tokens))
 
     file = gguf.GGUFWriter(path, "llama")
-    shape = {"block_count": 1, "context_length": context, "embedding_length": WIDTH, "rope.dimension_count": HEAD}
+    shape = {
+        "block_count": 1,
+        "context_length": context,
+        "embedding_length": WIDTH,
+        "rope.dimension_count": HEAD,
+    }
     shape |= {"feed_forward_length": len(tensors["blk.0.ffn_up"]), "attention.head_count": REACH}
-    shape |= {"attention.head_count_kv": 1, "attention.key_length": HEAD, "attention.value_length": HEAD}
+    shape |= {
+        "attention.head_count_kv": 1,
+        "attention.key_length": HEAD,
+        "attention.value_length": HEAD,
+    }
     for name, number in shape.items():
         file.add_uint32(f"llama.{name}", number)
     file.add_layer_norm_rms_eps(1e-9)

@@ -15,18 +15,32 @@ ROOT = Path(__file__).parents[2]
 def program(name):
     """Its path. Without it the test is skipped, or fails where every test is meant to run."""
     if (path := shutil.which(name)) is None:
-        (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"{name} is not installed")
+        (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(
+            f"{name} is not installed"
+        )
     return path
 
 
 def run(*command, **keywords):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **keywords)
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, check=False, **keywords
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
 def pip_install(package, site):
-    run(sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--target", site, package)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-build-isolation",
+        "--target",
+        site,
+        package,
+    )
     return site
 
 

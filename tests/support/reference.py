@@ -40,7 +40,9 @@ def tokens_of(chunks):
 
 def shortfall(server, request, answer):
     """The most by which a token of the answer falls short of the reference's best."""
-    prompt = server.manager.Tokenize(pb.TokenizeRequest(model=request.model, chat=request.chat)).tokens
+    prompt = server.manager.Tokenize(
+        pb.TokenizeRequest(model=request.model, chat=request.chat)
+    ).tokens
     logits = reference_logits(_reference(), [*prompt, *answer], len(answer))
     logits[:, END_OF_TURN] = logits.min()
     return max(row.max() - row[token] for row, token in zip(logits, answer, strict=True))

@@ -44,7 +44,9 @@ def environment(folder, **more):
 def run_cli(folder, *arguments, stdin="", **variables):
     command = [*HOSTLER, *map(str, arguments)]
     env = environment(folder, **variables)
-    result = subprocess.run(command, env=env, input=stdin, capture_output=True, text=True, timeout=600, check=False)
+    result = subprocess.run(
+        command, env=env, input=stdin, capture_output=True, text=True, timeout=600, check=False
+    )
     assert "Traceback" not in result.stderr
     return result
 
@@ -86,15 +88,21 @@ class Server:
         self.url, self.grpc_address = listening["http"], listening["grpc"]
         self.wait_for(event=wait_for)
         limits = httpx2.Limits(max_connections=None)
-        self.http = httpx2.Client(base_url=self.url, timeout=PATIENCE, trust_env=False, limits=limits)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=self.http)
+        self.http = httpx2.Client(
+            base_url=self.url, timeout=PATIENCE, trust_env=False, limits=limits
+        )
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=self.http
+        )
         self.channel = grpc.insecure_channel(self.grpc_address, [("grpc.enable_http_proxy", 0)])
         self.manager = ManagerStub(self.channel)
 
     def _read_log(self):
         for line in itertools.chain(self.process.stderr, ['{"event": "log ended"}']):
             with self._grew:
-                self.log.append(json.loads(line) if line.startswith("{") else {"event": "raw", "line": line})
+                self.log.append(
+                    json.loads(line) if line.startswith("{") else {"event": "raw", "line": line}
+                )
                 self._grew.notify_all()
 
     def logged(self, containing="", **fields):
@@ -128,11 +136,14 @@ class Server:
     def chat(self, model, content="hi", **fields):
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         return self.http.post(
-            "/v1/chat/completions", json={"model": model, "messages": messages, "max_tokens": 8, **fields}
+            "/v1/chat/completions",
+            json={"model": model, "messages": messages, "max_tokens": 8, **fields},
         )
 
     def complete(self, model, prompt="hi", **fields):
-        return self.http.post("/v1/completions", json={"model": model, "prompt": prompt, "max_tokens": 8, **fields})
+        return self.http.post(
+            "/v1/completions", json={"model": model, "prompt": prompt, "max_tokens": 8, **fields}
+        )
 
     def stream(self, model, content="hi", **fields):
         messages = [{"role": "user", "content": content}]
@@ -142,10 +153,16 @@ class Server:
         )
 
     def status(self, model):
-        return next(each for each in self.http.get("/admin/models").json()["models"] if each["name"] == model)
+        return next(
+            each
+            for each in self.http.get("/admin/models").json()["models"]
+            if each["name"] == model
+        )
 
     def wait_for_status(self, model, **fields):
-        return eventually(lambda: self.status(model), lambda status: fields.items() <= status.items())
+        return eventually(
+            lambda: self.status(model), lambda status: fields.items() <= status.items()
+        )
 
     def wait_for_children(self, count):
         return eventually(self.children, lambda children: len(children) == count)
@@ -193,4 +210,8 @@ def collect(chunks):
     """The text, the finish reason and the usage of an openai chat stream."""
     chunks = list(chunks)
     choices = [choice for chunk in chunks for choice in chunk.choices]
-    return "".join(choice.delta.content or "" for choice in choices), choices[-1].finish_reason, chunks[-1].usage
+    return (
+        "".join(choice.delta.content or "" for choice in choices),
+        choices[-1].finish_reason,
+        chunks[-1].usage,
+    )

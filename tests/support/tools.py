@@ -12,8 +12,16 @@ def template(call, before="", between="", after=""):
     """`call` is a Jinja expression over the function `f`."""
     return (
         "{{ tools | tojson }}{% for m in messages %}<s>{{ m.role }}:{{ m.content }}{{ m.tool_call_id }}"
-        "{% if m.tool_calls %}" + before + "{% for c in m.tool_calls %}{% set f = c.function %}{{ " + call + " }}"
-        "{% if not loop.last %}" + between + "{% endif %}{% endfor %}" + after + "{% endif %}</s>{% endfor %}"
+        "{% if m.tool_calls %}"
+        + before
+        + "{% for c in m.tool_calls %}{% set f = c.function %}{{ "
+        + call
+        + " }}"
+        "{% if not loop.last %}"
+        + between
+        + "{% endif %}{% endfor %}"
+        + after
+        + "{% endif %}</s>{% endfor %}"
         "<s>assistant:"
     )
 
@@ -28,4 +36,8 @@ HERMES_CALLS = (
     '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
 )
 # A scripted model that thinks, speaks and makes two calls, one character to a token.
-CALLER = {"template": HERMES, "say": list(f"<think>hm</think>One moment.\n{HERMES_CALLS}"), "step_seconds": 0.001}
+CALLER = {
+    "template": HERMES,
+    "say": list(f"<think>hm</think>One moment.\n{HERMES_CALLS}"),
+    "step_seconds": 0.001,
+}

@@ -17,7 +17,9 @@ def discover(points: Iterable[EntryPoint] | None = None) -> Plugins:
     backends: dict[str, Backend] = {}
     broken = {}
     tool_formats: list[ToolFormat] = []
-    for point in sorted(entry_points(group="hostler") if points is None else points, key=lambda each: each.name):
+    for point in sorted(
+        entry_points(group="hostler") if points is None else points, key=lambda each: each.name
+    ):
         try:
             found, formats = _load(point)
             _check(found, backends)
@@ -27,7 +29,9 @@ def discover(points: Iterable[EntryPoint] | None = None) -> Plugins:
             backends |= {backend.name: backend for backend in found}
             tool_formats += formats
 
-    environments = {name: found_one for name, each in backends.items() if (found_one := open_environment(each))}
+    environments = {
+        name: found_one for name, each in backends.items() if (found_one := open_environment(each))
+    }
     for name, environment in environments.items():
         backends[name]._site_packages = environment.site_packages
 
@@ -53,7 +57,9 @@ def _load(point: EntryPoint) -> tuple[list[Backend], list[ToolFormat]]:
     if not all(isinstance(each, ToolFormat) for each in formats):
         raise TypeError("hostler_tool_formats() must return instances of hostler_sdk.ToolFormat")
     if not found and not formats:
-        raise ValueError("it has no hostler_backends() marked with @hookimpl that returns a backend")
+        raise ValueError(
+            "it has no hostler_backends() marked with @hookimpl that returns a backend"
+        )
     return found, formats
 
 
@@ -61,7 +67,9 @@ def _check(found: list[Backend], known: dict[str, Backend]) -> None:
     for backend in found:
         kind = type(backend).__name__
         if not isinstance(backend, Backend):
-            raise TypeError(f"hostler_backends() returned {backend!r}, not an instance of hostler_sdk.Backend")
+            raise TypeError(
+                f"hostler_backends() returned {backend!r}, not an instance of hostler_sdk.Backend"
+            )
         if missing := [key for key in ("name", "formats") if not hasattr(backend, key)]:
             raise TypeError(f"{kind} does not set {' or '.join(missing)}")
         if bool(backend.engine) == bool(backend.command):
@@ -70,6 +78,8 @@ def _check(found: list[Backend], known: dict[str, Backend]) -> None:
             if isinstance(value := getattr(backend, key), str):
                 raise TypeError(f"{kind}.{key} is a string. Make it a tuple: ({value!r},)")
         if not BACKEND_NAME.fullmatch(backend.name):
-            raise ValueError(f"the backend name {backend.name!r} must be up to 64 letters, digits, dots, dashes or _")
+            raise ValueError(
+                f"the backend name {backend.name!r} must be up to 64 letters, digits, dots, dashes or _"
+            )
         if backend.name in known:
             raise ValueError(f"another plugin has a backend named {backend.name} already")

@@ -57,12 +57,19 @@ def place_of(name: str) -> Path:
 
 
 def open_environment(backend: Backend) -> Environment | None:
-    return Environment(place_of(backend.name), backend) if backend.engine and place_of(backend.name).exists() else None
+    return (
+        Environment(place_of(backend.name), backend)
+        if backend.engine and place_of(backend.name).exists()
+        else None
+    )
 
 
 def plugin_modules(backend: Backend) -> set[str]:
     """The top-level modules that hold its two halves."""
-    return {name.partition(":")[0].partition(".")[0] for name in (type(backend).__module__, backend.engine)}
+    return {
+        name.partition(":")[0].partition(".")[0]
+        for name in (type(backend).__module__, backend.engine)
+    }
 
 
 def copied_code(backend: Backend) -> list[Path]:
@@ -70,7 +77,9 @@ def copied_code(backend: Backend) -> list[Path]:
     sources = []
     for name in sorted({"hostler_sdk", *plugin_modules(backend)}):
         if spec := find_spec(name):  # otherwise the engine is in one of the requirements
-            sources += [Path(each) for each in spec.submodule_search_locations or [spec.origin or name]]
+            sources += [
+                Path(each) for each in spec.submodule_search_locations or [spec.origin or name]
+            ]
     return sources
 
 

@@ -33,11 +33,15 @@ _SDK_NEEDS = (
 def install(backend: Backend, more: Sequence[str], python: str | None) -> bool:
     """Returns whether it built anew. `more` and `python` are remembered. A failed build changes nothing."""
     if not backend.engine:
-        raise HostlerError("invalid_request", f"{backend.name} is a command, so it needs no Python environment.")
+        raise HostlerError(
+            "invalid_request", f"{backend.name} is a command, so it needs no Python environment."
+        )
     current = Environment(place_of(backend.name), backend)
     with _locked(current.folder):
         known = current.record
-        latest = {canonicalize_name(_parse(text).name): text for text in (*known.get("with", ()), *more)}
+        latest = {
+            canonicalize_name(_parse(text).name): text for text in (*known.get("with", ()), *more)
+        }
         more, python = list(latest.values()), python or known.get("python")
         wanted = {"requirements": requirements_for(backend, more), "with": more, "python": python}
         record = json.dumps({"format": 1, "fingerprint": current.fingerprint, **wanted})
@@ -45,7 +49,9 @@ def install(backend: Backend, more: Sequence[str], python: str | None) -> bool:
             _copy_code(current)  # an upgrade that changed only code need not fetch torch again
             (current.folder / RECORD).write_text(record)
             return False
-        fresh = Environment(Path(tempfile.mkdtemp(prefix=f"{backend.name}@", dir=current.folder.parent)), backend)
+        fresh = Environment(
+            Path(tempfile.mkdtemp(prefix=f"{backend.name}@", dir=current.folder.parent)), backend
+        )
         try:
             _build(fresh, python or sys.executable, requirements_for(backend, more))
             (fresh.folder / RECORD).write_text(record)
@@ -60,7 +66,10 @@ def install(backend: Backend, more: Sequence[str], python: str | None) -> bool:
 def uninstall(name: str) -> None:
     place = place_of(name)
     if "/" in name or not place.is_symlink():
-        raise HostlerError("invalid_request", f"{name} has no private environment. Remove a plugin with pip uninstall.")
+        raise HostlerError(
+            "invalid_request",
+            f"{name} has no private environment. Remove a plugin with pip uninstall.",
+        )
     with _locked(place):
         place.unlink()
         _delete_unused(place)
@@ -70,7 +79,11 @@ def requirements_for(backend: Backend, more: Iterable[str] = ()) -> list[str]:
     """The SDK's, those of the plugin's own distribution, and the engine's."""
     wanted = [each for each in _declared("hostler") if canonicalize_name(each.name) in _SDK_NEEDS]
     modules = plugin_modules(backend)
-    points = [each for each in metadata.entry_points(group="hostler") if each.module.partition(".")[0] in modules]
+    points = [
+        each
+        for each in metadata.entry_points(group="hostler")
+        if each.module.partition(".")[0] in modules
+    ]
     for owner in {each.dist.name for each in points if each.dist} - {"hostler"}:
         wanted += _declared(owner)
     wanted += map(_parse, (*backend.requirements, *more))
@@ -81,7 +94,9 @@ def _parse(text: str) -> Requirement:
     try:
         return Requirement(text)
     except InvalidRequirement:
-        message = f"{text!r} is not a requirement. Write one like torch==2.13.0 or 'name @ file:///path'."
+        message = (
+            f"{text!r} is not a requirement. Write one like torch==2.13.0 or 'name @ file:///path'."
+        )
         raise HostlerError("invalid_request", message) from None
 
 
@@ -92,16 +107,25 @@ def _declared(distribution: str) -> list[Requirement]:
 
 def _build(environment: Environment, python: str, requirements: list[str]) -> None:
     new_enough = "import sys; sys.exit(sys.version_info < (3, 11))"
-    _run([python, "-c", new_enough], f"{python} is not Python 3.11 or later. Name another with --python.")
+    _run(
+        [python, "-c", new_enough],
+        f"{python} is not Python 3.11 or later. Name another with --python.",
+    )
     environment.folder.chmod(0o755)
-    _run([python, "-m", "venv", str(environment.folder)], f"{python} cannot make a virtual environment.")
+    _run(
+        [python, "-m", "venv", str(environment.folder)],
+        f"{python} cannot make a virtual environment.",
+    )
     _copy_code(environment)
     # With this record, pip takes the copy for any package's dependency on hostler, and asks no index for it.
     version = metadata.version("hostler")
     (info := environment.site_packages / f"hostler-{version}.dist-info").mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: hostler\nVersion: {version}\n")
     pip = [str(environment.python), "-I", "-m", "pip", "install", "--disable-pip-version-check"]
-    _run([*pip, f"hostler=={version}", *requirements], "pip failed, for the reason above. Nothing was changed.")
+    _run(
+        [*pip, f"hostler=={version}", *requirements],
+        "pip failed, for the reason above. Nothing was changed.",
+    )
     imports = "import pkgutil, sys; sys.tracebacklimit = 0; pkgutil.resolve_name(sys.argv[1])"
     _run(
         [str(environment.python), "-I", "-c", imports, environment.backend.engine],
@@ -112,7 +136,9 @@ def _build(environment: Environment, python: str, requirements: list[str]) -> No
 def _copy_code(environment: Environment) -> None:
     for source in copied_code(environment.backend):
         target = environment.site_packages / source.name
-        with tempfile.TemporaryDirectory(dir=environment.folder) as scratch:  # a full disk must not leave half a copy
+        with tempfile.TemporaryDirectory(
+            dir=environment.folder
+        ) as scratch:  # a full disk must not leave half a copy
             copy = Path(scratch, "new")
             if source.is_dir():
                 shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))

@@ -29,7 +29,9 @@ class _Manifest(pydantic.BaseModel, extra="forbid"):
 
 def read_manifest(path: Path) -> Backend:
     if not path.exists():
-        raise ValueError(f"{path} does not exist. Each entry of the backends folder is a folder that has one.")
+        raise ValueError(
+            f"{path} does not exist. Each entry of the backends folder is a folder that has one."
+        )
     documents = read_documents(path)
     if len(documents) != 1 or not isinstance(documents[0].value, dict):
         raise ConfigError(path, 1, "it must be one mapping, with name and command.")
@@ -43,7 +45,9 @@ def read_manifest(path: Path) -> Backend:
 
 
 def _config_error(path: Path, document: Located, error: pydantic.ValidationError) -> ConfigError:
-    problem = min(error.errors(), key=lambda each: each["type"] == "missing")  # a misspelt key is the better clue
+    problem = min(
+        error.errors(), key=lambda each: each["type"] == "missing"
+    )  # a misspelt key is the better clue
     key = problem["loc"][0]
     message = {
         "extra_forbidden": f"not a key. The keys are {', '.join(_Manifest.model_fields)}",
@@ -57,7 +61,9 @@ def _describe(manifest: _Manifest, folder: Path) -> Backend:
     class CommandBackend(Backend):
         name = manifest.name
         description = manifest.description
-        command = tuple(str(folder / word) if word.startswith("./") else word for word in manifest.command)
+        command = tuple(
+            str(folder / word) if word.startswith("./") else word for word in manifest.command
+        )
         formats = (*manifest.formats, manifest.name)
         tasks = manifest.tasks
         options = {key: _TYPES[kind] for key, kind in manifest.options.items()}  # noqa: RUF012
@@ -65,17 +71,27 @@ def _describe(manifest: _Manifest, folder: Path) -> Backend:
         def recognise(self, path: Path) -> ModelFacts | None:
             if path.suffix not in manifest.suffixes:
                 return None
-            return ModelFacts(path=path, format=self.name, task=self.tasks[0], size_bytes=path.stat().st_size)
+            return ModelFacts(
+                path=path, format=self.name, task=self.tasks[0], size_bytes=path.stat().st_size
+            )
 
         def check(self, hardware: Hardware) -> Skip | None:
             if shutil.which(self.command[0]):
                 return None
-            return Skip(f"{self.command[0]} is not an executable", f"Install it, or change {folder / MANIFEST}.")
+            return Skip(
+                f"{self.command[0]} is not an executable",
+                f"Install it, or change {folder / MANIFEST}.",
+            )
 
         def plan(self, request: PlanRequest) -> list[Attempt]:
             size = request.model.size_bytes
             return [
-                Attempt(context_size=each, settings=request.options, priority=manifest.priority, ram_bytes=size)
+                Attempt(
+                    context_size=each,
+                    settings=request.options,
+                    priority=manifest.priority,
+                    ram_bytes=size,
+                )
                 for each in request.context_sizes
             ]
 

@@ -17,7 +17,20 @@ _FILES = {
     "test.py": "tests/test_$module.py",
 }
 # Their module or their model files' suffix would be mistaken for hostler's own.
-_RESERVED = ("sdk", "gguf", "yaml", "yml", "json", "bin", "bak", "tmp", "part", "partial", "download", "incomplete")
+_RESERVED = (
+    "sdk",
+    "gguf",
+    "yaml",
+    "yml",
+    "json",
+    "bin",
+    "bak",
+    "tmp",
+    "part",
+    "partial",
+    "download",
+    "incomplete",
+)
 
 
 def write_plugin(name: str, folder: Path) -> None:
@@ -25,10 +38,19 @@ def write_plugin(name: str, folder: Path) -> None:
         message = f"{name[:60]!r} cannot name a plugin. Use up to 40 lower-case letters, digits and dashes: my-engine."
         raise HostlerError("invalid_request", message)
     if folder.exists() or folder.is_symlink():
-        raise HostlerError("invalid_request", f"./{folder} exists already. Choose another name, or remove it.")
+        raise HostlerError(
+            "invalid_request", f"./{folder} exists already. Choose another name, or remove it."
+        )
     if name in _RESERVED or discover().find(name) or any(metadata.distributions(name=name)):
-        raise HostlerError("invalid_request", f"{name} already names a backend, package or file type. Choose another.")
-    words = {"name": name, "module": f"hostler_{name.replace('-', '_')}", "Name": name.title().replace("-", "")}
+        raise HostlerError(
+            "invalid_request",
+            f"{name} already names a backend, package or file type. Choose another.",
+        )
+    words = {
+        "name": name,
+        "module": f"hostler_{name.replace('-', '_')}",
+        "Name": name.title().replace("-", ""),
+    }
     for source, target in _FILES.items():
         text = (resources.files(__package__) / "template" / f"{source}.template").read_text()
         path = folder / Template(target).substitute(words)

@@ -17,7 +17,16 @@ from hostler_sdk import HostlerError
 
 _CONFIG_SUFFIXES = (".yaml", ".yml")
 _MODEL_SUFFIXES = (".json", ".jinja", ".safetensors", ".bin", ".model", ".py")
-_LEFTOVER_SUFFIXES = (".bak", ".tmp", ".part", ".partial", ".crdownload", ".download", ".incomplete", "~")
+_LEFTOVER_SUFFIXES = (
+    ".bak",
+    ".tmp",
+    ".part",
+    ".partial",
+    ".crdownload",
+    ".download",
+    ".incomplete",
+    "~",
+)
 _MAX_DEPTH = 2  # enough for org/repo/file.gguf
 
 Stamp = tuple[tuple[int, int, int] | None, ...]
@@ -40,7 +49,11 @@ class Entry:
         return max((each[2] for each in self.stamp if each), default=0) // 10**9
 
     def needs_same_process(self, other: "Entry") -> bool:
-        return (self.path, self.stamp, self.config.load) == (other.path, other.stamp, other.config.load)
+        return (self.path, self.stamp, self.config.load) == (
+            other.path,
+            other.stamp,
+            other.config.load,
+        )
 
 
 def _stamp(paths: Iterable[Path]) -> Stamp:
@@ -86,7 +99,9 @@ class Catalog:
             hint = f"Did you mean {guesses[0]!r}?"
         else:
             hint = "hostler list shows the models, and hostler pull fetches one."
-        raise HostlerError("model_not_found", f"There is no model named {shown!r}. {hint}", param="model")
+        raise HostlerError(
+            "model_not_found", f"There is no model named {shown!r}. {hint}", param="model"
+        )
 
     def add_path(self, path: Path) -> list[str]:
         """Serve a file, folder or config that the operator named, wherever it is. Returns its names."""
@@ -95,7 +110,11 @@ class Catalog:
         self._scan()
         if path.suffix.lower() in _CONFIG_SUFFIXES:
             return [config.name for config in self._configs_in(path)]
-        named = [entry.name for entry in self._entries.values() if entry.path == path and entry.source == "file"]
+        named = [
+            entry.name
+            for entry in self._entries.values()
+            if entry.path == path and entry.source == "file"
+        ]
         return named[:1]
 
     def _is_current(self, entry: Entry) -> bool:
@@ -107,7 +126,9 @@ class Catalog:
 
     def _scan(self) -> None:
         listed = [*_visible(self.folder), *self._extra_paths]
-        config_files = list(dict.fromkeys(path for path in listed if path.suffix.lower() in _CONFIG_SUFFIXES))
+        config_files = list(
+            dict.fromkeys(path for path in listed if path.suffix.lower() in _CONFIG_SUFFIXES)
+        )
         # Stamped before reading, so that an edit during the scan brings another scan.
         self._watched = [self.folder, self.store.root, *config_files]
         self._watched_stamp = _stamp(self._watched)
@@ -158,14 +179,20 @@ class Catalog:
 
     def _folder_models(self, folder: Path, depth: int) -> Iterator[tuple[str, Path]]:
         suffixes = {path.suffix.lower() for path in _visible(folder)}
-        if ".safetensors" in suffixes or (".gguf" not in suffixes and _stamp([folder / "config.json"])[0]):
+        if ".safetensors" in suffixes or (
+            ".gguf" not in suffixes and _stamp([folder / "config.json"])[0]
+        ):
             yield folder.name, folder
         elif depth < _MAX_DEPTH:
-            yield from ((f"{folder.name}/{name}", path) for name, path in self._models_in(folder, depth + 1))
+            yield from (
+                (f"{folder.name}/{name}", path) for name, path in self._models_in(folder, depth + 1)
+            )
 
     def _configs_in(self, file: Path) -> list[ModelConfig]:
         stamp, configs = self._parsed.get(file, ((), []))
-        if stamp != _stamp([file, *_template_files(configs)]) or any(config.error for config in configs):
+        if stamp != _stamp([file, *_template_files(configs)]) or any(
+            config.error for config in configs
+        ):
             stamp = _stamp([file])
             configs = read_configs(file, self._plugins)
             self._parsed[file] = (stamp + _stamp(_template_files(configs)), configs)
@@ -178,16 +205,25 @@ class Catalog:
         failed = Entry(config.name, file, "config", config)
         if len(configs) > 1:
             places = " and ".join(each.origin for _, each in configs)
-            return replace(failed, error=f"{places} each define the model {config.name!r}. Rename or remove one.")
+            return replace(
+                failed,
+                error=f"{places} each define the model {config.name!r}. Rename or remove one.",
+            )
         if config.error:
             return replace(failed, error=config.error)
         wanted = config.model or config.name
         path, source = resolve_path(wanted, file.parent), parse_source(wanted)
         if _stamp([path])[0] is None:
-            if (other := self._known(source.name if source else wanted) or self._known(wanted)) is None:
-                remedy = f"Fix the path, or run: hostler pull {wanted}" if source else "Fix the path."
+            if (
+                other := self._known(source.name if source else wanted) or self._known(wanted)
+            ) is None:
+                remedy = (
+                    f"Fix the path, or run: hostler pull {wanted}" if source else "Fix the path."
+                )
                 problem = (
-                    f"{path} does not exist. {remedy}" if config.model else "it is not set. Set it to the model's file."
+                    f"{path} does not exist. {remedy}"
+                    if config.model
+                    else "it is not set. Set it to the model's file."
                 )
                 return replace(failed, error=f"{config.origin}: parameters.model: {problem}")
             path = other.path
@@ -211,7 +247,11 @@ def _visible(folder: Path) -> list[Path]:
         paths = sorted(folder.iterdir())
     except OSError:
         return []
-    return [path for path in paths if not path.name.startswith(".") and not path.name.endswith(_LEFTOVER_SUFFIXES)]
+    return [
+        path
+        for path in paths
+        if not path.name.startswith(".") and not path.name.endswith(_LEFTOVER_SUFFIXES)
+    ]
 
 
 def _is_gguf(path: Path) -> bool:

@@ -16,7 +16,9 @@ _Name = Annotated[str, typer.Argument(help="A name from hostler backends.")]
 @app.callback(invoke_without_command=True)
 def backends(
     context: typer.Context,
-    server: Annotated[str | None, typer.Option(help="Ask this server instead of starting each backend here.")] = None,
+    server: Annotated[
+        str | None, typer.Option(help="Ask this server instead of starting each backend here.")
+    ] = None,
     api_key: options.Key = None,
     stall_timeout: options.StartTimeout = options.START_SECONDS,
     as_json: options.Json = False,
@@ -24,7 +26,11 @@ def backends(
     """List the installed backends, and whether each one starts."""
     if context.invoked_subcommand:
         return
-    statuses = Client(server, api_key).call("/admin/backends")["backends"] if server else _try_here(stall_timeout)
+    statuses = (
+        Client(server, api_key).call("/admin/backends")["backends"]
+        if server
+        else _try_here(stall_timeout)
+    )
     if as_json:
         print_json(statuses)
     else:
@@ -57,9 +63,12 @@ def print_backends(statuses: list[dict[str, Any]]) -> None:
 def install(
     name: _Name,
     more: Annotated[
-        list[str] | None, typer.Option("--with", help="Another requirement, such as torch==2.13.0. Repeatable.")
+        list[str] | None,
+        typer.Option("--with", help="Another requirement, such as torch==2.13.0. Repeatable."),
     ] = None,
-    python: Annotated[str | None, typer.Option(help="The interpreter to build on. Default: hostler's own.")] = None,
+    python: Annotated[
+        str | None, typer.Option(help="The interpreter to build on. Default: hostler's own.")
+    ] = None,
     stall_timeout: options.StartTimeout = options.START_SECONDS,
 ) -> None:
     """Build or update a private environment with a backend's engine. The backend then runs in it."""
@@ -67,11 +76,15 @@ def install(
     from hostler.backends.discovery import discover
 
     if not installer.install(discover().get(name), more or (), python):
-        say(f"Copied only the code. To build its packages anew, first run: hostler backends uninstall {name}")
+        say(
+            f"Copied only the code. To build its packages anew, first run: hostler backends uninstall {name}"
+        )
     (status,) = _try_here(stall_timeout, only=name)
     print_backends([status])
     if status["state"] == "broken":
-        raise HostlerError("invalid_request", f"{name} does not start there. Add what it lacks, using --with.")
+        raise HostlerError(
+            "invalid_request", f"{name} does not start there. Add what it lacks, using --with."
+        )
     say("Restart any running server now.")
 
 

@@ -22,7 +22,11 @@ from hostler_sdk import Attempt, Hardware, HostlerError
 def check_backends(plugins: Plugins, hardware: Hardware, timeout: float) -> list[dict[str, Any]]:
     """Starts each backend that should work, since only that shows whether its engine imports."""
     launcher = Launcher(plugins)
-    ready = {each.name for each in backend_statuses(plugins, hardware, {}).backends if each.state == "ready"}
+    ready = {
+        each.name
+        for each in backend_statuses(plugins, hardware, {}).backends
+        if each.state == "ready"
+    }
 
     async def start_all() -> None:
         async with anyio.create_task_group() as group:
@@ -31,7 +35,10 @@ def check_backends(plugins: Plugins, hardware: Hardware, timeout: float) -> list
                     group.start_soon(launcher.try_starting, backend, timeout)
 
     anyio.run(start_all)
-    return [to_json(status) for status in backend_statuses(plugins, hardware, launcher.start_failures).backends]
+    return [
+        to_json(status)
+        for status in backend_statuses(plugins, hardware, launcher.start_failures).backends
+    ]
 
 
 def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[str]:
@@ -43,7 +50,9 @@ def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[s
     for number, candidate in enumerate(plan.candidates, 1):
         first, *smaller = candidate.attempts
         yield f"  {number}. {candidate.backend.name}: {_attempt(first)}"
-        yield from (f"       if memory or the GPU fails: {_attempt(attempt)}" for attempt in smaller)
+        yield from (
+            f"       if memory or the GPU fails: {_attempt(attempt)}" for attempt in smaller
+        )
         yield from (f"       warning: {text}" for text in (*candidate.warnings, *first.warnings))
     for name, skip in plan.skipped.items():
         yield f"  -  {name} skipped: {skip.reason}. {skip.remedy}".rstrip()
@@ -59,13 +68,13 @@ def _attempt(attempt: Attempt) -> str:
         if not isinstance(value, dict)
     )
     vram = f" and {format_bytes(attempt.vram_bytes)} of VRAM" if attempt.vram_bytes else ""
-    estimate = (
-        f"; about {format_bytes(attempt.ram_bytes)} of RAM{vram} ({format_bytes(attempt.kv_cache_bytes)} KV cache)"
-    )
+    estimate = f"; about {format_bytes(attempt.ram_bytes)} of RAM{vram} ({format_bytes(attempt.kv_cache_bytes)} KV cache)"
     return settings + (estimate if attempt.ram_bytes else "")
 
 
-def load_lines(catalog: Catalog, plugins: Plugins, settings: SupervisorSettings, name: str) -> list[str]:
+def load_lines(
+    catalog: Catalog, plugins: Plugins, settings: SupervisorSettings, name: str
+) -> list[str]:
     async def load() -> list[str]:
         async with supervise(catalog, plugins, settings) as supervisor:
             status = await supervisor.load(name)

@@ -21,8 +21,12 @@ class UnreachableError(HostlerError):
 class Client:
     def __init__(self, server: str | None, api_key: str | None) -> None:
         # A server told to listen on all addresses is also on loopback.
-        address = server or os.environ.get("HOSTLER_HTTP", DEFAULT_HTTP).replace("0.0.0.0", "127.0.0.1")
-        self.url = (address if "://" in address else f"http://{address}").rstrip("/").removesuffix("/v1")
+        address = server or os.environ.get("HOSTLER_HTTP", DEFAULT_HTTP).replace(
+            "0.0.0.0", "127.0.0.1"
+        )
+        self.url = (
+            (address if "://" in address else f"http://{address}").rstrip("/").removesuffix("/v1")
+        )
         self._key = os.environ.get("HOSTLER_ADMIN_KEY") or (api_key or "").split(",")[0].strip()
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -42,8 +46,12 @@ class Client:
 
     @contextlib.contextmanager
     def _open(self, path: str, body: Any, timeout: float | None) -> Iterator[Any]:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        stranger = UnreachableError(f"The server at {self.url} is not hostler. Give its HTTP address with --server.")
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        )
+        stranger = UnreachableError(
+            f"The server at {self.url} is not hostler. Give its HTTP address with --server."
+        )
         try:
             request = urllib.request.Request(
                 self.url + path, None if body is None else json.dumps(body).encode(), headers

@@ -12,7 +12,9 @@ from hostler.units import format_bytes
 
 def doctor(
     model: Annotated[str | None, typer.Argument(help="A name or a path, to see its plan.")] = None,
-    load: Annotated[bool, typer.Option("--load", help="Also load the model, and report where it really is.")] = False,
+    load: Annotated[
+        bool, typer.Option("--load", help="Also load the model, and report where it really is.")
+    ] = False,
     models: options.Models = None,
     cache: options.Cache = None,
     stall_timeout: options.StartTimeout = options.START_SECONDS,
@@ -27,14 +29,20 @@ def doctor(
     names = resolve(catalog, model, may_pull=False) if model else []
     machine = hardware.probe()
     print(f"CPU     {hardware.cpu_description()}, {machine.threads} usable cores")
-    print(f"Memory  {format_bytes(machine.free_ram_bytes)} free of {format_bytes(machine.total_ram_bytes)}")
+    print(
+        f"Memory  {format_bytes(machine.free_ram_bytes)} free of {format_bytes(machine.total_ram_bytes)}"
+    )
     for gpu in machine.gpus:
-        print(f"GPU     {gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}")
+        print(
+            f"GPU     {gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
+        )
     if not machine.gpus:
         print("GPU     none found")
     print(f"Models  {catalog.folder}\n", flush=True)
     print_backends(checkup.check_backends(plugins, machine, stall_timeout))
-    settings = SupervisorSettings(cache=(cache or default_cache()).absolute(), stall_timeout=stall_timeout)
+    settings = SupervisorSettings(
+        cache=(cache or default_cache()).absolute(), stall_timeout=stall_timeout
+    )
     for name in names:
         print(flush=True)
         for line in checkup.plan_lines(catalog.get(name), plugins, machine):

@@ -30,7 +30,9 @@ def resolve(catalog: Catalog, model: str, *, may_pull: bool = True) -> list[str]
             return names
         raise HostlerError("model_invalid", f"{model} defines no model.")
     source = parse_source(model)
-    looks_like_path = model.startswith(("/", ".", "~")) or (model.endswith((".gguf", ".yaml", ".yml")) and "/" in model)
+    looks_like_path = model.startswith(("/", ".", "~")) or (
+        model.endswith((".gguf", ".yaml", ".yml")) and "/" in model
+    )
     if looks_like_path and (source is None or source.name == model):
         raise HostlerError("model_not_found", f"{model} does not exist.")
     if source is None:

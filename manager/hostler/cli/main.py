@@ -9,7 +9,12 @@ import typer
 from hostler.cli import backends, doctor, models, plugin, remote, run, serve
 from hostler_sdk import HostlerError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 app.command()(run.run)
 app.command()(serve.serve)
 app.command()(models.pull)
@@ -34,14 +39,18 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _hostler(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """A local model server. It finds an engine for your model, keeps it alive, and says why when it cannot."""
 
 
 def main() -> None:
     if sys.platform == "win32":
-        sys.exit("hostler needs unix sockets and process groups. On Windows, install and run it in WSL2.")
+        sys.exit(
+            "hostler needs unix sockets and process groups. On Windows, install and run it in WSL2."
+        )
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
@@ -51,4 +60,6 @@ def main() -> None:
     except BrokenPipeError:
         os._exit(141)  # the reader has left, and even the final flush would fail
     except OSError as error:
-        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        sys.exit(
+            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}"
+        )

@@ -12,7 +12,9 @@ from hostler_sdk import HostlerError
 
 
 def pull(
-    model: Annotated[str, typer.Argument(help="org/repo, org/repo:Q4_K_M, or the URL of a GGUF file.")],
+    model: Annotated[
+        str, typer.Argument(help="org/repo, org/repo:Q4_K_M, or the URL of a GGUF file.")
+    ],
     models: options.Models = None,
 ) -> None:
     """Download a model, and print its name."""
@@ -41,7 +43,10 @@ def list_models(models: options.Models = None, as_json: options.Json = False) ->
         try:
             if not entry.error:
                 facts = inspect(entry.path, plugins.backends)
-                row |= {key: getattr(facts, key) for key in ("format", "architecture", "quantization", "size_bytes")}
+                row |= {
+                    key: getattr(facts, key)
+                    for key in ("format", "architecture", "quantization", "size_bytes")
+                }
         except HostlerError as error:
             row["error"] = error.message
         rows.append(row)
@@ -50,7 +55,10 @@ def list_models(models: options.Models = None, as_json: options.Json = False) ->
     elif not rows:
         say(f"No models in {catalog.folder}. Try: hostler pull HuggingFaceTB/SmolLM2-135M-Instruct")
     else:
-        print_table(("NAME", "FORMAT", "ARCHITECTURE", "QUANTISATION", "SIZE", "SOURCE"), list(map(_cells, rows)))
+        print_table(
+            ("NAME", "FORMAT", "ARCHITECTURE", "QUANTISATION", "SIZE", "SOURCE"),
+            list(map(_cells, rows)),
+        )
         for row in rows:
             for problem in filter(None, (row["error"], *row["warnings"])):
                 say(f"{row['name']}: {problem}")
@@ -58,10 +66,19 @@ def list_models(models: options.Models = None, as_json: options.Json = False) ->
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     size = format_bytes(row["size_bytes"]) if row["size_bytes"] else ""
-    return row["name"], row["format"] or "invalid", row["architecture"], row["quantization"], size, row["source"]
+    return (
+        row["name"],
+        row["format"] or "invalid",
+        row["architecture"],
+        row["quantization"],
+        size,
+        row["source"],
+    )
 
 
-def rm(model: options.ModelName, models: options.Models = None, cache: options.Cache = None) -> None:
+def rm(
+    model: options.ModelName, models: options.Models = None, cache: options.Cache = None
+) -> None:
     """Delete a model that pull fetched, with its conversions. Other files are never touched."""
     from hostler.cli.local import open_catalog
 
@@ -70,7 +87,8 @@ def rm(model: options.ModelName, models: options.Models = None, cache: options.C
         entry = catalog.get(model)
         where = entry.config.origin or entry.path
         raise HostlerError(
-            "invalid_request", f"hostler did not pull {model}, so it will not delete it. It is at {where}"
+            "invalid_request",
+            f"hostler did not pull {model}, so it will not delete it. It is at {where}",
         )
     catalog.store.remove(model, cache or default_cache())
     say(f"Removed {model}")

@@ -35,21 +35,34 @@ def parse_address(text: str, flag: str) -> Address:
             return Address(parts.hostname, parts.port)
     except ValueError:
         pass
-    raise typer.BadParameter(f"{text!r} is not HOST:PORT, as in 127.0.0.1:8080 or [::1]:8080.", param_hint=flag)
+    raise typer.BadParameter(
+        f"{text!r} is not HOST:PORT, as in 127.0.0.1:8080 or [::1]:8080.", param_hint=flag
+    )
 
 
 def split_commas(values: list[str] | None) -> tuple[str, ...]:
-    return tuple(part.strip() for value in values or () for part in value.split(",") if part.strip())
+    return tuple(
+        part.strip() for value in values or () for part in value.split(",") if part.strip()
+    )
 
 
-Models = Annotated[Path | None, option("--models", "The models folder. Default: in the user's data folder.")]
-Cache = Annotated[Path | None, option("--cache", "Where converted models go. Default: the user's cache folder.")]
-Server = Annotated[
-    str | None, option("--server", "The server's HTTP address. Default: HOSTLER_HTTP, or 127.0.0.1:8080.")
+Models = Annotated[
+    Path | None, option("--models", "The models folder. Default: in the user's data folder.")
 ]
-Key = Annotated[str | None, option("--api-key", "The server's API key. Commands prefer HOSTLER_ADMIN_KEY, if set.")]
+Cache = Annotated[
+    Path | None, option("--cache", "Where converted models go. Default: the user's cache folder.")
+]
+Server = Annotated[
+    str | None,
+    option("--server", "The server's HTTP address. Default: HOSTLER_HTTP, or 127.0.0.1:8080."),
+]
+Key = Annotated[
+    str | None,
+    option("--api-key", "The server's API key. Commands prefer HOSTLER_ADMIN_KEY, if set."),
+]
 StallTimeout = Annotated[
-    float, duration_option("--stall-timeout", "Replace a backend that makes no progress for this long.")
+    float,
+    duration_option("--stall-timeout", "Replace a backend that makes no progress for this long."),
 ]
 StartTimeout = Annotated[
     float, duration_option("--stall-timeout", "Give up on a backend that is silent for this long.")

@@ -9,7 +9,9 @@ from hostler.cli import options
 from hostler.cli.display import printable
 from hostler_sdk import HostlerError
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Write and test a backend of your own.")
+app = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Write and test a backend of your own."
+)
 
 
 @app.command()
@@ -26,10 +28,17 @@ def new(name: Annotated[str, typer.Argument(help="The backend's name, and its fo
 @app.command()
 def check(
     name: Annotated[str, typer.Argument(help="A name from hostler backends.")],
-    model: Annotated[str, typer.Option(help="A name, a path or a Hugging Face id that the backend can load.")],
-    prompt: Annotated[str | None, typer.Option(help="A prompt that the model answers at length.")] = None,
+    model: Annotated[
+        str, typer.Option(help="A name, a path or a Hugging Face id that the backend can load.")
+    ],
+    prompt: Annotated[
+        str | None, typer.Option(help="A prompt that the model answers at length.")
+    ] = None,
     patience: Annotated[
-        float, options.duration_option("--patience", "How long a health check, a cancellation or an exit may take.")
+        float,
+        options.duration_option(
+            "--patience", "How long a health check, a cancellation or an exit may take."
+        ),
     ] = 5.0,
     models: options.Models = None,
     cache: options.Cache = None,

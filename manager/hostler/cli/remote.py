@@ -12,13 +12,29 @@ from hostler.cli.display import print_json, print_table, printable, say
 from hostler.units import format_bytes
 
 
-def ps(server: options.Server = None, api_key: options.Key = None, as_json: options.Json = False) -> None:
+def ps(
+    server: options.Server = None, api_key: options.Key = None, as_json: options.Json = False
+) -> None:
     """Show the models that the server has loaded, is loading or failed to load."""
-    models = [each for each in Client(server, api_key).call("/admin/models")["models"] if each["state"] != "stopped"]
+    models = [
+        each
+        for each in Client(server, api_key).call("/admin/models")["models"]
+        if each["state"] != "stopped"
+    ]
     if as_json:
         print_json(models)
         return
-    headings = ("NAME", "STATE", "BACKEND", "PLACEMENT", "CONTEXT", "MEMORY", "ACTIVE", "QUEUED", "PID")
+    headings = (
+        "NAME",
+        "STATE",
+        "BACKEND",
+        "PLACEMENT",
+        "CONTEXT",
+        "MEMORY",
+        "ACTIVE",
+        "QUEUED",
+        "PID",
+    )
     print_table(headings, list(map(_cells, models)))
     for model in models:
         for remark in _remarks(model):
@@ -45,19 +61,28 @@ def _remarks(model: dict[str, Any]) -> list[str]:
         return [model["error"]]
     report = model.get("report", {})
     failed = [each for each in report.get("attempts", ()) if each["outcome"] == "failed"]
-    return [*(f"fell back from {each['backend']}: {each['reason']}" for each in failed), *report.get("warnings", ())]
+    return [
+        *(f"fell back from {each['backend']}: {each['reason']}" for each in failed),
+        *report.get("warnings", ()),
+    ]
 
 
-def load(model: options.ModelName, server: options.Server = None, api_key: options.Key = None) -> None:
+def load(
+    model: options.ModelName, server: options.Server = None, api_key: options.Key = None
+) -> None:
     """Load a model on the server, and wait until it is ready."""
     status = Client(server, api_key).call("/admin/load", {"model": model})
     loaded = status.get("loaded", {})
-    print(printable(f"{status['name']} is ready on {status['backend']} ({loaded.get('placement')})"))
+    print(
+        printable(f"{status['name']} is ready on {status['backend']} ({loaded.get('placement')})")
+    )
     for remark in (*loaded.get("notes", ()), *_remarks(status)):
         say(remark)
 
 
-def unload(model: options.ModelName, server: options.Server = None, api_key: options.Key = None) -> None:
+def unload(
+    model: options.ModelName, server: options.Server = None, api_key: options.Key = None
+) -> None:
     """Let a model's requests finish, then stop its process."""
     status = Client(server, api_key).call("/admin/unload", {"model": model})
     print(printable(f"{status['name']} is unloaded"))
@@ -65,7 +90,9 @@ def unload(model: options.ModelName, server: options.Server = None, api_key: opt
 
 def logs(
     model: options.ModelName,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing new lines.")
+    ] = False,
     server: options.Server = None,
     api_key: options.Key = None,
 ) -> None:

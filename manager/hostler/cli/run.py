@@ -20,12 +20,22 @@ _PROBE_SECONDS = 5
 
 
 def run(
-    model: Annotated[str, typer.Argument(help="A name, a path, or a Hugging Face id such as org/repo:Q4_K_M.")],
-    prompt: Annotated[str | None, typer.Argument(help="Without one, chat; or read it from a pipe.")] = None,
+    model: Annotated[
+        str, typer.Argument(help="A name, a path, or a Hugging Face id such as org/repo:Q4_K_M.")
+    ],
+    prompt: Annotated[
+        str | None, typer.Argument(help="Without one, chat; or read it from a pipe.")
+    ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="The longest answer.")] = None,
-    temperature: Annotated[float | None, typer.Option(min=0, max=2, help="0 always takes the likeliest token.")] = None,
-    seed: Annotated[int | None, typer.Option(min=-(2**63), max=2**63 - 1, help="Makes the answer repeatable.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, max=2**31 - 1, help="The longest answer.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, max=2, help="0 always takes the likeliest token.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=-(2**63), max=2**63 - 1, help="Makes the answer repeatable.")
+    ] = None,
     models: options.Models = None,
     cache: options.Cache = None,
     server: options.Server = None,
@@ -38,7 +48,9 @@ def run(
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.buffer.read().decode(errors="replace").rstrip("\n")
     if prompt is not None and not prompt.strip():
-        raise HostlerError("invalid_request", "The prompt is empty. Give one after the model's name, or on stdin.")
+        raise HostlerError(
+            "invalid_request", "The prompt is empty. Give one after the model's name, or on stdin."
+        )
     client = Client(server, api_key)
     if _serves(client, model, named=server is not None):
         speaking = remote_speaker(client, model)
@@ -58,7 +70,9 @@ def run(
 
 def _serves(client: Client, model: str, *, named: bool) -> bool:
     try:
-        described = client.call(f"/v1/models/{quote(model, safe='', errors='replace')}", timeout=_PROBE_SECONDS)
+        described = client.call(
+            f"/v1/models/{quote(model, safe='', errors='replace')}", timeout=_PROBE_SECONDS
+        )
         return bool(described["owned_by"] == "hostler")
     except HostlerError as error:
         if error.code == "model_not_found":
@@ -77,14 +91,18 @@ def _message(role: str, text: str) -> dict[str, str]:
     return {"role": role, "content": text.encode(errors="replace").decode()}
 
 
-def _answer_once(speak: "Speaker", history: list[dict[str, str]], prompt: str, limits: dict[str, Any]) -> None:
+def _answer_once(
+    speak: "Speaker", history: list[dict[str, str]], prompt: str, limits: dict[str, Any]
+) -> None:
     question = _message("user", prompt)
     try:
         _show(speak({"messages": [*history, question], **limits}))
     except HostlerError as error:
         if (error.code, error.param) != ("unsupported", "messages") or history:
             raise
-        say("The model has no usable chat template, so it continues your text instead of answering it.")
+        say(
+            "The model has no usable chat template, so it continues your text instead of answering it."
+        )
         _show(speak({"prompt": question["content"], **limits}))
 
 
@@ -107,7 +125,9 @@ def _chat(speak: "Speaker", history: list[dict[str, str]], limits: dict[str, Any
         elif line:
             question = _message("user", line)
             try:
-                answer = _show(speak({"messages": [*history, *turns, question], "truncate": True, **limits}))
+                answer = _show(
+                    speak({"messages": [*history, *turns, question], "truncate": True, **limits})
+                )
                 turns += [question, _message("assistant", answer)]
             except KeyboardInterrupt:
                 say("(stopped)")

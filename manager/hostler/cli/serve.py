@@ -8,18 +8,31 @@ import typer
 
 from hostler.cli import options
 from hostler.cli.options import duration_option, option, parse_address, split_commas
-from hostler.settings import DEFAULT_GRPC, DEFAULT_HTTP, FrontSettings, SupervisorSettings, default_cache
+from hostler.settings import (
+    DEFAULT_GRPC,
+    DEFAULT_HTTP,
+    FrontSettings,
+    SupervisorSettings,
+    default_cache,
+)
 
 
 def serve(
     preload: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="Names, paths or Hugging Face ids to load at the start and keep."),
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="Names, paths or Hugging Face ids to load at the start and keep.",
+        ),
     ] = None,
     models: options.Models = None,
     cache: options.Cache = None,
-    http: Annotated[str, option("--http", "Where to listen for HTTP.", metavar="HOST:PORT")] = DEFAULT_HTTP,
-    grpc: Annotated[str, option("--grpc", "Where to listen for gRPC.", metavar="HOST:PORT")] = DEFAULT_GRPC,
+    http: Annotated[
+        str, option("--http", "Where to listen for HTTP.", metavar="HOST:PORT")
+    ] = DEFAULT_HTTP,
+    grpc: Annotated[
+        str, option("--grpc", "Where to listen for gRPC.", metavar="HOST:PORT")
+    ] = DEFAULT_GRPC,
     max_loaded: Annotated[
         int, option("--max-loaded", "The most models loaded at once; 0 leaves it to memory.", min=0)
     ] = SupervisorSettings.max_loaded,
@@ -27,18 +40,33 @@ def serve(
         int, option("--max-queue", "The most requests that may wait for one model.", min=1)
     ] = SupervisorSettings.max_queue,
     idle_timeout: Annotated[
-        float, duration_option("--idle-timeout", "Unload a model unused for this long; 0 never does.", may_be_zero=True)
+        float,
+        duration_option(
+            "--idle-timeout", "Unload a model unused for this long; 0 never does.", may_be_zero=True
+        ),
     ] = SupervisorSettings.idle_timeout,
-    spare: Annotated[bool, option("--spare/--no-spare", "Keep one backend process started ahead of need.")] = True,
+    spare: Annotated[
+        bool, option("--spare/--no-spare", "Keep one backend process started ahead of need.")
+    ] = True,
     stall_timeout: options.StallTimeout = SupervisorSettings.stall_timeout,
     client_timeout: Annotated[
-        float, duration_option("--client-timeout", "Drop a client that stops sending or reading for this long.")
+        float,
+        duration_option(
+            "--client-timeout", "Drop a client that stops sending or reading for this long."
+        ),
     ] = FrontSettings.client_timeout,
     shutdown_grace: Annotated[
-        float, duration_option("--shutdown-grace", "How long answers may go on after SIGTERM.", may_be_zero=True)
+        float,
+        duration_option(
+            "--shutdown-grace", "How long answers may go on after SIGTERM.", may_be_zero=True
+        ),
     ] = FrontSettings.shutdown_grace,
-    api_key: Annotated[list[str] | None, option("--api-key", "A key that clients must send. Repeatable.")] = None,
-    admin_key: Annotated[str, option("--admin-key", "A separate key for /admin and its gRPC calls.")] = "",
+    api_key: Annotated[
+        list[str] | None, option("--api-key", "A key that clients must send. Repeatable.")
+    ] = None,
+    admin_key: Annotated[
+        str, option("--admin-key", "A separate key for /admin and its gRPC calls.")
+    ] = "",
     allow_unauthenticated: Annotated[
         bool, option("--allow-unauthenticated", "Listen beyond loopback with no API key.")
     ] = False,
@@ -46,12 +74,19 @@ def serve(
         list[str] | None, option("--allowed-host", "A Host header to accept, or *. Repeatable.")
     ] = None,
     cors_origin: Annotated[
-        list[str] | None, option("--cors-origin", "An origin whose pages may call the server, or *. Repeatable.")
+        list[str] | None,
+        option("--cors-origin", "An origin whose pages may call the server, or *. Repeatable."),
     ] = None,
-    tls_cert: Annotated[Path | None, option("--tls-cert", "A PEM certificate chain, for both ports.")] = None,
+    tls_cert: Annotated[
+        Path | None, option("--tls-cert", "A PEM certificate chain, for both ports.")
+    ] = None,
     tls_key: Annotated[Path | None, option("--tls-key", "Its PEM private key.")] = None,
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], option("--log-level", "What to log.")] = "info",
-    log_format: Annotated[Literal["console", "json"], option("--log-format", "How to log.")] = "console",
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], option("--log-level", "What to log.")
+    ] = "info",
+    log_format: Annotated[
+        Literal["console", "json"], option("--log-format", "How to log.")
+    ] = "console",
 ) -> None:
     """Serve the models folder over HTTP and gRPC. Durations are seconds, or like 90s and 5m."""
     import anyio
@@ -93,6 +128,10 @@ def _check_keys(api_keys: list[str], admin_key: str) -> None:
     given = [*api_keys, *filter(None, [os.environ.get("HOSTLER_API_KEY")])]
     for flag, values in (("--api-key", given), ("--admin-key", [admin_key] if admin_key else [])):
         if values and not split_commas(values):
-            raise typer.BadParameter("it is empty, which would leave the server open.", param_hint=flag)
+            raise typer.BadParameter(
+                "it is empty, which would leave the server open.", param_hint=flag
+            )
     if any(len(key.split()) > 1 for key in split_commas(given)):
-        raise typer.BadParameter("a key cannot have spaces. Put commas between several keys.", param_hint="--api-key")
+        raise typer.BadParameter(
+            "a key cannot have spaces. Put commas between several keys.", param_hint="--api-key"
+        )

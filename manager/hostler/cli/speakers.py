@@ -27,7 +27,8 @@ def remote_speaker(client: Client, model: str) -> Iterator[Speaker]:
         path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
         cut = False
         for event in client.lines(
-            path, {"model": model, "stream": True, "stream_options": {"include_usage": True}, **fields}
+            path,
+            {"model": model, "stream": True, "stream_options": {"include_usage": True}, **fields},
         ):
             for choice in event["choices"]:
                 cut = choice.get("finish_reason") == "length"
@@ -41,7 +42,9 @@ def remote_speaker(client: Client, model: str) -> Iterator[Speaker]:
 
 
 @contextlib.contextmanager
-def local_speaker(model: str, folder: Path | None, settings: SupervisorSettings) -> Iterator[Speaker]:
+def local_speaker(
+    model: str, folder: Path | None, settings: SupervisorSettings
+) -> Iterator[Speaker]:
     import structlog
     from anyio.from_thread import start_blocking_portal
 
@@ -53,14 +56,17 @@ def local_speaker(model: str, folder: Path | None, settings: SupervisorSettings)
     if others:
         names = ", ".join([name, *others])
         raise HostlerError(
-            "invalid_request", f"{model} defines several models: {names}. Name one, with --models set to its folder."
+            "invalid_request",
+            f"{model} defines several models: {names}. Name one, with --models set to its folder.",
         )
     structlog.configure(processors=[_tell_user])
     # The supervisor gets a thread of its own, so that this one can block on input and take Ctrl-C.
     with (
         start_blocking_portal() as portal,
         contextlib.ExitStack() as progress_bar,
-        portal.wrap_async_context_manager(supervise(catalog, plugins, settings, _progress(progress_bar))) as supervisor,
+        portal.wrap_async_context_manager(
+            supervise(catalog, plugins, settings, _progress(progress_bar))
+        ) as supervisor,
     ):
         try:
             portal.call(supervisor.load, name)
@@ -73,7 +79,9 @@ def local_speaker(model: str, folder: Path | None, settings: SupervisorSettings)
         yield lambda fields: _speak(portal, supervisor, name, fields)
 
 
-def _speak(portal: "BlockingPortal", supervisor: "Supervisor", name: str, fields: dict[str, Any]) -> Pieces:
+def _speak(
+    portal: "BlockingPortal", supervisor: "Supervisor", name: str, fields: dict[str, Any]
+) -> Pieces:
     from hostler.reports import to_json
     from hostler.supervisor.trace import Trace
     from hostler_sdk.v1 import backend_pb2 as pb
@@ -117,7 +125,14 @@ def _tell_user(_: Any, level: str, event: Any) -> Any:
     import structlog
 
     if event["event"] == "model loaded":
-        say("\n".join([f"Loaded {event['model']} on {event['backend']} ({event['placement']})", *event["notes"]]))
+        say(
+            "\n".join(
+                [
+                    f"Loaded {event['model']} on {event['backend']} ({event['placement']})",
+                    *event["notes"],
+                ]
+            )
+        )
     elif level == "warning":
         parts = (event.get("backend"), event["event"], event.get("reason"))
         say(f"warning: {event.get('detail') or ': '.join(filter(None, parts))}")
@@ -133,4 +148,6 @@ def _progress(stack: contextlib.ExitStack) -> Callable[["LoadProgress"], None]:
 
     bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
     task = bar.add_task("starting", total=1)
-    return lambda progress: bar.update(task, description=escape(progress.stage), completed=progress.fraction)
+    return lambda progress: bar.update(
+        task, description=escape(progress.stage), completed=progress.fraction
+    )

@@ -9,12 +9,25 @@ _LARGEST_CONTEXT_TO_FILL = 4096
 
 def streaming(probe: Probe) -> None:
     sample = probe.sample
-    expect(sample.text, "The answer has no text.", "Send text in its chunks, or give a --prompt that gets some.")
-    expect(sample.finish.reason, "`finish` has no reason.", "Set FINISH_REASON_STOP or FINISH_REASON_LENGTH.")
+    expect(
+        sample.text,
+        "The answer has no text.",
+        "Send text in its chunks, or give a --prompt that gets some.",
+    )
+    expect(
+        sample.finish.reason,
+        "`finish` has no reason.",
+        "Set FINISH_REASON_STOP or FINISH_REASON_LENGTH.",
+    )
 
     def held_back() -> bool:
-        one_token, whole = probe.answer(probe.request(1)), probe.answer(probe.request(SAMPLE_TOKENS))
-        return whole.first_text_seconds > max(0.9 * whole.seconds, 2 * one_token.seconds + _NOTICEABLE_SECONDS)
+        one_token, whole = (
+            probe.answer(probe.request(1)),
+            probe.answer(probe.request(SAMPLE_TOKENS)),
+        )
+        return whole.first_text_seconds > max(
+            0.9 * whole.seconds, 2 * one_token.seconds + _NOTICEABLE_SECONDS
+        )
 
     # Twice, since a busy machine can delay any one answer.
     expect(
@@ -28,7 +41,8 @@ def limits(probe: Probe) -> None:
     short, sample = probe.answer(probe.request(2)), probe.sample
     longer_exists = probe.repeatable and sample.finish.usage.completion_tokens > 3
     expect(
-        short.finish.usage.completion_tokens <= 2 and not (longer_exists and short.text == sample.text),
+        short.finish.usage.completion_tokens <= 2
+        and not (longer_exists and short.text == sample.text),
         f"With max_tokens 2, the answer was {short.text[:80]!r}.",
         "End the answer at max_tokens. A TextEngine must yield one token at a time.",
     )
@@ -49,7 +63,11 @@ def limits(probe: Probe) -> None:
         request.truncate = True
         if not (code := probe.refusal(lambda: probe.answer(request))) or request.HasField("chat"):
             return  # a chat of one turn has no older ones to drop
-        expect(code == "unsupported", f"With truncate, a long prompt was refused as {code}.", "Drop its start.")
+        expect(
+            code == "unsupported",
+            f"With truncate, a long prompt was refused as {code}.",
+            "Drop its start.",
+        )
 
 
 def too_long_for(context_size: int) -> str:
@@ -65,12 +83,22 @@ def stops(probe: Probe) -> None:
     request = probe.request(SAMPLE_TOKENS)
     request.stop.append(stop)
     answer = probe.answer(request)
-    remedy = "End the answer just before a stop string. Hold back text that may be the start of one."
-    expect(stop not in answer.text, f"The answer {answer.text!r} holds the stop string {stop!r}.", remedy)
+    remedy = (
+        "End the answer just before a stop string. Hold back text that may be the start of one."
+    )
+    expect(
+        stop not in answer.text,
+        f"The answer {answer.text!r} holds the stop string {stop!r}.",
+        remedy,
+    )
     if not probe.repeatable:
         return
     wanted = text.partition(stop)[0]
-    expect(answer.whole.text == wanted, f"With the stop {stop!r}, {answer.text!r} came instead of {wanted!r}.", remedy)
+    expect(
+        answer.whole.text == wanted,
+        f"With the stop {stop!r}, {answer.text!r} came instead of {wanted!r}.",
+        remedy,
+    )
     expect(
         (answer.finish.reason, answer.finish.stop) == (pb.FINISH_REASON_STOP, stop),
         "An answer that a stop string ended does not say so.",
@@ -85,7 +113,10 @@ def stops(probe: Probe) -> None:
 
 
 def usage(probe: Probe) -> None:
-    counts, longer = probe.sample.finish.usage, probe.answer(probe.request(1, f"{probe.prompt} " * 3)).finish.usage
+    counts, longer = (
+        probe.sample.finish.usage,
+        probe.answer(probe.request(1, f"{probe.prompt} " * 3)).finish.usage,
+    )
     expect(
         0 < counts.prompt_tokens < longer.prompt_tokens,
         f"A prompt counts as {counts.prompt_tokens} tokens, and one three times as long as {longer.prompt_tokens}.",
@@ -117,7 +148,11 @@ def sampling(probe: Probe) -> None:
     probe.answer(request)  # fills any cache
     if "temperature" in fields:
         request.sampling.ClearField("seed")
-        expect(repeats(), "At temperature 0, one prompt got different answers.", remedy.format("temperature"))
+        expect(
+            repeats(),
+            "At temperature 0, one prompt got different answers.",
+            remedy.format("temperature"),
+        )
         request.sampling.temperature = 1
     if "seed" in fields:
         request.sampling.seed = 7

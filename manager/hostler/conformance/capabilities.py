@@ -19,10 +19,16 @@ def declaration(probe: Probe) -> None:
         "`loaded` declares no task, so every request would be refused.",
         "Add CAPABILITY_COMPLETION, _CHAT, _EMBED or _RERANK to its capabilities.",
     )
-    expect(loaded.context_size, "`loaded` has no context_size.", "Set it to the most tokens that a request may hold.")
+    expect(
+        loaded.context_size,
+        "`loaded` has no context_size.",
+        "Set it to the most tokens that a request may hold.",
+    )
     known = pb.Sampling.DESCRIPTOR.fields_by_name
     unknown = [name for name in loaded.sampling_fields if name not in known]
-    expect(not unknown, f"sampling_fields has {', '.join(unknown)}.", f"Use only: {', '.join(known)}.")
+    expect(
+        not unknown, f"sampling_fields has {', '.join(unknown)}.", f"Use only: {', '.join(known)}."
+    )
 
 
 def chat(probe: Probe) -> None:
@@ -41,11 +47,23 @@ def tokens(probe: Probe) -> None:
     text = "The 3 engines, at 9:45."
     ids = probe.call("Tokenize", pb.TokenizeRequest(text=text)).tokens
     back = probe.call("Detokenize", pb.DetokenizeRequest(tokens=ids)).text
-    expect(back.strip() == text, f"{text!r} came back as {back!r}.", "Make Detokenize, or `piece`, undo Tokenize.")
+    expect(
+        back.strip() == text,
+        f"{text!r} came back as {back!r}.",
+        "Make Detokenize, or `piece`, undo Tokenize.",
+    )
     request = pb.GenerateRequest(prompt_tokens=pb.Tokens(ids=ids), max_tokens=1, echo=True)
     answer = probe.answer(request)
-    expect(answer.finish.usage.prompt_tokens == len(ids), "prompt_tokens were changed.", "Use the ids as they are.")
-    expect(answer.whole.prompt.text.strip() == text, "echo sent no prompt.", "Set `prompt.text` on the first chunk.")
+    expect(
+        answer.finish.usage.prompt_tokens == len(ids),
+        "prompt_tokens were changed.",
+        "Use the ids as they are.",
+    )
+    expect(
+        answer.whole.prompt.text.strip() == text,
+        "echo sent no prompt.",
+        "Set `prompt.text` on the first chunk.",
+    )
     request.prompt_tokens.ids.append(2**31 - 1)
     expect(
         probe.refusal(lambda: probe.answer(request)),
@@ -75,11 +93,20 @@ def resume(probe: Probe) -> None:
 def constraints(probe: Probe) -> None:
     request = probe.request(SAMPLE_TOKENS)
     request.constraint.regex = "(left|right) [0-9]{2}"
-    text, remedy = probe.answer(request).text, "Enforce the constraint, or do not declare CAPABILITY_CONSTRAINTS."
-    expect(re.fullmatch(request.constraint.regex, text), f"{text!r} does not match the request's regex.", remedy)
+    text, remedy = (
+        probe.answer(request).text,
+        "Enforce the constraint, or do not declare CAPABILITY_CONSTRAINTS.",
+    )
+    expect(
+        re.fullmatch(request.constraint.regex, text),
+        f"{text!r} does not match the request's regex.",
+        remedy,
+    )
     request.constraint.json_schema = '{"enum": ["north", "south"]}'
     text = probe.answer(request).text
-    expect(_parsed(text) in ("north", "south"), f"{text!r} does not fit the request's schema.", remedy)
+    expect(
+        _parsed(text) in ("north", "south"), f"{text!r} does not fit the request's schema.", remedy
+    )
 
 
 def _parsed(text: str) -> Any:
@@ -114,7 +141,9 @@ def prompt_logprobs(probe: Probe) -> None:
 def tools(probe: Probe) -> None:
     request = probe.request(200, "Switch the signal.", chat=True)
     shape = {"type": "object", "properties": {"to": {"enum": ["red", "green"]}}, "required": ["to"]}
-    request.chat.tools.add(name="switch", parameters=json.dumps({**shape, "additionalProperties": False}))
+    request.chat.tools.add(
+        name="switch", parameters=json.dumps({**shape, "additionalProperties": False})
+    )
     request.chat.required_tool = "switch"
     answer = probe.answer(request)
     if answer.whole.reasoning and answer.finish.reason == pb.FINISH_REASON_LENGTH:
@@ -129,11 +158,16 @@ def tools(probe: Probe) -> None:
 
 def embed(probe: Probe) -> None:
     def vectors(*texts: str) -> list[list[float]]:
-        return [list(each.values) for each in probe.call("Embed", pb.EmbedRequest(inputs=texts)).embeddings]
+        return [
+            list(each.values)
+            for each in probe.call("Embed", pb.EmbedRequest(inputs=texts)).embeddings
+        ]
 
     both = vectors(*_TEXTS)
     expect(
-        len(both) == 2 and len(both[0]) == len(both[1]) > 0 and all(map(math.isfinite, both[0] + both[1])),
+        len(both) == 2
+        and len(both[0]) == len(both[1]) > 0
+        and all(map(math.isfinite, both[0] + both[1])),
         "Two texts did not get two finite vectors of one length.",
         "Return one vector for each input.",
     )
@@ -144,16 +178,30 @@ def embed(probe: Probe) -> None:
         "Keep the inputs' order, and leave padding out of attention and pooling.",
     )
     cut = probe.call("Embed", pb.EmbedRequest(inputs=_TEXTS[:1], dimensions=1))
-    expect(len(cut.embeddings[0].values) == 1, "`dimensions` was ignored.", "Keep only that many values.")
-    _check_input_limit(probe, "Embed", pb.EmbedRequest(inputs=[too_long_for(probe.loaded.context_size)]))
+    expect(
+        len(cut.embeddings[0].values) == 1,
+        "`dimensions` was ignored.",
+        "Keep only that many values.",
+    )
+    _check_input_limit(
+        probe, "Embed", pb.EmbedRequest(inputs=[too_long_for(probe.loaded.context_size)])
+    )
 
 
 def rerank(probe: Probe) -> None:
     def scores(*documents: str) -> list[float]:
-        return list(probe.call("Rerank", pb.RerankRequest(query="When did the train go?", documents=documents)).scores)
+        return list(
+            probe.call(
+                "Rerank", pb.RerankRequest(query="When did the train go?", documents=documents)
+            ).scores
+        )
 
     both = scores(*_TEXTS)
-    expect(len(both) == 2 and all(map(math.isfinite, both)), f"Two documents got {both}.", "Score each one.")
+    expect(
+        len(both) == 2 and all(map(math.isfinite, both)),
+        f"Two documents got {both}.",
+        "Score each one.",
+    )
     expect(
         abs(scores(_TEXTS[0])[0] - both[0]) < 0.1 * abs(both[0] - both[1]),
         "A document's score changes with the documents beside it, or is the same as another's.",
@@ -163,11 +211,17 @@ def rerank(probe: Probe) -> None:
     _check_input_limit(probe, "Rerank", pb.RerankRequest(query="train", documents=[too_long]))
 
 
-def _check_input_limit(probe: Probe, method: str, request: pb.EmbedRequest | pb.RerankRequest) -> None:
+def _check_input_limit(
+    probe: Probe, method: str, request: pb.EmbedRequest | pb.RerankRequest
+) -> None:
     expect(
         probe.refusal(lambda: probe.call(method, request)) == "context_length_exceeded",
         "A text longer than the context was not refused as context_length_exceeded.",
         "Cut a text only when the request sets truncate.",
     )
     request.truncate = True
-    expect(probe.call(method, request).usage.prompt_tokens, "usage is empty.", "Count the inputs in prompt_tokens.")
+    expect(
+        probe.call(method, request).usage.prompt_tokens,
+        "usage is empty.",
+        "Count the inputs in prompt_tokens.",
+    )

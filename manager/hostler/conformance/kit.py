@@ -101,7 +101,9 @@ async def run_kit(trial: Trial, report: Callable[[Result], None]) -> None:
 
 
 async def _plan(trial: Trial) -> pb.LoadRequest:
-    if staleness := trial.plugins.staleness(trial.backend.name):  # a pass would say nothing of today's code
+    if staleness := trial.plugins.staleness(
+        trial.backend.name
+    ):  # a pass would say nothing of today's code
         raise HostlerError("invalid_request", staleness)
     facts, name = await Inspector(trial.plugins).facts(trial.entry), trial.backend.name
     settings = trial.entry.config.load
@@ -112,7 +114,9 @@ async def _plan(trial: Trial) -> pb.LoadRequest:
         message = f'{name} does not take "{trial.entry.name}" ({describe(facts)}): {skip.reason}. {skip.remedy}'
         raise HostlerError("model_load_failed", message.strip())
     cache = cache_folder(trial.cache, facts.path) / name
-    return load_request(trial.entry, facts, plan, plan.candidates[0].attempts[0], trial.plugins, cache)
+    return load_request(
+        trial.entry, facts, plan, plan.candidates[0].attempts[0], trial.plugins, cache
+    )
 
 
 @contextlib.asynccontextmanager
@@ -120,7 +124,9 @@ async def _loaded(trial: Trial, request: pb.LoadRequest) -> AsyncIterator[tuple[
     try:
         child = await Launcher(trial.plugins).launch(trial.backend)
     except OSError as error:
-        raise _NotLoadedError("handshake", f"It could not be started: {error}\nCheck its command.") from None
+        raise _NotLoadedError(
+            "handshake", f"It could not be started: {error}\nCheck its command."
+        ) from None
     instance = Instance(trial.backend.name, child, trial.stall_timeout)
     try:
         try:
@@ -133,14 +139,23 @@ async def _loaded(trial: Trial, request: pb.LoadRequest) -> AsyncIterator[tuple[
             raise _NotLoadedError("handshake", f"{error}{advice}{_last_output(instance)}") from None
         with grpc.insecure_channel(f"unix:{child.socket}", CHANNEL_OPTIONS) as channel:
             prompt = trial.prompt or DEFAULT_PROMPT
-            yield instance, Probe(channel, instance.loaded, prompt, trial.patience, trial.stall_timeout)
+            yield (
+                instance,
+                Probe(channel, instance.loaded, prompt, trial.patience, trial.stall_timeout),
+            )
     finally:
         await instance.stop(gently=False)
 
 
 def _checks_for(probe: Probe) -> list[Check]:
     declared = [check for capability, check in _BY_CAPABILITY.items() if probe.has(capability)]
-    return [capabilities.declaration, working.health, *_OF_GENERATORS * probe.generates, working.errors, *declared]
+    return [
+        capabilities.declaration,
+        working.health,
+        *_OF_GENERATORS * probe.generates,
+        working.errors,
+        *declared,
+    ]
 
 
 async def _run(check: Check, probe: Probe, instance: Instance) -> Result:
@@ -176,5 +191,11 @@ async def _shutdown(instance: Instance, patience: float) -> Result:
         ending = await instance.child.exited()
         if instance.child.returncode in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
             return Result("shutdown", "ok")
-        return Result("shutdown", "FAILED", f"On SIGTERM it {ending}.\nExit cleanly.{_last_output(instance)}")
-    return Result("shutdown", "FAILED", f"It still ran {patience:g} s after SIGTERM.\nExit when that signal comes.")
+        return Result(
+            "shutdown", "FAILED", f"On SIGTERM it {ending}.\nExit cleanly.{_last_output(instance)}"
+        )
+    return Result(
+        "shutdown",
+        "FAILED",
+        f"It still ran {patience:g} s after SIGTERM.\nExit when that signal comes.",
+    )

@@ -59,7 +59,9 @@ class Answer:
 
 
 class Probe:
-    def __init__(self, channel: grpc.Channel, loaded: pb.Loaded, prompt: str, patience: float, timeout: float) -> None:
+    def __init__(
+        self, channel: grpc.Channel, loaded: pb.Loaded, prompt: str, patience: float, timeout: float
+    ) -> None:
         self.loaded = loaded
         self.prompt = prompt
         self.patience = patience
@@ -74,7 +76,9 @@ class Probe:
     def generates(self) -> bool:
         return self.has(pb.CAPABILITY_COMPLETION) or self.has(pb.CAPABILITY_CHAT)
 
-    def request(self, max_tokens: int, prompt: str | None = None, *, chat: bool = False) -> pb.GenerateRequest:
+    def request(
+        self, max_tokens: int, prompt: str | None = None, *, chat: bool = False
+    ) -> pb.GenerateRequest:
         """A request whose answer is as repeatable as the backend can make it."""
         text = self.prompt if prompt is None else prompt
         request = pb.GenerateRequest(max_tokens=max_tokens, prompt=text)
@@ -96,8 +100,16 @@ class Probe:
             if not first_text and (each.chunk.text or each.chunk.reasoning):
                 first_text = time.monotonic() - started
         ends = [each.chunk.HasField("finish") for each in chunks]
-        expect(any(ends), "The stream ended without `finish`.", "Set it on the last chunk, with a reason and usage.")
-        expect(not any(ends[:-1]), "A chunk came after `finish`.", "Set `finish` on the last chunk only.")
+        expect(
+            any(ends),
+            "The stream ended without `finish`.",
+            "Set it on the last chunk, with a reason and usage.",
+        )
+        expect(
+            not any(ends[:-1]),
+            "A chunk came after `finish`.",
+            "Set `finish` on the last chunk only.",
+        )
         return Answer(chunks, first_text, time.monotonic() - started)
 
     @functools.cached_property

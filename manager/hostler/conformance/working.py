@@ -47,7 +47,9 @@ def health(probe: Probe) -> None:
 
 def cancellation(probe: Probe) -> None:
     request = probe.request(_LONG_TOKENS)
-    remedy = "Stop working when the call is cancelled. A Python engine must return from each step soon."
+    remedy = (
+        "Stop working when the call is cancelled. A Python engine must return from each step soon."
+    )
 
     def progress_of(work: Callable[[], object]) -> int:
         before = probe.status().progress
@@ -55,7 +57,9 @@ def cancellation(probe: Probe) -> None:
         deadline = time.monotonic() + probe.patience
         while (status := probe.status()).active_requests:
             expect(
-                time.monotonic() < deadline, f"A request was still active {probe.patience:g} s after its end.", remedy
+                time.monotonic() < deadline,
+                f"A request was still active {probe.patience:g} s after its end.",
+                remedy,
             )
             time.sleep(_POLL_SECONDS)
         return status.progress - before
@@ -83,7 +87,9 @@ def concurrency(probe: Probe) -> None:
         alone = list(map(work, prompts))
         with ThreadPoolExecutor(min(places, len(prompts))) as pool:
             together = list(pool.map(work, prompts))
-        changed = [each for each in zip(prompts, alone, together, strict=True) if each[1] != each[2]]
+        changed = [
+            each for each in zip(prompts, alone, together, strict=True) if each[1] != each[2]
+        ]
         # Rounding in a batch may change a close choice, but not half of all answers, three times over.
         if len(changed) < len(prompts) / 2 or not probe.repeatable:
             return

@@ -12,7 +12,9 @@ def backend_statuses(
     plugins: Plugins, hardware: Hardware, start_failures: Mapping[str, str]
 ) -> pb.ListBackendsResponse:
     statuses = [
-        pb.BackendStatus(name=name, state="broken", reason=why, remedy="Mend, reinstall or remove it.")
+        pb.BackendStatus(
+            name=name, state="broken", reason=why, remedy="Mend, reinstall or remove it."
+        )
         for name, why in plugins.broken.items()
     ]
     for backend in plugins.backends:
@@ -23,7 +25,11 @@ def backend_statuses(
             if skip := backend.check(hardware):
                 status.state, status.reason, status.remedy = "unavailable", skip.reason, skip.remedy
             elif why := start_failures.get(backend.name):
-                status.state, status.reason, status.remedy = "broken", why, remedy_for(backend.name, why)
+                status.state, status.reason, status.remedy = (
+                    "broken",
+                    why,
+                    remedy_for(backend.name, why),
+                )
             else:
                 status.remedy = plugins.staleness(backend.name) or plugins.with_its_pip(
                     backend.name, backend.advice(hardware)

@@ -9,8 +9,14 @@ _RESOURCES = re.compile(
     re.IGNORECASE,
 )
 _REMEDIES = (
-    (r"undefined symbol", "A native extension was built for another version of torch or CUDA. Reinstall {backend}."),
-    (r"SIGILL", "The engine was built for a CPU with instructions that this one lacks. Rebuild it on this machine."),
+    (
+        r"undefined symbol",
+        "A native extension was built for another version of torch or CUDA. Reinstall {backend}.",
+    ),
+    (
+        r"SIGILL",
+        "The engine was built for a CPU with instructions that this one lacks. Rebuild it on this machine.",
+    ),
     (
         r"No module named '(\w+)",
         "The Python module {0} is missing. Run hostler doctor for the command that installs it.",
@@ -19,8 +25,14 @@ _REMEDIES = (
         r"(lib[\w.+-]+): cannot open shared object",
         "The system library {0} is missing. Install it, or rebuild the engine.",
     ),
-    (r"unknown model architecture", "This llama.cpp does not know that architecture. A newer hostler may."),
-    (r"SIGKILL", "The kernel probably killed it for lack of memory. Lower context_size or use a smaller quantisation."),
+    (
+        r"unknown model architecture",
+        "This llama.cpp does not know that architecture. A newer hostler may.",
+    ),
+    (
+        r"SIGKILL",
+        "The kernel probably killed it for lack of memory. Lower context_size or use a smaller quantisation.",
+    ),
     (
         _RESOURCES.pattern,
         "Memory or the GPU gave out. Lower context_size or gpu_layers, or use a smaller quantisation.",

@@ -5,7 +5,11 @@ from hostler.planning.planner import context_sizes
 from hostler_sdk import ModelFacts
 from hostler_sdk.v1 import backend_pb2 as pb
 
-_BY_TASK = {"generate": pb.CAPABILITY_COMPLETION, "embed": pb.CAPABILITY_EMBED, "rerank": pb.CAPABILITY_RERANK}
+_BY_TASK = {
+    "generate": pb.CAPABILITY_COMPLETION,
+    "embed": pb.CAPABILITY_EMBED,
+    "rerank": pb.CAPABILITY_RERANK,
+}
 
 
 def expected_offer(facts: ModelFacts, settings: LoadSettings) -> pb.Loaded:

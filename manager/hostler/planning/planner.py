@@ -29,7 +29,9 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
 
 
-def make_plan(model: ModelFacts, settings: LoadSettings, plugins: Plugins, hardware: Hardware) -> Plan:
+def make_plan(
+    model: ModelFacts, settings: LoadSettings, plugins: Plugins, hardware: Hardware
+) -> Plan:
     sizes = context_sizes(model, settings)
     plan = Plan(settings.threads or hardware.threads, sizes[0])
     if 0 < model.trained_context < sizes[0]:
@@ -47,27 +49,37 @@ def make_plan(model: ModelFacts, settings: LoadSettings, plugins: Plugins, hardw
             outcome: Candidate | Skip = Skip("the config sets fallback: false")
         else:
             options = settings.options.get(backend.name, {})
-            request = PlanRequest(model=model, hardware=hardware, context_sizes=sizes, options=options)
+            request = PlanRequest(
+                model=model, hardware=hardware, context_sizes=sizes, options=options
+            )
             outcome = _ask(backend, request, settings, plugins)
         if isinstance(outcome, Skip):
             plan.skipped[backend.name] = outcome
         else:
             plan.candidates.append(outcome)
-    plan.skipped.update({name: Skip(f"its plugin is broken: {why}") for name, why in plugins.broken.items()})
+    plan.skipped.update(
+        {name: Skip(f"its plugin is broken: {why}") for name, why in plugins.broken.items()}
+    )
 
     rank = {name: position for position, name in enumerate(preferred)}
-    plan.candidates.sort(key=lambda each: (rank.get(each.backend.name, len(rank)), -each.attempts[0].priority))
+    plan.candidates.sort(
+        key=lambda each: (rank.get(each.backend.name, len(rank)), -each.attempts[0].priority)
+    )
     while not settings.fallback and not settings.backends and len(plan.candidates) > 1:
         plan.skipped[plan.candidates.pop().backend.name] = Skip("the config sets fallback: false")
     for name in preferred:
         if name in plan.skipped and plan.candidates:
-            plan.warnings.append(f"The config asks for {name}, which was skipped: {plan.skipped[name].reason}.")
+            plan.warnings.append(
+                f"The config asks for {name}, which was skipped: {plan.skipped[name].reason}."
+            )
     return plan
 
 
 def context_sizes(model: ModelFacts, settings: LoadSettings) -> tuple[int, ...]:
     trained = model.trained_context or _DEFAULT_CONTEXT
-    if model.task != "generate":  # positions end at the trained length, and there is no cache to shrink
+    if (
+        model.task != "generate"
+    ):  # positions end at the trained length, and there is no cache to shrink
         return (
             min(
                 model.trained_context or _DEFAULT_CONTEXT,
@@ -86,13 +98,19 @@ def _preferred(settings: LoadSettings, plugins: Plugins, plan: Plan) -> list[str
         if backend := plugins.find(name):
             names.append(backend.name)
         elif settings.fallback:
-            plan.warnings.append(f"backend: {name} is not installed, so the compatible backends are tried.")
+            plan.warnings.append(
+                f"backend: {name} is not installed, so the compatible backends are tried."
+            )
         else:
-            plan.skipped[name] = Skip("not installed", "Install its plugin, or remove fallback: false.")
+            plan.skipped[name] = Skip(
+                "not installed", "Install its plugin, or remove fallback: false."
+            )
     return list(dict.fromkeys(names))
 
 
-def _ask(backend: Backend, request: PlanRequest, settings: LoadSettings, plugins: Plugins) -> Candidate | Skip:
+def _ask(
+    backend: Backend, request: PlanRequest, settings: LoadSettings, plugins: Plugins
+) -> Candidate | Skip:
     if request.model.format not in backend.formats:
         return Skip(f"does not read {request.model.format}")
     if request.model.task not in backend.tasks:
@@ -101,14 +119,21 @@ def _ask(backend: Backend, request: PlanRequest, settings: LoadSettings, plugins
         attempts = backend.check(request.hardware) or backend.plan(request)
         if isinstance(attempts, Skip):
             return attempts
-        fitting = [each for each in attempts if not settings.check_memory or not _shortfall(each, request.hardware)]
+        fitting = [
+            each
+            for each in attempts
+            if not settings.check_memory or not _shortfall(each, request.hardware)
+        ]
         if not fitting:
             return Skip(
                 _shortfall(attempts[-1], request.hardware),
                 "Lower context_size or use a smaller quantisation. check_memory: false tries it anyway.",
             )
         fitting = [
-            replace(each, warnings=tuple(plugins.with_its_pip(backend.name, text) for text in each.warnings))
+            replace(
+                each,
+                warnings=tuple(plugins.with_its_pip(backend.name, text) for text in each.warnings),
+            )
             for each in fitting
         ]
     except Exception as error:

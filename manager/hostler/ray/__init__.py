@@ -33,7 +33,10 @@ def app(arguments: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=45,
     )
     routers = serve.deployment(
-        Router, num_replicas=chosen.replicas, max_ongoing_requests=1024, ray_actor_options={"num_cpus": 0}
+        Router,
+        num_replicas=chosen.replicas,
+        max_ongoing_requests=1024,
+        ray_actor_options={"num_cpus": 0},
     )
     pull = chosen.pull.split(",") if isinstance(chosen.pull, str) else chosen.pull
     return routers.bind(replicas.bind(pull, chosen.http, chosen.grpc))

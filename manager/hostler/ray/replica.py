@@ -17,7 +17,15 @@ from hostler.supervisor.process import Child
 
 _HOSTLER = (sys.executable, "-P", "-m", "hostler")
 _REMEMBERED_MODELS = 16
-_OF_ONE_CONNECTION = ("connection", "content-length", "date", "expect", "keep-alive", "server", "transfer-encoding")
+_OF_ONE_CONNECTION = (
+    "connection",
+    "content-length",
+    "date",
+    "expect",
+    "keep-alive",
+    "server",
+    "transfer-encoding",
+)
 
 Headers = list[tuple[str, str]]
 
@@ -36,18 +44,26 @@ class Head(NamedTuple):
 
 
 def _end_to_end(headers: Headers) -> Headers:
-    return [(name.lower(), value) for name, value in headers if name.lower() not in _OF_ONE_CONNECTION]
+    return [
+        (name.lower(), value) for name, value in headers if name.lower() not in _OF_ONE_CONNECTION
+    ]
 
 
 def _server_variables(http: str, grpc: str) -> dict[str, str]:
     """The server listens on loopback, so it cannot see that Ray opens it to others."""
-    if not os.environ.get("HOSTLER_API_KEY") and os.environ.get("HOSTLER_ALLOW_UNAUTHENTICATED") not in ("1", "true"):
+    if not os.environ.get("HOSTLER_API_KEY") and os.environ.get(
+        "HOSTLER_ALLOW_UNAUTHENTICATED"
+    ) not in ("1", "true"):
         raise RuntimeError(
             "Anyone who can reach Ray's HTTP port could use this server. "
             "Set HOSTLER_API_KEY, or HOSTLER_ALLOW_UNAUTHENTICATED=true, on every node or in runtime_env."
         )
-    if os.environ.get("HOSTLER_LOG_LEVEL") not in (None, "debug", "info") or os.environ.get("HOSTLER_TLS_CERT"):
-        raise RuntimeError("Under Ray, leave HOSTLER_LOG_LEVEL at info or debug, and set up TLS in Ray's proxy.")
+    if os.environ.get("HOSTLER_LOG_LEVEL") not in (None, "debug", "info") or os.environ.get(
+        "HOSTLER_TLS_CERT"
+    ):
+        raise RuntimeError(
+            "Under Ray, leave HOSTLER_LOG_LEVEL at info or debug, and set up TLS in Ray's proxy."
+        )
     # The addresses come from the application: an image's own would take a port that KubeRay uses.
     fixed = {"HOSTLER_HTTP": http, "HOSTLER_GRPC": grpc, "HOSTLER_LOG_FORMAT": "json"}
     return {"HOSTLER_ALLOWED_HOST": "*", **os.environ, **fixed}
@@ -84,7 +100,11 @@ class Replica:
         """Yields the reply's Head, then its body as it comes."""
         url = yarl.URL(self._address.result() + call.target, encoded=True)
         async with self._session.request(
-            call.method, url, headers=_end_to_end(call.headers), data=call.body or None, allow_redirects=False
+            call.method,
+            url,
+            headers=_end_to_end(call.headers),
+            data=call.body or None,
+            allow_redirects=False,
         ) as response:
             # Only now is it known that the name is a model's, that the caller may use it, and that it has loaded.
             loaded = "X-Hostler-Backend" in response.headers or call.target == "/admin/load"
@@ -95,7 +115,9 @@ class Replica:
                 yield data
 
     async def check_health(self) -> None:
-        async with self._session.get(f"{self._address.result()}/healthz", headers={"Host": "localhost"}) as response:
+        async with self._session.get(
+            f"{self._address.result()}/healthz", headers={"Host": "localhost"}
+        ) as response:
             response.raise_for_status()
 
     async def __del__(self) -> None:
@@ -111,6 +133,8 @@ async def _mark(model: str) -> str:
 
 
 def _pull(model: str) -> None:
-    result = subprocess.run([*_HOSTLER, "pull", "--", model], capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [*_HOSTLER, "pull", "--", model], capture_output=True, text=True, check=False
+    )
     if result.returncode:
         raise RuntimeError(f"hostler pull {model} failed:\n{result.stderr[-2000:]}")

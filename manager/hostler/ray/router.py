@@ -35,9 +35,16 @@ class Router:
             head, rest = await self._begin(call)
         except HostlerError as error:
             headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
-            return Response(dumps(error_body(path, error)), STATUSES[error.code].http, headers, "application/json")
+            return Response(
+                dumps(error_body(path, error)),
+                STATUSES[error.code].http,
+                headers,
+                "application/json",
+            )
         headers = dict(head.headers)
-        headers.pop("x-request-id", None)  # Ray's proxy gave the request this id, and adds it to the reply
+        headers.pop(
+            "x-request-id", None
+        )  # Ray's proxy gave the request this id, and adds it to the reply
         is_event_stream = headers.get("content-type", "").startswith("text/event-stream")
         return StreamingResponse(_body(rest, path, is_event_stream), head.status, headers)
 
@@ -46,10 +53,14 @@ class Router:
         for pause in (0, *_PAUSES_BETWEEN_TRIES):
             await asyncio.sleep(pause)
             try:
-                reply = self._replicas.options(stream=True, multiplexed_model_id=call.model).relay.remote(call)
+                reply = self._replicas.options(
+                    stream=True, multiplexed_model_id=call.model
+                ).relay.remote(call)
                 return await anext(reply), reply
             except BackPressureError:
-                raise HostlerError("overloaded", "Every replica is busy. Try again soon.", retry_after=1) from None
+                raise HostlerError(
+                    "overloaded", "Every replica is busy. Try again soon.", retry_after=1
+                ) from None
             except (RayError, RayServeException) as error:
                 failure = error
         raise _lost(failure)
@@ -67,12 +78,23 @@ async def _read(request: Request) -> Call:
     except TimeoutError:
         raise unfinished_body() from None
     model = request.query_params.get("model", "")
-    with contextlib.suppress(ValueError, LookupError, TypeError):  # the replica says what is wrong with it
+    with contextlib.suppress(
+        ValueError, LookupError, TypeError
+    ):  # the replica says what is wrong with it
         model = pydantic_core.from_json(body)["model"]
-    path = request.scope["raw_path"].decode("latin-1").removeprefix(request.scope.get("root_path", "")) or "/"
+    path = (
+        request.scope["raw_path"].decode("latin-1").removeprefix(request.scope.get("root_path", ""))
+        or "/"
+    )
     query = request.scope["query_string"].decode("latin-1")
     name = model if isinstance(model, str) and len(model) <= _LONGEST_NAME else ""
-    return Call(request.method, f"{path}?{query}" if query else path, request.headers.items(), bytes(body), name)
+    return Call(
+        request.method,
+        f"{path}?{query}" if query else path,
+        request.headers.items(),
+        bytes(body),
+        name,
+    )
 
 
 async def _body(reply: Any, path: str, is_event_stream: bool) -> AsyncIterator[bytes]:
@@ -88,5 +110,7 @@ async def _body(reply: Any, path: str, is_event_stream: bool) -> AsyncIterator[b
 
 
 def _lost(error: Exception) -> HostlerError:
-    message = f"The replica was lost while serving this request ({type(error).__name__}). Send it again."
+    message = (
+        f"The replica was lost while serving this request ({type(error).__name__}). Send it again."
+    )
     return HostlerError("backend_failed", message)

@@ -14,7 +14,12 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_la
 def _details(error: HostlerError, types: dict[int, str], server_type: str) -> dict[str, Any]:
     status = STATUSES[error.code].http
     kind = types.get(status, "invalid_request_error" if status < 500 else server_type)
-    details: dict[str, Any] = {"message": error.message, "type": kind, "param": error.param or None, "code": error.code}
+    details: dict[str, Any] = {
+        "message": error.message,
+        "type": kind,
+        "param": error.param or None,
+        "code": error.code,
+    }
     if error.report is not None:
         details["attempts"] = to_json(error.report)["attempts"]
     return details

@@ -12,7 +12,13 @@ import structlog
 from aiohttp import web
 
 from hostler.settings import FrontSettings
-from hostler.supervisor.requests import MAX_MESSAGES, MAX_REQUEST_BYTES, check_count, check_json_size, too_deep
+from hostler.supervisor.requests import (
+    MAX_MESSAGES,
+    MAX_REQUEST_BYTES,
+    check_count,
+    check_json_size,
+    too_deep,
+)
 from hostler.supervisor.supervisor import Supervisor
 from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
@@ -37,7 +43,11 @@ class Body(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, value: Any) -> Any:
-        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+        return (
+            {key: item for key, item in value.items() if item is not None}
+            if isinstance(value, dict)
+            else value
+        )
 
 
 Count = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
@@ -67,7 +77,9 @@ async def read_body(request: web.Request, shape: type[B]) -> B:
 
 
 def too_large() -> HostlerError:
-    return HostlerError("request_too_large", f"The body is larger than {MAX_REQUEST_BYTES // 2**20} MiB.")
+    return HostlerError(
+        "request_too_large", f"The body is larger than {MAX_REQUEST_BYTES // 2**20} MiB."
+    )
 
 
 def unfinished_body() -> HostlerError:
@@ -80,7 +92,9 @@ async def _read_bytes(request: web.Request) -> bytes:
     chunks, size = [], 0
     try:
         while not request.content.at_eof():
-            if request.content.is_eof():  # a small body comes with its headers, and needs no deadline
+            if (
+                request.content.is_eof()
+            ):  # a small body comes with its headers, and needs no deadline
                 chunks.append(request.content.read_nowait())
             else:
                 async with asyncio.timeout(request.app[SETTINGS].client_timeout):
@@ -91,7 +105,9 @@ async def _read_bytes(request: web.Request) -> bytes:
     except TimeoutError:
         raise unfinished_body() from None
     except web.RequestPayloadError:
-        raise HostlerError("invalid_request", "The body does not match its Content-Encoding or length.") from None
+        raise HostlerError(
+            "invalid_request", "The body does not match its Content-Encoding or length."
+        ) from None
     finally:
         chunks.clear()  # an exception would keep them alive through its traceback
 
@@ -103,13 +119,17 @@ def _field_error(error: pydantic.ValidationError, body: Any) -> HostlerError:
         # pydantic mixes the names of a union's branches into the location.
         steps, value = [], body
         for step in problem["loc"]:
-            if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
+            if (isinstance(value, dict) and step in value) or (
+                isinstance(value, list) and isinstance(step, int)
+            ):
                 steps.append(step)
                 value = value[step]
         return [*steps, problem["loc"][-1]] if problem["type"] == "missing" else steps
 
     problem = max(error.errors(include_input=False)[:20], key=lambda each: len(path(each)))
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path(problem)).lstrip(".")[:200]
+    param = "".join(
+        f"[{step}]" if isinstance(step, int) else f".{step}" for step in path(problem)
+    ).lstrip(".")[:200]
     return HostlerError("invalid_request", f"{param}: {problem['msg'][:300]}.", param=param)
 
 

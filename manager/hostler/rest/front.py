@@ -30,25 +30,39 @@ async def _healthy(_: web.Request) -> web.Response:
 
 
 async def _ready(request: web.Request) -> web.Response:
-    return reply({"status": "ready"}) if request.app[SUPERVISOR].ready else reply({"status": "not ready"}, 503)
+    return (
+        reply({"status": "ready"})
+        if request.app[SUPERVISOR].ready
+        else reply({"status": "not ready"}, 503)
+    )
 
 
 async def _metrics(request: web.Request) -> web.Response:
     text = request.app[SUPERVISOR].metrics.render()
-    return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+    return web.Response(
+        body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    )
 
 
 def _admit(request: web.Request) -> web.Response | None:
     """Raises if the caller is not allowed. Returns the reply to a browser's preflight."""
     settings, headers = request.app[SETTINGS], request[HEADERS]
-    if request.path not in _HEALTH_PATHS or access.is_loopback(settings.http.host):  # probes come by address
+    if request.path not in _HEALTH_PATHS or access.is_loopback(
+        settings.http.host
+    ):  # probes come by address
         access.check_host(settings, request.host)
     if origin := request.headers.get("Origin"):
         access.check_origin(settings, origin, request.host)
-        headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*", "Vary": "Origin"}
+        headers |= {
+            "Access-Control-Allow-Origin": origin,
+            "Access-Control-Expose-Headers": "*",
+            "Vary": "Origin",
+        }
         if request.method == "OPTIONS":
             headers["Access-Control-Allow-Methods"] = "GET, POST"
-            headers["Access-Control-Allow-Headers"] = request.headers.get("Access-Control-Request-Headers", "")
+            headers["Access-Control-Allow-Headers"] = request.headers.get(
+                "Access-Control-Request-Headers", ""
+            )
             return web.Response(status=204)
     if request.path not in _HEALTH_PATHS and request.path not in page.FILES:
         keys = request.headers.get("Authorization", ""), request.headers.get("X-Api-Key", "")
@@ -94,7 +108,9 @@ def make_app(supervisor: Supervisor, settings: FrontSettings) -> web.Application
     app = web.Application(middlewares=[_guard])
     app[SUPERVISOR], app[SETTINGS] = supervisor, settings
     app.on_response_prepare.append(_add_headers)
-    app.add_routes([web.get("/healthz", _healthy), web.get("/readyz", _ready), web.get("/metrics", _metrics)])
+    app.add_routes(
+        [web.get("/healthz", _healthy), web.get("/readyz", _ready), web.get("/metrics", _metrics)]
+    )
     for module in (admin, chat, completions, encoding, messages, models, page, responses):
         app.add_routes(module.routes)
     return app
@@ -105,14 +121,19 @@ class HttpFront:
         self._settings = settings
         # Without handler_cancellation, work would go on for a client that has left.
         self._runner = web.AppRunner(
-            make_app(supervisor, settings), handler_cancellation=True, access_log=None, shutdown_timeout=stop_grace
+            make_app(supervisor, settings),
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=stop_grace,
         )
 
     async def start(self) -> Address:
         address, tls = self._settings.http, self._tls()
         await self._runner.setup()
         try:
-            await web.TCPSite(self._runner, address.host, address.port, ssl_context=tls, backlog=1024).start()
+            await web.TCPSite(
+                self._runner, address.host, address.port, ssl_context=tls, backlog=1024
+            ).start()
         except OSError as error:
             why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise HostlerError(

@@ -56,7 +56,9 @@ class Generating(Body):
             "grammar": self.grammar,
         }
         if len(given := {name: form for name, form in forms.items() if form is not None}) > 1:
-            raise invalid(list(given)[1], f"cannot be combined with {next(iter(given))}. Send one of them.")
+            raise invalid(
+                list(given)[1], f"cannot be combined with {next(iter(given))}. Send one of them."
+            )
         return pb.GenerateRequest(
             model=self.model,
             sampling=pb.Sampling(**sampling),
@@ -67,17 +69,28 @@ class Generating(Body):
         )
 
     def chat(
-        self, messages: Iterable[pb.Message], tools: Iterable[pb.Tool], choice: str, name: str, parallel: bool
+        self,
+        messages: Iterable[pb.Message],
+        tools: Iterable[pb.Tool],
+        choice: str,
+        name: str,
+        parallel: bool,
     ) -> pb.Chat:
         """`choice` is "auto", "none" or "required"."""
-        choices = {"auto": pb.TOOL_CHOICE_UNSPECIFIED, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
+        choices = {
+            "auto": pb.TOOL_CHOICE_UNSPECIFIED,
+            "none": pb.TOOL_CHOICE_NONE,
+            "required": pb.TOOL_CHOICE_REQUIRED,
+        }
         return pb.Chat(
             messages=messages,
             tools=tools,
             tool_choice=choices[choice],
             required_tool=name,
             single_tool_call=not parallel,
-            template_variables=json.dumps(self.chat_template_kwargs) if self.chat_template_kwargs else "",
+            template_variables=json.dumps(self.chat_template_kwargs)
+            if self.chat_template_kwargs
+            else "",
         )
 
 
@@ -94,27 +107,34 @@ def text_of(content: str | Sequence[TextPart], param: str) -> str:
         return content
     for part in content:
         if part.type not in ("text", "input_text", "output_text", "reasoning_text"):
-            raise refuse(param, f"it has a part of type {part.type[:40]!r}, and models here take text only.")
+            raise refuse(
+                param, f"it has a part of type {part.type[:40]!r}, and models here take text only."
+            )
     return "\n".join(part.text for part in content)
 
 
 def tool(kind: str, name: str, description: str, parameters: Json, strict: bool) -> pb.Tool:
     if kind != "function":
         raise refuse("tools", f"one has the type {kind[:40]!r}, and only functions can be called.")
-    return pb.Tool(name=name, description=description, parameters=json.dumps(parameters), strict=strict)
+    return pb.Tool(
+        name=name, description=description, parameters=json.dumps(parameters), strict=strict
+    )
 
 
 def timings_of(answers: Answers) -> Json:
     """Those of the choice that ended last."""
     finish = max(
-        (each.finish for each in answers), key=lambda each: sum(value for _, value in each.timings.ListFields())
+        (each.finish for each in answers),
+        key=lambda each: sum(value for _, value in each.timings.ListFields()),
     )
     timings, after_first = finish.timings, finish.usage.completion_tokens - 1
     return {
         "queue_seconds": timings.queue_seconds,
         "prompt_seconds": timings.prompt_seconds,
         "generation_seconds": timings.generation_seconds,
-        "tokens_per_second": max(0, after_first) / timings.generation_seconds if timings.generation_seconds else 0,
+        "tokens_per_second": max(0, after_first) / timings.generation_seconds
+        if timings.generation_seconds
+        else 0,
     }
 
 

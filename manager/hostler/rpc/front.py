@@ -17,7 +17,10 @@ from hostler_sdk._shared.status import abort
 from hostler_sdk.v1.manager_pb2_grpc import add_ManagerServicer_to_server
 
 _MANAGER = "hostler.v1.Manager"
-_ADMIN_METHODS = {f"/{_MANAGER}/{name}" for name in ("ListModels", "LoadModel", "UnloadModel", "Logs", "ListBackends")}
+_ADMIN_METHODS = {
+    f"/{_MANAGER}/{name}"
+    for name in ("ListModels", "LoadModel", "UnloadModel", "Logs", "ListBackends")
+}
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
@@ -55,19 +58,26 @@ class GrpcFront:
         self._settings = settings
         guarded = settings.api_keys or settings.admin_key
         self._server = grpc.aio.server(
-            options=_OPTIONS, interceptors=[_KeyCheck(settings, supervisor.metrics)] if guarded else []
+            options=_OPTIONS,
+            interceptors=[_KeyCheck(settings, supervisor.metrics)] if guarded else [],
         )
         self._health: Any = health.aio.HealthServicer()
-        add_ManagerServicer_to_server(ManagerService(supervisor, settings.client_timeout), self._server)  # type: ignore[arg-type]
+        add_ManagerServicer_to_server(
+            ManagerService(supervisor, settings.client_timeout), self._server
+        )  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([_MANAGER, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        reflection.enable_server_reflection(
+            [_MANAGER, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
 
     async def start(self) -> Address:
         settings, address = self._settings, self._settings.grpc
         try:
             if settings.tls_cert and settings.tls_key:
                 pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
-                port = self._server.add_secure_port(str(address), grpc.ssl_server_credentials([pair]))
+                port = self._server.add_secure_port(
+                    str(address), grpc.ssl_server_credentials([pair])
+                )
             else:
                 port = self._server.add_insecure_port(str(address))
         except RuntimeError:

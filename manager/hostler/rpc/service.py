@@ -38,7 +38,9 @@ def trace_of(metadata: Any) -> Trace:
 
 
 async def send_headers(context: Context, trace: Trace) -> None:
-    await context.send_initial_metadata([(key.lower(), value) for key, value in trace.headers().items()])
+    await context.send_initial_metadata(
+        [(key.lower(), value) for key, value in trace.headers().items()]
+    )
 
 
 @contextlib.asynccontextmanager
@@ -84,7 +86,9 @@ class ManagerService:
 
     Embed = Rerank = Tokenize = Detokenize = _infer
 
-    async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+    async def ListModels(
+        self, request: pb.ListModelsRequest, context: Context
+    ) -> pb.ListModelsResponse:
         return self._supervisor.list_models()
 
     async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.ModelStatus:
@@ -100,5 +104,7 @@ class ManagerService:
             async for line in self._supervisor.logs(request.model, follow=request.follow):
                 await self._write(context, line)
 
-    async def ListBackends(self, request: pb.ListBackendsRequest, context: Context) -> pb.ListBackendsResponse:
+    async def ListBackends(
+        self, request: pb.ListBackendsRequest, context: Context
+    ) -> pb.ListBackendsResponse:
         return self._supervisor.list_backends()

@@ -30,7 +30,11 @@ log = structlog.get_logger()
 
 
 async def with_retries(
-    runner: Runner, trace: Trace, work: Callable[[Load, Instance], Awaitable[T]], *, takes_place: bool = True
+    runner: Runner,
+    trace: Trace,
+    work: Callable[[Load, Instance], Awaitable[T]],
+    *,
+    takes_place: bool = True,
 ) -> T:
     """Do `work` under a lease, and again on the replacement if the process dies meanwhile."""
     ticket = next_ticket()
@@ -44,7 +48,9 @@ async def with_retries(
                 trace.backend, trace.fallback_from = instance.backend, load.fallback_from
                 return await work(load, instance)
         except ConnectionLostError:
-            log.warning("request lost its backend", id=trace.id, model=trace.model, backend=trace.backend)
+            log.warning(
+                "request lost its backend", id=trace.id, model=trace.model, backend=trace.backend
+            )
         except HostlerError as error:
             if retry and error.code in ("model_load_failed", "model_invalid"):
                 message = f"The backend died while serving this request, and did not come back. {error.message}"
@@ -55,7 +61,9 @@ async def with_retries(
 
 async def _death(runner: Runner, instance: Instance, when: str) -> HostlerError:
     await instance.stopped.wait()
-    last_words = "".join(f" Its last output: {line[:300]}" for line in instance.child.tail.splitlines()[-1:])
+    last_words = "".join(
+        f" Its last output: {line[:300]}" for line in instance.child.tail.splitlines()[-1:]
+    )
     return HostlerError(
         "backend_failed",
         f"The {instance.backend} backend died {when} ({instance.failure or 'it was stopped'}).{last_words}\n"
@@ -66,7 +74,9 @@ async def _death(runner: Runner, instance: Instance, when: str) -> HostlerError:
 class Answer:
     """Iterate for the chunks of all its choices. Unread ones merge, so the context bounds its size."""
 
-    def __init__(self, runner: Runner, trace: Trace, requests: Sequence[pb.GenerateRequest]) -> None:
+    def __init__(
+        self, runner: Runner, trace: Trace, requests: Sequence[pb.GenerateRequest]
+    ) -> None:
         self.trace = trace
         wanted = [(request, number) for request in requests for number in range(request.n or 1)]
         self._choices = [_Choice(self, runner, index, *each) for index, each in enumerate(wanted)]
@@ -130,7 +140,9 @@ class Answer:
 
 
 class _Choice:
-    def __init__(self, answer: Answer, runner: Runner, index: int, request: pb.GenerateRequest, number: int) -> None:
+    def __init__(
+        self, answer: Answer, runner: Runner, index: int, request: pb.GenerateRequest, number: int
+    ) -> None:
         self._answer = answer
         self._runner = runner
         self._index = index
@@ -153,12 +165,20 @@ class _Choice:
     async def _generate(self, load: Load, instance: Instance) -> None:
         if self._delivered and self._previous is not None:
             earlier_load, earlier, request = self._previous
-            same_weights = earlier.backend == instance.backend and load.entry.needs_same_process(earlier_load.entry)
+            same_weights = earlier.backend == instance.backend and load.entry.needs_same_process(
+                earlier_load.entry
+            )
             if not same_weights or pb.CAPABILITY_RESUME not in instance.loaded.capabilities:
-                why = "it cannot resume one" if same_weights else "its replacement has other weights"
+                why = (
+                    "it cannot resume one" if same_weights else "its replacement has other weights"
+                )
                 raise await _death(self._runner, earlier, f"in mid-answer, and {why}")
             if instance.loaded.context_size < earlier.loaded.context_size:
-                raise await _death(self._runner, earlier, "in mid-answer, and its replacement has a smaller context")
+                raise await _death(
+                    self._runner,
+                    earlier,
+                    "in mid-answer, and its replacement has a smaller context",
+                )
         else:
             self._queue_seconds = time.monotonic() - self._arrived
             self._tokens.clear()
@@ -177,18 +197,25 @@ class _Choice:
         first = not self._delivered
         chunk.index, self._delivered = self._index, True
         self._answer.deliver(chunk)
-        asyncio.get_running_loop().call_soon(self._measure, chunk, first)  # once the front has had its turn
+        asyncio.get_running_loop().call_soon(
+            self._measure, chunk, first
+        )  # once the front has had its turn
 
     def _measure(self, chunk: pb.GenerateChunk, first: bool) -> None:
         """Tokens count as they come, so that a long answer shows at once and an abandoned one at all."""
         meter, totals = self._runner.meter, {"completion_tokens": len(self._tokens)}
         if first:
             meter.first_token.observe(time.monotonic() - self._arrived)
-            totals |= {"prompt_tokens": chunk.prompt.tokens, "cached_tokens": chunk.prompt.cached_tokens}
+            totals |= {
+                "prompt_tokens": chunk.prompt.tokens,
+                "cached_tokens": chunk.prompt.cached_tokens,
+            }
         if chunk.HasField("finish"):
             usage = chunk.finish.usage
             totals |= {field: getattr(usage, field) for field in meter.tokens}
-            meter.note_pace(usage.completion_tokens - self._resumed_at, chunk.finish.timings.generation_seconds)
+            meter.note_pace(
+                usage.completion_tokens - self._resumed_at, chunk.finish.timings.generation_seconds
+            )
         for field, total in totals.items():
             if (more := total - self._counted.get(field, 0)) > 0:
                 meter.tokens[field].inc(more)

@@ -34,10 +34,14 @@ class ConnectionLostError(Exception):
 
 
 class LoadFailedError(Exception):
-    def __init__(self, reason: str, *, lacked_resources: bool = False, interrupted: bool = False) -> None:
+    def __init__(
+        self, reason: str, *, lacked_resources: bool = False, interrupted: bool = False
+    ) -> None:
         super().__init__(reason)
         self.lacked_resources = lacked_resources
-        self.interrupted = interrupted  # killed or frozen, which may be no fault of the model or the settings
+        self.interrupted = (
+            interrupted  # killed or frozen, which may be no fault of the model or the settings
+        )
 
 
 @contextlib.asynccontextmanager
@@ -80,7 +84,9 @@ class Instance:
         self._calls = 0
         self._events = 0
 
-    async def load(self, request: pb.LoadRequest, on_progress: Callable[[pb.LoadProgress], None]) -> None:
+    async def load(
+        self, request: pb.LoadRequest, on_progress: Callable[[pb.LoadProgress], None]
+    ) -> None:
         """Raises LoadFailedError as soon as the process exits, refuses or falls silent."""
         heard = anyio.current_time()
 
@@ -108,10 +114,14 @@ class Instance:
             return "Load ended without a `loaded` event"
 
         async def silence() -> str:
-            while (due := max(heard, self.child.last_output) + self._stall_timeout) > anyio.current_time():
+            while (
+                due := max(heard, self.child.last_output) + self._stall_timeout
+            ) > anyio.current_time():
                 await anyio.sleep_until(due)
             doing = "loading" if self.listening else "starting"
-            return f"no sign of life for {self._stall_timeout:g} s while {doing} (see --stall-timeout)"
+            return (
+                f"no sign of life for {self._stall_timeout:g} s while {doing} (see --stall-timeout)"
+            )
 
         try:
             if reason := await first_of(converse, self.child.exited, silence):
@@ -119,10 +129,14 @@ class Instance:
         except StartError as error:
             raise LoadFailedError(str(error)) from None
         except HostlerError as error:
-            raise LoadFailedError(error.message, lacked_resources=error.code == "overloaded") from None
+            raise LoadFailedError(
+                error.message, lacked_resources=error.code == "overloaded"
+            ) from None
 
     @contextlib.asynccontextmanager
-    async def _streaming(self, method: Any, request: Any, request_id: str = "") -> AsyncIterator[Any]:
+    async def _streaming(
+        self, method: Any, request: Any, request_id: str = ""
+    ) -> AsyncIterator[Any]:
         async with _guarded():
             call = method(request, metadata=((REQUEST_ID_KEY, request_id),))
             try:
@@ -131,7 +145,10 @@ class Instance:
                 call.cancel()  # leaving the loop does not end the call
 
     async def generate(
-        self, request: pb.BackendGenerateRequest, request_id: str, deliver: Callable[[pb.BackendGenerateChunk], None]
+        self,
+        request: pb.BackendGenerateRequest,
+        request_id: str,
+        deliver: Callable[[pb.BackendGenerateChunk], None],
     ) -> None:
         with self._working():
             async with self._streaming(self._stub.Generate, request, request_id) as chunks:
@@ -141,14 +158,20 @@ class Instance:
                     deliver(chunk)
                     if chunk.chunk.HasField("finish"):
                         self.answered = True
-                        await asyncio.sleep(0)  # lets the front reply before the call is tidied away
+                        await asyncio.sleep(
+                            0
+                        )  # lets the front reply before the call is tidied away
                         return
-        raise HostlerError("backend_failed", f"{self.backend} ended an answer without saying why it finished.")
+        raise HostlerError(
+            "backend_failed", f"{self.backend} ended an answer without saying why it finished."
+        )
 
     async def call(self, method: str, request: Any, request_id: str) -> Any:
         with self._working():
             async with _guarded():
-                reply = await getattr(self._stub, method)(request, metadata=((REQUEST_ID_KEY, request_id),))
+                reply = await getattr(self._stub, method)(
+                    request, metadata=((REQUEST_ID_KEY, request_id),)
+                )
         self.answered = True
         return reply
 
@@ -165,8 +188,14 @@ class Instance:
 
     async def _check_health(self) -> str:
         async with _guarded():
-            reply = await self._health.Check(health_pb2.HealthCheckRequest(), timeout=self._stall_timeout)
-        return "" if reply.status == health_pb2.HealthCheckResponse.SERVING else "it reports itself unhealthy"
+            reply = await self._health.Check(
+                health_pb2.HealthCheckRequest(), timeout=self._stall_timeout
+            )
+        return (
+            ""
+            if reply.status == health_pb2.HealthCheckResponse.SERVING
+            else "it reports itself unhealthy"
+        )
 
     async def watch(self) -> None:
         """Return, with `failure` set, once the process has exited, is unhealthy or has stalled."""
@@ -187,7 +216,9 @@ class Instance:
                 if unhealthy := await self._check_health():
                     return unhealthy
                 async with _guarded():
-                    status = await self._stub.Status(pb.StatusRequest(), timeout=self._stall_timeout)
+                    status = await self._stub.Status(
+                        pb.StatusRequest(), timeout=self._stall_timeout
+                    )
             except ConnectionLostError as error:
                 if str(error) == "DEADLINE_EXCEEDED":
                     return f"no answer to a health check for {self._stall_timeout:g} s"

@@ -26,7 +26,11 @@ class Launcher:
 
     async def launch(self, backend: Backend) -> Child:
         self.expect(backend)
-        if self._spare is not None and self._spare[0] is backend and self._spare[1].returncode is None:
+        if (
+            self._spare is not None
+            and self._spare[0] is backend
+            and self._spare[1].returncode is None
+        ):
             child, self._spare = self._spare[1], None
             return child
         return await self._spawn(backend)
@@ -56,8 +60,12 @@ class Launcher:
 
     async def _spawn(self, backend: Backend) -> Child:
         variables = {}
-        if environment := self._plugins.environments.get(backend.name):  # engines run their packages' programs
-            variables["PATH"] = os.pathsep.join([str(environment.python.parent), *os.get_exec_path()])
+        if environment := self._plugins.environments.get(
+            backend.name
+        ):  # engines run their packages' programs
+            variables["PATH"] = os.pathsep.join(
+                [str(environment.python.parent), *os.get_exec_path()]
+            )
         child = await Child.spawn(command_for(backend, environment), variables)
         self._children.add(child)
         return child

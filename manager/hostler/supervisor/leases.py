@@ -74,7 +74,10 @@ class LeaseQueue:
             lease.settled.set()
 
     def _next(self) -> Lease | None:
-        return next((each for each in self.waiting if each.ticket <= (self._last_ticket or each.ticket)), None)
+        return next(
+            (each for each in self.waiting if each.ticket <= (self._last_ticket or each.ticket)),
+            None,
+        )
 
     def _grant(self) -> None:
         instance = self._load and self._load.instance

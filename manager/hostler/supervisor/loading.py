@@ -69,22 +69,32 @@ class Load:
         self._proven = proven
         plugins = self._services.plugins
         facts = await self._services.inspector.facts(self.entry)
-        plan = make_plan(facts, self.entry.config.load, plugins, await self._services.room.available())
+        plan = make_plan(
+            facts, self.entry.config.load, plugins, await self._services.room.available()
+        )
         self.report.description = describe(facts)
         self._warn(*plan.warnings)
 
         instance = await self._walk(facts, plan, deposed)
         if instance is None and deposed:
-            self._warn("Every backend that loads this model has kept crashing. The first is used again.")
+            self._warn(
+                "Every backend that loads this model has kept crashing. The first is used again."
+            )
             instance = await self._walk(facts, plan, {})
         for name, skip in plan.skipped.items():
-            self.report.attempts.add(backend=name, outcome=pb.OUTCOME_SKIPPED, reason=skip.reason, remedy=skip.remedy)
+            self.report.attempts.add(
+                backend=name, outcome=pb.OUTCOME_SKIPPED, reason=skip.reason, remedy=skip.remedy
+            )
         if instance is None:
-            raise HostlerError("model_load_failed", failure_message(self.report), report=self.report)
+            raise HostlerError(
+                "model_load_failed", failure_message(self.report), report=self.report
+            )
         self.fallback_from = fallback_summary(self.report)
         return instance
 
-    async def _walk(self, facts: ModelFacts, plan: Plan, deposed: dict[Choice, pb.AttemptRecord]) -> Instance | None:
+    async def _walk(
+        self, facts: ModelFacts, plan: Plan, deposed: dict[Choice, pb.AttemptRecord]
+    ) -> Instance | None:
         for candidate in plan.candidates:
             for position, attempt in enumerate(candidate.attempts):
                 self.choice = (candidate.backend.name, position)
@@ -100,7 +110,9 @@ class Load:
                     break
         return None
 
-    async def _insist(self, facts: ModelFacts, plan: Plan, candidate: Candidate, attempt: Attempt) -> Instance:
+    async def _insist(
+        self, facts: ModelFacts, plan: Plan, candidate: Candidate, attempt: Attempt
+    ) -> Instance:
         for _ in range(_TRIES_WHEN_PROVEN - 1 if self.choice == self._proven else 0):
             try:
                 return await self._try(facts, plan, candidate, attempt)
@@ -109,7 +121,9 @@ class Load:
                     raise
         return await self._try(facts, plan, candidate, attempt)
 
-    async def _try(self, facts: ModelFacts, plan: Plan, candidate: Candidate, attempt: Attempt) -> Instance:
+    async def _try(
+        self, facts: ModelFacts, plan: Plan, candidate: Candidate, attempt: Attempt
+    ) -> Instance:
         services, name = self._services, candidate.backend.name
         self._advance(backend_pb2.LoadProgress(stage="waiting for room"))
         await services.room.reserve(self._tenant, Footprint(attempt.ram_bytes, attempt.vram_bytes))
@@ -119,16 +133,24 @@ class Load:
         cache = cache_folder(services.settings.cache, facts.path) / name
         request = load_request(self.entry, facts, plan, attempt, services.plugins, cache)
         record = pb.AttemptRecord(backend=name)
-        record.settings.update({**attempt.settings, "context_size": attempt.context_size, "threads": plan.threads})
+        record.settings.update(
+            {**attempt.settings, "context_size": attempt.context_size, "threads": plan.threads}
+        )
         started = anyio.current_time()
         try:
             instance = await self._start(candidate, request, record)
         except LoadFailedError as error:
             evidence = f"{error}\n{record.stderr_tail}"
             error.lacked_resources |= lacked_resources(evidence)
-            record.outcome, record.reason, record.remedy = pb.OUTCOME_FAILED, str(error), remedy_for(name, evidence)
+            record.outcome, record.reason, record.remedy = (
+                pb.OUTCOME_FAILED,
+                str(error),
+                remedy_for(name, evidence),
+            )
             services.metrics.loads.labels(self.entry.name, name, "failed").inc()
-            self._log.warning("backend failed to load", backend=name, reason=record.reason, remedy=record.remedy)
+            self._log.warning(
+                "backend failed to load", backend=name, reason=record.reason, remedy=record.remedy
+            )
             raise
         finally:
             record.seconds = anyio.current_time() - started
@@ -158,7 +180,9 @@ class Load:
         launcher.start_failures.pop(name, None)
         return instance
 
-    def _accept(self, instance: Instance, plan: Plan, candidate: Candidate, attempt: Attempt) -> None:
+    def _accept(
+        self, instance: Instance, plan: Plan, candidate: Candidate, attempt: Attempt
+    ) -> None:
         loaded, record = instance.loaded, self.report.attempts[-1]
         record.outcome = pb.OUTCOME_LOADED
         record.notes.extend(loaded.notes)
@@ -169,7 +193,9 @@ class Load:
             metrics.fallbacks.labels(self.entry.name, instance.backend).inc()
         self._warn(*candidate.warnings, *attempt.warnings, *loaded.warnings)
         if attempt.context_size < plan.context_size:
-            self._warn(f"The context holds {attempt.context_size} tokens, since {plan.context_size} did not fit.")
+            self._warn(
+                f"The context holds {attempt.context_size} tokens, since {plan.context_size} did not fit."
+            )
         if lacking := sorted(self.entry.config.sampling.keys() - set(loaded.sampling_fields)):
             self._warn(f"{instance.backend} has no use for the config's {', '.join(lacking)}.")
         self._log.info(

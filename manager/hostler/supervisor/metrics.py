@@ -18,10 +18,22 @@ _TOKENS = {  # by the fields of Usage
     "accepted_draft_tokens": "Guessed tokens that were right.",
 }
 _GAUGES: dict[str, tuple[str, Callable[[pb.ModelStatus], float]]] = {
-    "model_ready": ("1 while the model is loaded and takes requests.", lambda each: each.state == pb.MODEL_STATE_READY),
-    "active_requests": ("Requests that the backend is working on.", lambda each: each.active_requests),
-    "queued_requests": ("Requests that wait for a load or a free place.", lambda each: each.queued_requests),
-    "backend_memory_bytes": ("Resident memory of the model's process.", lambda each: each.memory_bytes),
+    "model_ready": (
+        "1 while the model is loaded and takes requests.",
+        lambda each: each.state == pb.MODEL_STATE_READY,
+    ),
+    "active_requests": (
+        "Requests that the backend is working on.",
+        lambda each: each.active_requests,
+    ),
+    "queued_requests": (
+        "Requests that wait for a load or a free place.",
+        lambda each: each.queued_requests,
+    ),
+    "backend_memory_bytes": (
+        "Resident memory of the model's process.",
+        lambda each: each.memory_bytes,
+    ),
 }
 
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -33,18 +45,30 @@ class Metrics:
         prometheus.ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
-            return prometheus.Counter(f"hostler_{name}", text, ("model", *labels), registry=registry)
+            return prometheus.Counter(
+                f"hostler_{name}", text, ("model", *labels), registry=registry
+            )
 
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> prometheus.Histogram:
-            return prometheus.Histogram(f"hostler_{name}", text, ("model",), buckets=buckets, registry=registry)
+            return prometheus.Histogram(
+                f"hostler_{name}", text, ("model",), buckets=buckets, registry=registry
+            )
 
-        self.requests = counter("requests", "Inference requests that have ended.", "call", "outcome")
+        self.requests = counter(
+            "requests", "Inference requests that have ended.", "call", "outcome"
+        )
         self.tokens = {field: counter(field, text) for field, text in _TOKENS.items()}
-        self.first_token = histogram("first_token_seconds", "From arrival to an answer's first token.", _WAITS)
-        self.token_gap = histogram("between_tokens_seconds", "Each answer's mean time between tokens.", _GAPS)
+        self.first_token = histogram(
+            "first_token_seconds", "From arrival to an answer's first token.", _WAITS
+        )
+        self.token_gap = histogram(
+            "between_tokens_seconds", "Each answer's mean time between tokens.", _GAPS
+        )
         self.loads = counter("loads", "Attempts to load.", "backend", "outcome")
         self.load_time = histogram("load_seconds", "How long an attempt took that loaded.", _WAITS)
-        self.fallbacks = counter("fallbacks", "Loads that worked after another attempt had failed.", "backend")
+        self.fallbacks = counter(
+            "fallbacks", "Loads that worked after another attempt had failed.", "backend"
+        )
         self.restarts = counter("restarts", "Loaded backends that died or stalled.", "backend")
 
     def watch(self, statuses: Callable[[], Iterable[pb.ModelStatus]]) -> None:

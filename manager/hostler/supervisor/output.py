@@ -69,7 +69,9 @@ class ModelLog:
             if self._logged_this_second <= _LOGGED_LINES_PER_SECOND:
                 log.info("backend output", model=self._model, backend=backend, line=text)
             elif self._logged_this_second == _LOGGED_LINES_PER_SECOND + 1:
-                log.warning("too much backend output; see hostler logs", model=self._model, backend=backend)
+                log.warning(
+                    "too much backend output; see hostler logs", model=self._model, backend=backend
+                )
         self._grew.set()
         self._grew = asyncio.Event()
 

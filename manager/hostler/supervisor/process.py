@@ -17,7 +17,12 @@ import anyio
 from anyio.abc import Process
 
 from hostler.supervisor.output import LineSplitter
-from hostler_sdk._shared.protocol import ANNOUNCE_VARIABLE, PROTOCOL_VERSION, RECEIPT, SOCKET_VARIABLE
+from hostler_sdk._shared.protocol import (
+    ANNOUNCE_VARIABLE,
+    PROTOCOL_VERSION,
+    RECEIPT,
+    SOCKET_VARIABLE,
+)
 
 STOP_GRACE_SECONDS = 5.0
 _TAIL_CHARACTERS = 2000
@@ -69,7 +74,11 @@ class Child:
             self._output, output = pipe(child_reads=False)
             self._announcements, announce = pipe(child_reads=False)
             environment = {key: value for key, value in os.environ.items() if key not in _SECRETS}
-            environment |= {**variables, SOCKET_VARIABLE: str(self.socket), ANNOUNCE_VARIABLE: str(announce)}
+            environment |= {
+                **variables,
+                SOCKET_VARIABLE: str(self.socket),
+                ANNOUNCE_VARIABLE: str(announce),
+            }
             self._process = await anyio.open_process(
                 command,
                 stdin=lifeline,
@@ -128,10 +137,14 @@ class Child:
         try:
             version = int(json.loads(line)["protocol"])
         except (ValueError, LookupError, TypeError):
-            raise StartError(f'it announced {line[:80]!r} instead of {{"protocol": {PROTOCOL_VERSION}}}') from None
+            raise StartError(
+                f'it announced {line[:80]!r} instead of {{"protocol": {PROTOCOL_VERSION}}}'
+            ) from None
         if version != PROTOCOL_VERSION:
             older = "hostler" if version > PROTOCOL_VERSION else "the backend"
-            raise StartError(f"it speaks protocol {version} and hostler speaks {PROTOCOL_VERSION}. Upgrade {older}.")
+            raise StartError(
+                f"it speaks protocol {version} and hostler speaks {PROTOCOL_VERSION}. Upgrade {older}."
+            )
 
     async def exited(self) -> str:
         """Wait for the child to end by itself, and say how it did."""
@@ -142,7 +155,11 @@ class Child:
     @property
     def signal_name(self) -> str:
         code = self.returncode or 0
-        return "" if code >= 0 else next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        return (
+            ""
+            if code >= 0
+            else next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        )
 
     def signal_group(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -163,7 +180,9 @@ class Child:
 
 
 def _private_folder() -> Path:
-    too_long = len(os.fsencode(tempfile.gettempdir())) + len("/hostler-12345678/socket") > _MAX_SOCKET_PATH
+    too_long = (
+        len(os.fsencode(tempfile.gettempdir())) + len("/hostler-12345678/socket") > _MAX_SOCKET_PATH
+    )
     return Path(tempfile.mkdtemp(prefix="hostler-", dir="/tmp" if too_long else None))
 
 
@@ -177,4 +196,6 @@ def _kill_group_when_closed(reading_end: int, group: int) -> None:
         with contextlib.suppress(OSError):  # the child may be gone already
             fcntl.fcntl(reading_end, fcntl.F_SETOWN, -group)
             fcntl.fcntl(reading_end, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(reading_end, fcntl.F_SETFL, fcntl.fcntl(reading_end, fcntl.F_GETFL) | os.O_ASYNC)
+            fcntl.fcntl(
+                reading_end, fcntl.F_SETFL, fcntl.fcntl(reading_end, fcntl.F_GETFL) | os.O_ASYNC
+            )

@@ -72,12 +72,18 @@ def validate(request: pb.GenerateRequest) -> None:
 
 def validate_encoding(request: pb.EmbedRequest | pb.RerankRequest) -> None:
     param, texts = (
-        ("input", request.inputs) if isinstance(request, pb.EmbedRequest) else ("documents", request.documents)
+        ("input", request.inputs)
+        if isinstance(request, pb.EmbedRequest)
+        else ("documents", request.documents)
     )
     if not texts:
         raise invalid(param, "is empty. Send at least one text.")
     check_count(param, len(texts), MAX_INPUTS)
-    if isinstance(request, pb.EmbedRequest) and request.HasField("dimensions") and not request.dimensions:
+    if (
+        isinstance(request, pb.EmbedRequest)
+        and request.HasField("dimensions")
+        and not request.dimensions
+    ):
         raise invalid("dimensions", "must be at least 1.")
 
 
@@ -86,8 +92,12 @@ def check_json_size(what: str, value: Any) -> None:
     level, count = [value], 0
     for _ in range(MAX_NESTING):
         if (count := count + sum(map(len, level))) > MAX_JSON_VALUES:
-            raise HostlerError("request_too_large", f"{what} holds more than {MAX_JSON_VALUES} values.")
-        children = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+            raise HostlerError(
+                "request_too_large", f"{what} holds more than {MAX_JSON_VALUES} values."
+            )
+        children = (
+            item for each in level for item in (each.values() if isinstance(each, dict) else each)
+        )
         if not (level := [item for item in children if isinstance(item, dict | list)]):
             return
     raise too_deep(what)
@@ -111,8 +121,13 @@ def _check_json_object(param: str, text: str, limit: int = MAX_REQUEST_BYTES) ->
 
 def _validate_constraint(request: pb.GenerateRequest) -> None:
     form, chat = request.constraint.WhichOneof("form"), request.chat
-    if chat.answer_prefix and (form or chat.required_tool or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED):
-        raise invalid("messages", "ends with the start of an answer, which cannot be combined with a required form.")
+    if chat.answer_prefix and (
+        form or chat.required_tool or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
+    ):
+        raise invalid(
+            "messages",
+            "ends with the start of an answer, which cannot be combined with a required form.",
+        )
     if form is None:
         return
     if not 0 < len(text := getattr(request.constraint, form)) <= MAX_GRAMMAR_CHARACTERS:
@@ -128,12 +143,20 @@ def _validate_tools(chat: pb.Chat) -> None:
     names = [tool.name for tool in chat.tools]
     for position, tool in enumerate(chat.tools):
         if not _TOOL_NAME.fullmatch(tool.name) or tool.name in names[:position]:
-            raise invalid(f"tools[{position}].name", "must be unique, and 1 to 128 letters, digits, dots, dashes or _.")
+            raise invalid(
+                f"tools[{position}].name",
+                "must be unique, and 1 to 128 letters, digits, dots, dashes or _.",
+            )
         _check_json_object(f"tools[{position}].parameters", tool.parameters, MAX_GRAMMAR_CHARACTERS)
     if chat.tool_choice not in pb.ToolChoice.values():
         raise invalid("tool_choice", f"has the unknown value {chat.tool_choice}.")
-    if chat.required_tool and (chat.required_tool not in names or chat.tool_choice == pb.TOOL_CHOICE_NONE):
-        raise invalid("tool_choice", f"names {chat.required_tool[:128]!r}, which is not among the tools on offer.")
+    if chat.required_tool and (
+        chat.required_tool not in names or chat.tool_choice == pb.TOOL_CHOICE_NONE
+    ):
+        raise invalid(
+            "tool_choice",
+            f"names {chat.required_tool[:128]!r}, which is not among the tools on offer.",
+        )
     if chat.tool_choice == pb.TOOL_CHOICE_REQUIRED and not names:
         raise invalid("tool_choice", "requires a call, but there are no tools.")
 
@@ -151,5 +174,6 @@ def validate_chat(chat: pb.Chat) -> None:
             message.role = "system"
         if message.role not in _ROLES:
             raise invalid(
-                f"messages[{position}].role", f"is {message.role[:40]!r}, and must be one of {', '.join(_ROLES)}."
+                f"messages[{position}].role",
+                f"is {message.role[:40]!r}, and must be one of {', '.join(_ROLES)}.",
             )

@@ -34,7 +34,10 @@ class Room:
         # How a model spreads over GPUs is not known, so what it would free is shared out evenly.
         vram = sum(each.footprint.vram for each in residents.values() if not each.pinned)
         share = vram // max(1, len(hardware.gpus))
-        gpus = tuple(replace(gpu, free_bytes=min(gpu.total_bytes, gpu.free_bytes + share)) for gpu in hardware.gpus)
+        gpus = tuple(
+            replace(gpu, free_bytes=min(gpu.total_bytes, gpu.free_bytes + share))
+            for gpu in hardware.gpus
+        )
         return replace(hardware, free_ram_bytes=max(0, ram), gpus=gpus)
 
     async def reserve(self, tenant: Tenant, need: Footprint) -> None:
@@ -57,7 +60,9 @@ class Room:
             self._tenants[tenant] = need
 
     def _residents(self) -> dict[Tenant, Resident]:
-        return {tenant: tenant.as_resident(footprint) for tenant, footprint in self._tenants.items()}
+        return {
+            tenant: tenant.as_resident(footprint) for tenant, footprint in self._tenants.items()
+        }
 
     def _victims(self, need: Footprint, capacity: Footprint) -> list[Tenant]:
         residents = self._residents()

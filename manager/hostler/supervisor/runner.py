@@ -118,7 +118,11 @@ class Runner:
         if self._load and self.state == pb.MODEL_STATE_LOADING:
             status.progress.CopyFrom(self._load.progress)
         if instance := self._instance:
-            status.backend, status.pid, status.memory_bytes = instance.backend, instance.child.pid, instance.memory()[0]
+            status.backend, status.pid, status.memory_bytes = (
+                instance.backend,
+                instance.child.pid,
+                instance.memory()[0],
+            )
             status.loaded.CopyFrom(instance.loaded)
         return status
 
@@ -158,7 +162,9 @@ class Runner:
         self._changed.set()
 
     def _leases_changed(self) -> None:
-        if self.state != pb.MODEL_STATE_READY:  # while ready, the owner waits only for a reason to stop
+        if (
+            self.state != pb.MODEL_STATE_READY
+        ):  # while ready, the owner waits only for a reason to stop
             self._notify()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -192,16 +198,23 @@ class Runner:
             await self._until(lambda: bool(self._stop_reason) and not self._leases.may_be_served())
 
         try:
-            instance: Instance | None = await first_of(lambda: load.run(self._deposed, self._proven), unwanted)
+            instance: Instance | None = await first_of(
+                lambda: load.run(self._deposed, self._proven), unwanted
+            )
             return instance
         except HostlerError as error:
             self._failure = error
         except Exception as error:  # a fault here must not take the other models down
             self._log.exception("unexpected error in a load")
-            self._failure = HostlerError("internal", f'Loading "{self.entry.name}" failed: {describe_exception(error)}')
+            self._failure = HostlerError(
+                "internal", f'Loading "{self.entry.name}" failed: {describe_exception(error)}'
+            )
         self._log.error("model failed to load", detail=self._failure.message)
         # Looking at files again costs nothing, so only failures that started a process back off.
-        if any(attempt.outcome == pb.OUTCOME_FAILED for attempt in load.report.attempts) and not self._stop_reason:
+        if (
+            any(attempt.outcome == pb.OUTCOME_FAILED for attempt in load.report.attempts)
+            and not self._stop_reason
+        ):
             self._failed_loads += 1
             self._not_before = time.monotonic() + load_backoff(self._failed_loads)
         self._leases.refuse(self._failure)
@@ -232,7 +245,12 @@ class Runner:
 
     def _idle_seconds_left(self) -> float:
         timeout = self._services.settings.idle_timeout or math.inf
-        if self._leases.held or self._leases.waiting or self.keep_when_idle or self.entry.config.pinned:
+        if (
+            self._leases.held
+            or self._leases.waiting
+            or self.keep_when_idle
+            or self.entry.config.pinned
+        ):
             return timeout
         return self._last_used + timeout - time.monotonic()
 
@@ -240,7 +258,12 @@ class Runner:
         self._services.metrics.restarts.labels(self.entry.name, instance.backend).inc()
         crashes = self._crashes
         crashes.note_crash(uptime=uptime, spoke=instance.spoke, answered=instance.answered)
-        self._log.warning("backend died", backend=instance.backend, reason=instance.failure, restart_in=crashes.backoff)
+        self._log.warning(
+            "backend died",
+            backend=instance.backend,
+            reason=instance.failure,
+            restart_in=crashes.backoff,
+        )
         if crashes.take_verdict():
             reason = f"it kept crashing, the last time: {instance.failure}"
             record = pb.AttemptRecord(
@@ -249,7 +272,9 @@ class Runner:
             note_ending(record, instance)
             record.remedy = remedy_for(instance.backend, f"{reason}\n{record.stderr_tail}")
             self._deposed[load.choice] = record
-            self._log.warning("backend keeps crashing and gives way to the next attempt", backend=instance.backend)
+            self._log.warning(
+                "backend keeps crashing and gives way to the next attempt", backend=instance.backend
+            )
         self._not_before = time.monotonic() + crashes.backoff
         self._restart = not self._stop_reason and crashes.in_a_row < _RESTARTS_WITHOUT_DEMAND
 
@@ -257,4 +282,6 @@ class Runner:
 def _copy(error: HostlerError | None) -> HostlerError:
     """One exception object raised for many requests would collect all their tracebacks."""
     assert error is not None
-    return HostlerError(error.code, error.message, retry_after=error.retry_after, report=error.report)
+    return HostlerError(
+        error.code, error.message, retry_after=error.retry_after, report=error.report
+    )

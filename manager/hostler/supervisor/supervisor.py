@@ -24,7 +24,14 @@ from hostler.supervisor.instance import Instance
 from hostler.supervisor.launcher import Launcher
 from hostler.supervisor.loading import Load, Services
 from hostler.supervisor.metrics import Metrics
-from hostler.supervisor.requests import MAX_ANSWERS, check_count, invalid, validate, validate_chat, validate_encoding
+from hostler.supervisor.requests import (
+    MAX_ANSWERS,
+    check_count,
+    invalid,
+    validate,
+    validate_chat,
+    validate_encoding,
+)
 from hostler.supervisor.room import Room
 from hostler.supervisor.runner import Runner
 from hostler.supervisor.trace import CLIENT_GONE, Trace
@@ -33,7 +40,10 @@ from hostler_sdk.v1 import backend_pb2
 from hostler_sdk.v1 import manager_pb2 as pb
 
 UnaryRequest = (
-    backend_pb2.EmbedRequest | backend_pb2.RerankRequest | backend_pb2.TokenizeRequest | backend_pb2.DetokenizeRequest
+    backend_pb2.EmbedRequest
+    | backend_pb2.RerankRequest
+    | backend_pb2.TokenizeRequest
+    | backend_pb2.DetokenizeRequest
 )
 _UNARY_CALLS = {  # the backend's method, the capability that it needs, and that capability in words
     backend_pb2.EmbedRequest: ("Embed", backend_pb2.CAPABILITY_EMBED, "embeddings"),
@@ -55,13 +65,17 @@ async def supervise(
 ) -> AsyncIterator["Supervisor"]:
     """When this block ends, so has every backend process."""
     room = Room(hardware.probe, settings.max_loaded)
-    services = Services(settings, plugins, Inspector(plugins), Launcher(plugins), room, Metrics(), on_progress)
+    services = Services(
+        settings, plugins, Inspector(plugins), Launcher(plugins), room, Metrics(), on_progress
+    )
     failure = None
     async with anyio.create_task_group() as tasks:
         supervisor = Supervisor(catalog, services, tasks)
         try:
             yield supervisor
-        except Exception as error:  # raised below, so that it comes out as itself and not in a group
+        except (
+            Exception
+        ) as error:  # raised below, so that it comes out as itself and not in a group
             failure = error
         finally:
             supervisor.interrupt_requests()
@@ -92,8 +106,13 @@ class Supervisor:
         # Until a model has been asked for, the newest one is the best guess.
         for entry in sorted(self.catalog.entries(), key=lambda each: each.modified)[-1:]:
             with contextlib.suppress(HostlerError):
-                facts, machine = await services.inspector.facts(entry), await services.room.available()
-                for candidate in make_plan(facts, entry.config.load, services.plugins, machine).candidates[:1]:
+                facts, machine = (
+                    await services.inspector.facts(entry),
+                    await services.room.available(),
+                )
+                for candidate in make_plan(
+                    facts, entry.config.load, services.plugins, machine
+                ).candidates[:1]:
                     services.launcher.expect(candidate.backend)
         await services.launcher.keep_spare(self._until_calm)
 
@@ -121,7 +140,11 @@ class Supervisor:
     async def call(self, trace: Trace, request: UnaryRequest) -> Any:
         """Embed, rerank, tokenize or detokenize, by the kind of request."""
         method, needs, what = _UNARY_CALLS[type(request)]
-        chat = request.chat if isinstance(request, backend_pb2.TokenizeRequest) and request.HasField("chat") else None
+        chat = (
+            request.chat
+            if isinstance(request, backend_pb2.TokenizeRequest) and request.HasField("chat")
+            else None
+        )
 
         async def work(load: Load, instance: Instance) -> Any:
             require(instance, needs, what, "model")
@@ -160,7 +183,11 @@ class Supervisor:
     async def offer(self, entry: Entry) -> backend_pb2.Loaded:
         """A model's context size and capabilities: its backend's word if it has one, else its files'."""
         runner = self._runners.get(entry.name)
-        if runner and runner.state == pb.MODEL_STATE_READY and runner.entry.needs_same_process(entry):
+        if (
+            runner
+            and runner.state == pb.MODEL_STATE_READY
+            and runner.entry.needs_same_process(entry)
+        ):
             return runner.status().loaded
         try:
             return expected_offer(await self._services.inspector.facts(entry), entry.config.load)
@@ -175,7 +202,9 @@ class Supervisor:
         for entry in self.entries():
             idle = pb.ModelStatus(name=entry.name, state=pb.MODEL_STATE_STOPPED, error=entry.error)
             listing.models.append(statuses.pop(entry.name, idle))
-        listing.models.extend(status for status in statuses.values() if status.pid)  # their files are gone
+        listing.models.extend(
+            status for status in statuses.values() if status.pid
+        )  # their files are gone
         return listing
 
     def entries(self) -> list[Entry]:
@@ -205,7 +234,9 @@ class Supervisor:
 
     def list_backends(self) -> pb.ListBackendsResponse:
         services = self._services
-        return backend_statuses(services.plugins, hardware.probe(), services.launcher.start_failures)
+        return backend_statuses(
+            services.plugins, hardware.probe(), services.launcher.start_failures
+        )
 
     # Shutdown.
 

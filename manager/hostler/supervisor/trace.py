@@ -31,7 +31,9 @@ class Trace:
 
     def headers(self) -> dict[str, str]:
         values = {"X-Hostler-Backend": self.backend, "X-Hostler-Fallback-From": self.fallback_from}
-        return {"X-Request-Id": self.id} | {key: quote(value, safe=", ") for key, value in values.items() if value}
+        return {"X-Request-Id": self.id} | {
+            key: quote(value, safe=", ") for key, value in values.items() if value
+        }
 
     def record(self, metrics: Metrics, call: str, outcome: str) -> None:
         """Count and log the request, unless that is done. `call` is empty if it never reached the supervisor."""
@@ -39,9 +41,17 @@ class Trace:
             return
         self._recorded, outcome = True, self.outcome or outcome
         # After the reply, which need not wait for whoever reads the log.
-        asyncio.get_running_loop().call_soon(self._publish, metrics, call, outcome, time.monotonic() - self._arrived)
+        asyncio.get_running_loop().call_soon(
+            self._publish, metrics, call, outcome, time.monotonic() - self._arrived
+        )
 
     def _publish(self, metrics: Metrics, call: str, outcome: str, seconds: float) -> None:
         metrics.requests.labels(self.model, call, outcome).inc()
-        fields = {"id": self.id, "call": call, "model": self.model, "backend": self.backend, "outcome": outcome}
+        fields = {
+            "id": self.id,
+            "call": call,
+            "model": self.model,
+            "backend": self.backend,
+            "outcome": outcome,
+        }
         log.info("request", **fields, seconds=round(seconds, 3))

@@ -11,10 +11,16 @@ import gguf
 from hostler_llama_cpp.convert.vocabulary import Vocabulary
 from hostler_sdk import LoadError, Tokenizer
 
-_POOLING = {"mean": gguf.PoolingType.MEAN, "cls": gguf.PoolingType.CLS, "lasttoken": gguf.PoolingType.LAST}
+_POOLING = {
+    "mean": gguf.PoolingType.MEAN,
+    "cls": gguf.PoolingType.CLS,
+    "lasttoken": gguf.PoolingType.LAST,
+}
 
 
-def write_settings(writer: gguf.GGUFWriter, config: Mapping[str, Any], head: Mapping[str, Any]) -> None:
+def write_settings(
+    writer: gguf.GGUFWriter, config: Mapping[str, Any], head: Mapping[str, Any]
+) -> None:
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_token_type_count(config.get("type_vocab_size", 2))
@@ -29,7 +35,10 @@ class WordPieces:
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, size: int) -> None:
         model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
-        if model.get("type", "WordPiece") != "WordPiece" or model.get("continuing_subword_prefix") != "##":
+        if (
+            model.get("type", "WordPiece") != "WordPiece"
+            or model.get("continuing_subword_prefix") != "##"
+        ):
             raise LoadError("cannot convert it to GGUF: its tokenizer is not WordPiece")
         self._control = tokenizer.control_tokens
         self._named = tokenizer.template_tokens
@@ -39,12 +48,21 @@ class WordPieces:
     def write(self, writer: gguf.GGUFWriter, rule: str) -> None:
         def spelled(text: str) -> str:
             # WordPiece marks the pieces that continue a word; llama.cpp marks those that start one.
-            return text if text in self._control else text[2:] if text.startswith("##") and text[2:] else f"▁{text}"
+            return (
+                text
+                if text in self._control
+                else text[2:]
+                if text.startswith("##") and text[2:]
+                else f"▁{text}"
+            )
 
         writer.add_tokenizer_model("bert")
         writer.add_tokenizer_pre(rule)
         writer.add_token_list(list(map(spelled, self._texts)))
-        kinds = (gguf.TokenType.CONTROL if text in self._control else gguf.TokenType.NORMAL for text in self._texts)
+        kinds = (
+            gguf.TokenType.CONTROL if text in self._control else gguf.TokenType.NORMAL
+            for text in self._texts
+        )
         writer.add_token_types(list(map(int, kinds)))
         adders = {
             "cls_token": writer.add_bos_token_id,

@@ -22,7 +22,9 @@ def converted(spec: LoadSpec, tokenizer: HuggingFaceTokenizer) -> Path:
     config = json.loads((spec.path / "config.json").read_bytes())
     window = sliding_window_of(config)
     if window is not None and window < spec.context_size:
-        raise LoadError(f"llama.cpp would ignore this model's sliding window. Set context_size to {window} or less.")
+        raise LoadError(
+            f"llama.cpp would ignore this model's sliding window. Set context_size to {window} or less."
+        )
     quantization = spec.settings.get("quantization", DEFAULT_QUANTIZATION)
     target = spec.cache_dir / f"{quantization}-{_fingerprint(spec.path)}.gguf"
     try:
@@ -45,7 +47,9 @@ def converted(spec: LoadSpec, tokenizer: HuggingFaceTokenizer) -> Path:
 
 
 def _fingerprint(folder: Path) -> str:
-    sources = sorted([*folder.glob("*.safetensors"), folder / "config.json", folder / "tokenizer.json"])
+    sources = sorted(
+        [*folder.glob("*.safetensors"), folder / "config.json", folder / "tokenizer.json"]
+    )
     facts = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
     return hashlib.sha256(json.dumps([_FORMAT_VERSION, facts]).encode()).hexdigest()[:16]
 

@@ -26,7 +26,9 @@ def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def sliding_window_of(config: Mapping[str, Any]) -> int | None:
     window: int | None = config.get("sliding_window")
-    return window if config.get("use_sliding_window", config.get("model_type") == "mistral") else None
+    return (
+        window if config.get("use_sliding_window", config.get("model_type") == "mistral") else None
+    )
 
 
 def why_not_convertible(config: Mapping[str, Any]) -> str | None:
@@ -54,7 +56,10 @@ def why_not_convertible(config: Mapping[str, Any]) -> str | None:
 
 
 def why_not_an_embedder(config: Mapping[str, Any], head: Mapping[str, Any]) -> str | None:
-    if config.get("model_type") != "bert" or config.get("position_embedding_type", "absolute") != "absolute":
+    if (
+        config.get("model_type") != "bert"
+        or config.get("position_embedding_type", "absolute") != "absolute"
+    ):
         return "of embedding models, the converter knows only plain BERT"
     if config.get("hidden_act", "gelu") != "gelu" or config.get("auto_map"):
         return "it is not plain BERT"

@@ -38,9 +38,13 @@ class Tensor:
         result = np.empty((len(rows), self.byte_shape[-1]), np.uint8)
         step = max(1, _VALUES_PER_BLOCK // shape[-1])
         for start in range(0, len(rows), step):
-            values = gguf.dequantize(np.array(rows[start : start + step]), _SOURCE_TYPES[self.source.dtype])
+            values = gguf.dequantize(
+                np.array(rows[start : start + step]), _SOURCE_TYPES[self.source.dtype]
+            )
             if not (np.abs(values) <= np.finfo(np.float16).max).all():
-                raise LoadError(f"{self.name} has values that are not finite or do not fit in 16 bits")
+                raise LoadError(
+                    f"{self.name} has values that are not finite or do not fit in 16 bits"
+                )
             result[start : start + step] = gguf.quantize(values, self.type).view(np.uint8)
         if self.rotary_heads:
             # transformers rotates value n of a head with value n + half; llama.cpp rotates neighbours.
@@ -49,7 +53,9 @@ class Tensor:
         return result.reshape(self.byte_shape)
 
 
-def plan_tensors(folder: Path, config: Mapping[str, Any], architecture: str, wanted: Type | None) -> list[Tensor]:
+def plan_tensors(
+    folder: Path, config: Mapping[str, Any], architecture: str, wanted: Type | None
+) -> list[Tensor]:
     """What to write, with matrices of type `wanted`; None keeps their precision."""
     family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(family, config["num_hidden_layers"])
@@ -62,13 +68,26 @@ def plan_tensors(folder: Path, config: Mapping[str, Any], architecture: str, wan
             continue
         name = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
         if name is None or source.dtype not in _SOURCE_TYPES:
-            raise LoadError(f"cannot convert it to GGUF: the tensor {theirs} ({source.dtype}) would be lost")
+            raise LoadError(
+                f"cannot convert it to GGUF: the tensor {theirs} ({source.dtype}) would be lost"
+            )
         rotary_heads = rotary.get(name.split(".")[-2], 0) if architecture == "llama" else 0
         tensors.append(
-            Tensor(name, source, Type.F32 if name in _ALWAYS_F32 else _type_for(source, wanted), rotary_heads)
+            Tensor(
+                name,
+                source,
+                Type.F32 if name in _ALWAYS_F32 else _type_for(source, wanted),
+                rotary_heads,
+            )
         )
-    if architecture != "bert" and not _tied(config) and not any(tensor.name == "output.weight" for tensor in tensors):
-        raise LoadError("it has no lm_head.weight, and config.json does not set tie_word_embeddings")
+    if (
+        architecture != "bert"
+        and not _tied(config)
+        and not any(tensor.name == "output.weight" for tensor in tensors)
+    ):
+        raise LoadError(
+            "it has no lm_head.weight, and config.json does not set tie_word_embeddings"
+        )
     return tensors
 
 
@@ -79,10 +98,14 @@ def _tied(config: Mapping[str, Any]) -> bool:
 def _sources(folder: Path) -> dict[str, LocalTensor]:
     index = folder / "model.safetensors.index.json"
     if index.exists():
-        files = sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+        files = sorted(
+            {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+        )
     else:
         files = list(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors"))
-    return {name: tensor for file in files for name, tensor in SafetensorsLocal(file).tensors.items()}
+    return {
+        name: tensor for file in files for name, tensor in SafetensorsLocal(file).tensors.items()
+    }
 
 
 def _type_for(source: LocalTensor, wanted: Type | None) -> Type:

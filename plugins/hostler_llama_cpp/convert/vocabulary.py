@@ -9,7 +9,16 @@ from gguf import GGUFWriter, TokenType
 from hostler_sdk import LoadError, Tokenizer
 
 # llama.cpp splits text by a named rule. The right one is found by trying each on the probes.
-_SPLITTING_RULES = ("smollm", "qwen2", "llama-bpe", "tekken", "gpt-2", "gpt-4o", "deepseek-llm", "deepseek-coder")
+_SPLITTING_RULES = (
+    "smollm",
+    "qwen2",
+    "llama-bpe",
+    "tekken",
+    "gpt-2",
+    "gpt-4o",
+    "deepseek-llm",
+    "deepseek-coder",
+)
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 _PROBES = (
@@ -28,11 +37,17 @@ class Vocabulary:
         source = json.loads((folder / "tokenizer.json").read_bytes())
         model = source["model"]
         self._byte_level = "ByteLevel" in json.dumps(source.get("decoder"))
-        if model.get("type", "BPE") != "BPE" or not (self._byte_level or model.get("byte_fallback")):
-            raise LoadError("cannot convert it to GGUF: its tokenizer is not byte-level or byte-fallback BPE")
+        if model.get("type", "BPE") != "BPE" or not (
+            self._byte_level or model.get("byte_fallback")
+        ):
+            raise LoadError(
+                "cannot convert it to GGUF: its tokenizer is not byte-level or byte-fallback BPE"
+            )
         self.rules = _SPLITTING_RULES if self._byte_level else ("default",)
         self._tokenizer = tokenizer
-        self._merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+        self._merges = [
+            merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]
+        ]
 
         entries = {token: (text, self._kind(text)) for text, token in model["vocab"].items()}
         for added in source.get("added_tokens", ()):
@@ -40,11 +55,19 @@ class Vocabulary:
                 kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
                 entries[added["id"]] = (added["content"], kind)
         if max(entries) >= size:
-            raise LoadError(f"its tokenizer has {max(entries) + 1} tokens, but the model has only {size}")
-        self._entries = [entries.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
+            raise LoadError(
+                f"its tokenizer has {max(entries) + 1} tokens, but the model has only {size}"
+            )
+        self._entries = [
+            entries.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)
+        ]
 
     def _kind(self, text: str) -> TokenType:
-        return TokenType.BYTE if not self._byte_level and _BYTE_TOKEN.fullmatch(text) else TokenType.NORMAL
+        return (
+            TokenType.BYTE
+            if not self._byte_level and _BYTE_TOKEN.fullmatch(text)
+            else TokenType.NORMAL
+        )
 
     def write(self, writer: GGUFWriter, rule: str) -> None:
         tokenizer = self._tokenizer
@@ -56,16 +79,25 @@ class Vocabulary:
             writer.add_token_merges([" ".join(merge) for merge in self._merges])
         else:
             # This kind of vocabulary has no merge list: the pair with the highest score merges first.
-            ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(self._merges)))}
-            writer.add_token_scores([-float(ranks.get(text, len(self._merges))) for text, _ in self._entries])
+            ranks = {
+                "".join(merge): rank for rank, merge in reversed(list(enumerate(self._merges)))
+            }
+            writer.add_token_scores(
+                [-float(ranks.get(text, len(self._merges))) for text, _ in self._entries]
+            )
             writer.add_add_space_prefix(tokenizer.strips_leading_space)
 
-        named = {key: tokenizer.control_tokens.get(text) for key, text in tokenizer.template_tokens.items()}
+        named = {
+            key: tokenizer.control_tokens.get(text)
+            for key, text in tokenizer.template_tokens.items()
+        }
         start = tokenizer.start_tokens[0] if tokenizer.start_tokens else named.get("bos_token")
         if start is not None:
             writer.add_bos_token_id(start)
         writer.add_add_bos_token(bool(tokenizer.start_tokens))
-        ends = sorted(tokenizer.end_tokens, key=lambda token: (token != named.get("eos_token"), token))
+        ends = sorted(
+            tokenizer.end_tokens, key=lambda token: (token != named.get("eos_token"), token)
+        )
         adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
         for add, token in zip(adders, ends, strict=False):
             add(token)

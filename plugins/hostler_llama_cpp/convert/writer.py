@@ -23,23 +23,39 @@ from hostler_llama_cpp.tokenizer import GgufTokenizer
 from hostler_sdk import LoadError, LoadSpec, Tokenizer
 
 # The gguf package writes these itself. llama.cpp makes the others from an unquantised file.
-_DIRECT_TYPES = {"none": None, "f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16, "q8_0": Type.Q8_0}
+_DIRECT_TYPES = {
+    "none": None,
+    "f32": Type.F32,
+    "f16": Type.F16,
+    "bf16": Type.BF16,
+    "q8_0": Type.Q8_0,
+}
 
 
-def convert(spec: LoadSpec, config: Mapping[str, Any], tokenizer: Tokenizer, quantization: str, scratch: Path) -> Path:
+def convert(
+    spec: LoadSpec,
+    config: Mapping[str, Any],
+    tokenizer: Tokenizer,
+    quantization: str,
+    scratch: Path,
+) -> Path:
     """Convert the folder at `spec.path`, and return the finished file in `scratch`."""
     spec.progress("converting to GGUF", 0)
     is_bert = config["model_type"] == "bert"
     architecture = "bert" if is_bert else ARCHITECTURES[config["model_type"]]
     wanted = _DIRECT_TYPES.get(quantization)
     tensors = plan_tensors(spec.path, config, architecture, wanted)
-    vocabulary = (bert.WordPieces if is_bert else Vocabulary)(spec.path, tokenizer, config["vocab_size"])
+    vocabulary = (bert.WordPieces if is_bert else Vocabulary)(
+        spec.path, tokenizer, config["vocab_size"]
+    )
     rule = _matching_rule(vocabulary, tokenizer, architecture, scratch)
 
     path = scratch / "model.gguf"
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(spec.name)
-    writer.add_file_type(_file_type(max(tensors, key=lambda tensor: math.prod(tensor.byte_shape)).type.name))
+    writer.add_file_type(
+        _file_type(max(tensors, key=lambda tensor: math.prod(tensor.byte_shape)).type.name)
+    )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _write_shape(writer, config)
     if is_bert:
@@ -49,7 +65,11 @@ def convert(spec: LoadSpec, config: Mapping[str, Any], tokenizer: Tokenizer, qua
     vocabulary.write(writer, rule)
     for tensor in tensors:
         writer.add_tensor_info(
-            tensor.name, tensor.byte_shape, np.dtype(np.uint8), math.prod(tensor.byte_shape), tensor.type
+            tensor.name,
+            tensor.byte_shape,
+            np.dtype(np.uint8),
+            math.prod(tensor.byte_shape),
+            tensor.type,
         )
     if (factors := _rope_factors(config)) is not None:
         writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
@@ -91,7 +111,9 @@ def _matching_rule(
         llama_cpp.llama_model_free(model)
         if found == expected:
             return rule
-    raise LoadError("cannot convert it to GGUF: llama.cpp would tokenize text differently from tokenizer.json")
+    raise LoadError(
+        "cannot convert it to GGUF: llama.cpp would tokenize text differently from tokenizer.json"
+    )
 
 
 def _head_size(config: Mapping[str, Any]) -> int:

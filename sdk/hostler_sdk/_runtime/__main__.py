@@ -12,7 +12,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
 from hostler_sdk._runtime.serving.service import BackendService
-from hostler_sdk._shared.protocol import ANNOUNCE_VARIABLE, PROTOCOL_VERSION, SOCKET_VARIABLE, UNLIMITED_MESSAGES
+from hostler_sdk._shared.protocol import (
+    ANNOUNCE_VARIABLE,
+    PROTOCOL_VERSION,
+    SOCKET_VARIABLE,
+    UNLIMITED_MESSAGES,
+)
 from hostler_sdk.v1.backend_pb2_grpc import add_BackendServicer_to_server
 
 

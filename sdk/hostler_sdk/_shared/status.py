@@ -36,12 +36,16 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: HostlerError
 def _status(error: HostlerError, code: grpc.StatusCode, limit: int) -> Any:
     """The error, with a message of at most `limit` characters and its report cut in proportion."""
     status = status_pb2.Status(code=code.value[0], message=_shorten(error.message, limit))
-    failure = Failure(code=error.code, param=error.param[:200], retry_after_seconds=error.retry_after)
+    failure = Failure(
+        code=error.code, param=error.param[:200], retry_after_seconds=error.retry_after
+    )
     status.details.add().Pack(failure)
     if error.report is not None and limit > 0:
         report = LoadReport()
         report.CopyFrom(error.report)
-        report.warnings[:] = [_shorten(text, limit // 4) for text in report.warnings[: limit // 200]]
+        report.warnings[:] = [
+            _shorten(text, limit // 4) for text in report.warnings[: limit // 200]
+        ]
         for attempt in report.attempts:
             attempt.reason = _shorten(attempt.reason, limit // 2)
             attempt.stderr_tail = attempt.stderr_tail[-(limit // 2 + 1) :]
@@ -51,7 +55,9 @@ def _status(error: HostlerError, code: grpc.StatusCode, limit: int) -> Any:
 
 def _shorten(text: str, limit: int) -> str:
     text = text.encode(errors="replace").decode()
-    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[len(text) - limit // 2 :]}"
+    return (
+        text if len(text) <= limit else f"{text[: limit // 2]} … {text[len(text) - limit // 2 :]}"
+    )
 
 
 def error_from(rpc_error: Any) -> HostlerError:
@@ -64,7 +70,11 @@ def error_from(rpc_error: Any) -> HostlerError:
             detail.Unpack(report := LoadReport())
     message = rpc_error.details() or rpc_error.code().name
     return HostlerError(
-        failure.code, message, param=failure.param, retry_after=failure.retry_after_seconds, report=report
+        failure.code,
+        message,
+        param=failure.param,
+        retry_after=failure.retry_after_seconds,
+        report=report,
     )
 
 

@@ -27,7 +27,9 @@ fallbacks_total restarts_total""".split()
 def fetch(path, **body):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        reply = opener.open(URL + path, json.dumps({"model": MODEL, **body}).encode() if body else None)
+        reply = opener.open(
+            URL + path, json.dumps({"model": MODEL, **body}).encode() if body else None
+        )
     except urllib.error.HTTPError as refusal:
         reply = refusal
     return reply.read().decode()
@@ -40,16 +42,25 @@ def ask(path, **body):
 def over_http():
     reply = ask("/v1/chat/completions", messages=CHAT, temperature=0)
     assert reply["choices"][0]["message"]["content"] == ANSWER, reply
-    assert {"queue_seconds", "prompt_seconds", "generation_seconds", "tokens_per_second"} <= set(reply["timings"])
+    assert {"queue_seconds", "prompt_seconds", "generation_seconds", "tokens_per_second"} <= set(
+        reply["timings"]
+    )
     events = fetch("/v1/completions", prompt="[/INST]", temperature=0, stream=True).split("data: ")
     assert events[-1] == "[DONE]\n\n"
     assert "".join(json.loads(each)["choices"][0]["text"] for each in events[1:-1]) == f" {ANSWER}"
-    assert ask("/v1/responses", input=CHAT, temperature=0)["output"][0]["content"][0]["text"] == ANSWER
-    assert ask("/v1/messages", messages=CHAT, temperature=0, max_tokens=40)["content"][0]["text"] == ANSWER
+    assert (
+        ask("/v1/responses", input=CHAT, temperature=0)["output"][0]["content"][0]["text"] == ANSWER
+    )
+    assert (
+        ask("/v1/messages", messages=CHAT, temperature=0, max_tokens=40)["content"][0]["text"]
+        == ANSWER
+    )
 
     counted = ask("/v1/messages/count_tokens", messages=CHAT)["input_tokens"]
     assert counted == ask("/v1/tokenize", messages=CHAT)["count"] == reply["usage"]["prompt_tokens"]
-    assert ask("/v1/detokenize", tokens=ask("/v1/tokenize", text="fox")["tokens"]) == {"text": "fox"}
+    assert ask("/v1/detokenize", tokens=ask("/v1/tokenize", text="fox")["tokens"]) == {
+        "text": "fox"
+    }
     assert ask("/v1/embeddings", input="fox")["error"]["code"] == "unsupported"
     assert ask("/v1/rerank", query="fox", documents=["dog"])["error"]["code"] == "unsupported"
 
@@ -80,7 +91,10 @@ def with_the_sdk():
 
 async def with_the_asyncio_sdk():
     async with AsyncClient(ADDRESS) as client:
-        assert "".join([each.text async for each in client.chat(MODEL, "the dog", temperature=0)]) == ANSWER
+        assert (
+            "".join([each.text async for each in client.chat(MODEL, "the dog", temperature=0)])
+            == ANSWER
+        )
 
 
 def with_the_protos_alone():
@@ -88,8 +102,12 @@ def with_the_protos_alone():
     messages = message_factory.GetMessages(files)
     request, chunk = messages["hostler.v1.GenerateRequest"], messages["hostler.v1.GenerateChunk"]
     with grpc.insecure_channel(ADDRESS, [("grpc.enable_http_proxy", 0)]) as channel:
-        generate = channel.unary_stream("/hostler.v1.Manager/Generate", request.SerializeToString, chunk.FromString)
-        chunks = list(generate(request(model=MODEL, chat={"messages": CHAT}, sampling={"temperature": 0})))
+        generate = channel.unary_stream(
+            "/hostler.v1.Manager/Generate", request.SerializeToString, chunk.FromString
+        )
+        chunks = list(
+            generate(request(model=MODEL, chat={"messages": CHAT}, sampling={"temperature": 0}))
+        )
     assert ("".join(each.text for each in chunks), chunks[-1].finish.reason) == (ANSWER, 1)
 
 

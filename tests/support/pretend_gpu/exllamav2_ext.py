@@ -14,7 +14,9 @@ from torch.overrides import TorchFunctionMode
 def stloader_read(filename, offset, size, target):
     with Path(filename).open("rb") as file:
         file.seek(offset)
-        target.view(-1).view(torch.uint8).copy_(torch.frombuffer(bytearray(file.read(size)), dtype=torch.uint8))
+        target.view(-1).view(torch.uint8).copy_(
+            torch.frombuffer(bytearray(file.read(size)), dtype=torch.uint8)
+        )
 
 
 def rms_norm(x, weight, output, epsilon):
@@ -44,18 +46,26 @@ def cache_rotate(cache, order, buffer):
 
 
 def _to_cpu(value):
-    return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+    return (
+        "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+    )
 
 
 class _CudaIsCpu(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = {key: _to_cpu(value) for key, value in (kwargs or {}).items() if key != "pin_memory"}
+        kwargs = {
+            key: _to_cpu(value) for key, value in (kwargs or {}).items() if key != "pin_memory"
+        }
         if isinstance(kwargs.get("device"), int):
             kwargs["device"] = "cpu"
         if function is torch.Tensor.to and isinstance(args[-1], int) and len(args) == 2:
             return args[0]
         if function is torch.device:
-            return torch.device("cpu") if args and isinstance(args[0], int) else function(*map(_to_cpu, args), **kwargs)
+            return (
+                torch.device("cpu")
+                if args and isinstance(args[0], int)
+                else function(*map(_to_cpu, args), **kwargs)
+            )
         return function(*map(_to_cpu, args), **kwargs)
 
 

@@ -61,13 +61,21 @@ class ByteTokenizer(Tokenizer):
                 self.pieces.append(data)
         said = [text for text in script.get("control", ()) if text.encode() in self.pieces]
         self.control_tokens |= {text: self.pieces.index(text.encode()) for text in said}
-        self.answer = [self.pieces.index(piece.encode("latin-1")) for piece in script.get("say", ())]
+        self.answer = [
+            self.pieces.index(piece.encode("latin-1")) for piece in script.get("say", ())
+        ]
         self.vocab_size = len(self.pieces)
 
     def encode(self, text, *, control):
-        parts = re.split(f"({'|'.join(map(re.escape, self.control_tokens))})", text) if control else ["", text]
+        parts = (
+            re.split(f"({'|'.join(map(re.escape, self.control_tokens))})", text)
+            if control
+            else ["", text]
+        )
         known = self.control_tokens if control else {}
-        return [token for part in parts for token in ([known[part]] if part in known else part.encode())]
+        return [
+            token for part in parts for token in ([known[part]] if part in known else part.encode())
+        ]
 
     def piece(self, token):
         return self.pieces[token]
@@ -93,7 +101,9 @@ class Batch(BatchEngine):
             say(f"added {self.prompt_of(sequence)[-40:]!r}")
 
     def prompt_of(self, sequence):
-        return b"".join(map(self.tokenizer.piece, sequence.tokens[: self.sequences[sequence]])).decode(errors="replace")
+        return b"".join(
+            map(self.tokenizer.piece, sequence.tokens[: self.sequences[sequence]])
+        ).decode(errors="replace")
 
     def cancel(self, sequence):
         if not sequence.finished and not self.script.get("quiet"):
@@ -106,7 +116,12 @@ class Batch(BatchEngine):
         for sequence, prompt_length in self.sequences.items():
             count = len(sequence.tokens) - prompt_length
             if "on_token" in self.script:
-                names = {"self": self, "count": count, "prompt": self.prompt_of(sequence), "reading": False}
+                names = {
+                    "self": self,
+                    "count": count,
+                    "prompt": self.prompt_of(sequence),
+                    "reading": False,
+                }
                 exec(self.on_token, globals(), names)
                 if names["reading"]:
                     continue
@@ -137,7 +152,11 @@ class Text(TextEngine):
     def generate(self, request):
         try:
             for count, word in enumerate(request.prompt.split()):
-                exec(self.script.get("on_token", ""), globals(), {"count": count, "prompt": request.prompt})
+                exec(
+                    self.script.get("on_token", ""),
+                    globals(),
+                    {"count": count, "prompt": request.prompt},
+                )
                 yield word.upper() + " "
         finally:
             say("generator closed")

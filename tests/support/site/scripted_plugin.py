@@ -35,7 +35,11 @@ class Scripted(Backend):
 
 @hookimpl
 def hostler_backends():
-    return [Scripted("first", "First", 9), Scripted("second", "Second", 8), Scripted("plain", "Plain", 7)]
+    return [
+        Scripted("first", "First", 9),
+        Scripted("second", "Second", 8),
+        Scripted("plain", "Plain", 7),
+    ]
 
 
 @hookimpl

@@ -25,7 +25,11 @@ def pull(source: HubSource | UrlSource, store: Store) -> bool:
         with store.staging(source.name) as staged:
             if _pulled(source, store):  # by another process, while this one waited for the lock
                 return False
-            download = _from_hub(source, staged) if isinstance(source, HubSource) else download_url(source, staged)
+            download = (
+                _from_hub(source, staged)
+                if isinstance(source, HubSource)
+                else download_url(source, staged)
+            )
             _check(source, staged, download)
             store.publish(source.name, staged, download)
     except hub_errors.HfHubHTTPError as error:
@@ -87,7 +91,9 @@ def _check(source: HubSource | UrlSource, staged: Path, download: Download) -> N
         inspect(staged / download.model)
     except HostlerError as error:
         shutil.rmtree(staged)
-        message = error.message.replace(f"{staged}{os.sep}", "").replace(str(staged), "the repository")
+        message = error.message.replace(f"{staged}{os.sep}", "").replace(
+            str(staged), "the repository"
+        )
         raise HostlerError(error.code, f"Cannot pull {source.name}: {message}") from None
 
 
@@ -104,7 +110,9 @@ def _refusal(name: str, error: hub_errors.HfHubHTTPError) -> HostlerError:
 
 def _failure(name: str, store: Store, error: Exception) -> HostlerError:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        reason = f"there is no room on the disk of {store.root.parent}. Free some space and pull again."
+        reason = (
+            f"there is no room on the disk of {store.root.parent}. Free some space and pull again."
+        )
     elif isinstance(error, OSError) and error.errno and error.filename:
         reason = f"cannot write to {error.filename}: {error.strerror}. Choose another folder with --models."
     else:

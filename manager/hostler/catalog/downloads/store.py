@@ -39,7 +39,9 @@ class Store:
         return self.root / quote(name, safe="")
 
     def names(self) -> list[str]:
-        return sorted(unquote(manifest.parent.name) for manifest in self.root.glob(f"[!.]*/{_MANIFEST}"))
+        return sorted(
+            unquote(manifest.parent.name) for manifest in self.root.glob(f"[!.]*/{_MANIFEST}")
+        )
 
     def path_of(self, name: str) -> Path:
         return self._folder(name) / "files" / self.record(name).model
@@ -49,10 +51,14 @@ class Store:
         try:
             fields = json.loads(manifest.read_bytes())
             if fields["format"] > _FORMAT_VERSION:
-                raise HostlerError("model_invalid", f"{name} was pulled by a newer hostler. Upgrade this one.")
+                raise HostlerError(
+                    "model_invalid", f"{name} was pulled by a newer hostler. Upgrade this one."
+                )
             return Download(fields["source"], fields["revision"], fields["model"], fields["files"])
         except (OSError, ValueError, LookupError, TypeError) as error:
-            message = f"Cannot read {manifest}: {error}. Delete that folder and pull the model again."
+            message = (
+                f"Cannot read {manifest}: {error}. Delete that folder and pull the model again."
+            )
             raise HostlerError("model_invalid", message) from None
 
     @contextlib.contextmanager
@@ -71,7 +77,9 @@ class Store:
 
     def publish(self, name: str, staged: Path, download: Download) -> None:
         """One rename makes the model appear, whole."""
-        (staged.parent / _MANIFEST).write_text(json.dumps({"format": _FORMAT_VERSION, **vars(download)}, indent=2))
+        (staged.parent / _MANIFEST).write_text(
+            json.dumps({"format": _FORMAT_VERSION, **vars(download)}, indent=2)
+        )
         target = self._folder(name)
         for kept in (target / "files").glob("*"):  # the user's own files, which rm left behind
             kept.rename(staged / kept.name)

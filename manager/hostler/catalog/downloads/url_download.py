@@ -29,8 +29,12 @@ def download_url(source: UrlSource, staged: Path) -> Download:
     return Download(public, "", files[0], files)
 
 
-def _fetch(client: httpx2.Client, url: str, target: Path, name: str, *, resume: bool = True) -> None:
-    partial, version = (target.with_name(f"{target.name}.{suffix}") for suffix in ("partial", "version"))
+def _fetch(
+    client: httpx2.Client, url: str, target: Path, name: str, *, resume: bool = True
+) -> None:
+    partial, version = (
+        target.with_name(f"{target.name}.{suffix}") for suffix in ("partial", "version")
+    )
     headers = {"Accept-Encoding": "identity"}
     have = partial.stat().st_size if resume and partial.exists() and version.exists() else 0
     if have:
@@ -41,9 +45,17 @@ def _fetch(client: httpx2.Client, url: str, target: Path, name: str, *, resume: 
             _fetch(client, url, target, name, resume=False)
             return
         if response.status_code not in (200, 206):
-            raise HostlerError("model_not_found", f"Cannot pull {name}: the server answered {response.status_code}.")
+            raise HostlerError(
+                "model_not_found",
+                f"Cannot pull {name}: the server answered {response.status_code}.",
+            )
         if "text/html" in response.headers.get("Content-Type", "") and "/blob/" in url:
-            raw = re.sub("/blob/", "/raw/" if "github" in url or "gitlab" in url else "/resolve/", url, count=1)
+            raw = re.sub(
+                "/blob/",
+                "/raw/" if "github" in url or "gitlab" in url else "/resolve/",
+                url,
+                count=1,
+            )
             raise HostlerError("model_invalid", f"That URL is the page about the file. Pull {raw}")
         have = have if response.status_code == 206 else 0
         version.unlink(missing_ok=True)

@@ -27,7 +27,9 @@ class LoadSettings:
     chat_template: str = ""
     check_memory: bool = True
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by backend
-    shared_options: frozenset[str] = frozenset()  # the keys that were set for whichever backend runs
+    shared_options: frozenset[str] = (
+        frozenset()
+    )  # the keys that were set for whichever backend runs
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,21 @@ def read_configs(path: Path, plugins: Plugins) -> list[ModelConfig]:
     try:
         documents = [each for each in read_documents(path) if each.value is not None]
     except ConfigError as error:
-        return [ModelConfig(name=name, origin=str(path), error=str(error)) for name in _names_in_broken(path)]
+        return [
+            ModelConfig(name=name, origin=str(path), error=str(error))
+            for name in _names_in_broken(path)
+        ]
     except OSError as error:
-        return [ModelConfig(name=path.stem, origin=str(path), error=f"Cannot read {path}: {error.strerror}.")]
-    items = [item for each in documents for item in (each.value if isinstance(each.value, list) else [each])]
+        return [
+            ModelConfig(
+                name=path.stem, origin=str(path), error=f"Cannot read {path}: {error.strerror}."
+            )
+        ]
+    items = [
+        item
+        for each in documents
+        for item in (each.value if isinstance(each.value, list) else [each])
+    ]
     return [_Parser(path, plugins).parse(item) for item in items]
 
 
@@ -63,7 +76,9 @@ def _names_in_broken(path: Path) -> list[str]:
         text = read_text(path)
     except ConfigError:
         text = ""
-    return list(dict.fromkeys(re.findall(r"""(?m)^(?:- )?name:[ \xa0]*["']?([^\s"'#]+)""", text))) or [path.stem]
+    return list(
+        dict.fromkeys(re.findall(r"""(?m)^(?:- )?name:[ \xa0]*["']?([^\s"'#]+)""", text))
+    ) or [path.stem]
 
 
 @functools.cache
@@ -107,7 +122,11 @@ class _Parser:
     def _section(self, what: str, item: Located | None) -> dict[str, Located]:
         if item is not None and not isinstance(item.value, dict):
             raise ConfigError(self._path, item.line, f"{what} must be lines of key: value.")
-        return {key: each for key, each in item.value.items() if each.value is not None} if item else {}
+        return (
+            {key: each for key, each in item.value.items() if each.value is not None}
+            if item
+            else {}
+        )
 
     def _typed(self, key: str, item: Located, kind: Any) -> Any:
         problems = []
@@ -116,7 +135,9 @@ class _Parser:
                 return _adapter(kind).validate_python(reading)
             except ValidationError as error:
                 problems.append(error.errors()[0]["msg"])
-        raise ConfigError(self._path, item.line, f"{key} cannot be {str(item.plain())[:80]!r}. {problems[0]}.")
+        raise ConfigError(
+            self._path, item.line, f"{key} cannot be {str(item.plain())[:80]!r}. {problems[0]}."
+        )
 
     def _read(self, top: dict[str, Located]) -> None:
         parameters = self._section("parameters", top.get("parameters"))
@@ -128,14 +149,23 @@ class _Parser:
         for name, item in self._section("backend_options", top.get("backend_options")).items():
             self._read_backend_options(name, item)
         templates = self._section("template", top.get("template"))
-        if go_templates := [f"template.{key}" for key in templates if key != "use_tokenizer_template"]:
-            self._warn(top["template"].line, f"{', '.join(go_templates)}: {keys.GO_TEMPLATE_WARNING}")
+        if go_templates := [
+            f"template.{key}" for key in templates if key != "use_tokenizer_template"
+        ]:
+            self._warn(
+                top["template"].line, f"{', '.join(go_templates)}: {keys.GO_TEMPLATE_WARNING}"
+            )
         if "options" in top:
             words = self._typed("options", top["options"], list[str])
             if lacking := [word for word in words if not word.startswith("use_jinja")]:
-                self._warn(top["options"].line, f"options {', '.join(lacking)}: not supported, so defaults apply.")
+                self._warn(
+                    top["options"].line,
+                    f"options {', '.join(lacking)}: not supported, so defaults apply.",
+                )
 
-    def _read_key(self, key: str, item: Located, *, in_parameters: bool, twin: Located | None) -> None:
+    def _read_key(
+        self, key: str, item: Located, *, in_parameters: bool, twin: Located | None
+    ) -> None:
         kind = keys.PARAMETERS.get(key) or keys.TOP_LEVEL.get(key)
         if kind is None and key not in self._option_keys:
             if key in keys.UNSUPPORTED:
@@ -170,11 +200,15 @@ class _Parser:
 
     def _read_backend_options(self, name: str, section: Located) -> None:
         if (backend := self._plugins.find(name)) is None:
-            self._warn(section.line, f"backend_options.{name} is ignored: no such backend is installed.")
+            self._warn(
+                section.line, f"backend_options.{name} is ignored: no such backend is installed."
+            )
             return
         for key, item in self._section(f"backend_options.{name}", section).items():
             if key in backend.options:
-                self._options.setdefault(backend.name, {})[key] = self._typed(key, item, backend.options[key])
+                self._options.setdefault(backend.name, {})[key] = self._typed(
+                    key, item, backend.options[key]
+                )
             else:
                 self._warn(item.line, f"{backend.name}: {_unknown(key, backend.options)}")
 
@@ -194,7 +228,11 @@ class _Parser:
     def _build(self, name: str, origin: str) -> ModelConfig:
         values = self._values
         template, template_file = self._chat_template()
-        sampling = {key: values[key] for key in keys.PARAMETERS if key in values and key not in ("model", "max_tokens")}
+        sampling = {
+            key: values[key]
+            for key in keys.PARAMETERS
+            if key in values and key not in ("model", "max_tokens")
+        }
         # LocalAI's ways of saying "not set".
         for key, unset in (("seed", -1), ("repeat_penalty", 0)):
             if sampling.get(key) == unset:
@@ -231,4 +269,6 @@ def resolve_path(text: str, folder: Path) -> Path:
 
 def _unknown(key: str, known: Iterable[str]) -> str:
     guesses = difflib.get_close_matches(key.lower(), list(known), n=1, cutoff=0.7)
-    return f"the unknown key {key!r} is ignored." + (f" Did you mean {guesses[0]}?" if guesses else "")
+    return f"the unknown key {key!r} is ignored." + (
+        f" Did you mean {guesses[0]}?" if guesses else ""
+    )

@@ -39,7 +39,18 @@ SECTIONS = ("parameters", "backend_options", "template", "options")
 
 # These describe the model, or ask for what hostler does anyway.
 HARMLESS = frozenset(
-    {"description", "usage", "license", "tags", "icon", "urls", "known_usecases", "f16", "embeddings", "reranking"}
+    {
+        "description",
+        "usage",
+        "license",
+        "tags",
+        "icon",
+        "urls",
+        "known_usecases",
+        "f16",
+        "embeddings",
+        "reranking",
+    }
 )
 
 _TEXT_ONLY = "the model takes text only"

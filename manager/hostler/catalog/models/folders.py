@@ -28,7 +28,9 @@ def looks_like_safetensors(head: bytes) -> bool:
 
 def inspect_folder(folder: Path) -> ModelFacts:
     if not (folder / "config.json").exists():
-        raise invalid(f"{folder} has no config.json. Download the model's whole repository, or name a GGUF file.")
+        raise invalid(
+            f"{folder} has no config.json. Download the model's whole repository, or name a GGUF file."
+        )
     config = read_json(folder / "config.json")
     files = _weight_files(folder)
     tensors = {name: tensor for file in files for name, tensor in _read_tensors(file).items()}
@@ -38,7 +40,9 @@ def inspect_folder(folder: Path) -> ModelFacts:
         files = [file for pattern in _PICKLES for file in folder.glob(pattern)]
         kind, quantization = "pickle", ""
     if not files:
-        raise invalid(f"{folder} has no weights (*.safetensors). Download the model's whole repository.")
+        raise invalid(
+            f"{folder} has no weights (*.safetensors). Download the model's whole repository."
+        )
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     tokenizer = read_optional(folder / "tokenizer_config.json")
     task, head, longest_input = read_head(folder, config, tokenizer)
@@ -47,12 +51,15 @@ def inspect_folder(folder: Path) -> ModelFacts:
         format=kind,
         task=task,
         head=head,
-        has_chat_template=bool(tokenizer.get("chat_template")) or (folder / "chat_template.jinja").exists(),
+        has_chat_template=bool(tokenizer.get("chat_template"))
+        or (folder / "chat_template.jinja").exists(),
         size_bytes=sum(file.stat().st_size for file in files),
         architecture=str(config.get("model_type", "")),
         quantization=quantization,
         parameters=sum(math.prod(tensor.shape) for tensor in tensors.values()),
-        trained_context=min(filter(None, (_trained_context(text_config), longest_input)), default=0),
+        trained_context=min(
+            filter(None, (_trained_context(text_config), longest_input)), default=0
+        ),
         shape=_shape(text_config),
         metadata=config,
     )
@@ -68,7 +75,9 @@ def _weight_files(folder: Path) -> list[Path]:
         names = indexed if indexed & present or not present else names
     for shard in filter(None, map(_SHARD.fullmatch, list(names))):
         if shard[2] != "00000" and not index.exists():
-            names |= {f"{shard[1]}-{n:05}-of-{shard[3]}.safetensors" for n in range(1, int(shard[3]) + 1)}
+            names |= {
+                f"{shard[1]}-{n:05}-of-{shard[3]}.safetensors" for n in range(1, int(shard[3]) + 1)
+            }
     if missing := sorted(names - present):
         raise invalid(
             f"{len(missing)} of the model's {len(names)} shards missing from {folder}: "
@@ -88,7 +97,9 @@ def _read_tensors(path: Path) -> dict[str, _Tensor]:
         with path.open("rb") as file:
             header = json.loads(file.read(start)[8:])
         tensors = {
-            name: _Tensor(str(each["dtype"]), tuple(map(int, each["shape"])), int(each["data_offsets"][1]))
+            name: _Tensor(
+                str(each["dtype"]), tuple(map(int, each["shape"])), int(each["data_offsets"][1])
+            )
             for name, each in header.items()
             if name != "__metadata__"
         }
@@ -102,7 +113,9 @@ def _read_tensors(path: Path) -> dict[str, _Tensor]:
 
 def _format_of(tensors: dict[str, _Tensor], config: dict[str, Any]) -> tuple[str, str]:
     """The format and the quantisation, by tensor names and shapes: config.json is often silent."""
-    declared = config["quantization_config"] if isinstance(config.get("quantization_config"), dict) else {}
+    declared = (
+        config["quantization_config"] if isinstance(config.get("quantization_config"), dict) else {}
+    )
     bits = f"{declared['bits']} bits per weight" if "bits" in declared else ""
     for name, tensor in tensors.items():
         if name.endswith(".trellis"):
@@ -114,16 +127,24 @@ def _format_of(tensors: dict[str, _Tensor], config: dict[str, Any]) -> tuple[str
         if layer != name and scales and zeros and tensor.shape and scales.shape and zeros.shape:
             outputs = scales.shape[-1]
             # GPTQ packs the weights along the inputs, AWQ along the outputs. Both pack the zeros.
-            kind = "GPTQ" if tensor.shape[-1] == outputs and declared.get("quant_method") != "awq" else "AWQ"
+            kind = (
+                "GPTQ"
+                if tensor.shape[-1] == outputs and declared.get("quant_method") != "awq"
+                else "AWQ"
+            )
             return kind, f"{32 * zeros.shape[-1] // max(1, outputs)}-bit"
     sizes = Counter[str]()
     for tensor in tensors.values():
         sizes[tensor.dtype] += math.prod(tensor.shape)
-    return "safetensors", str(declared.get("quant_method") or max(sizes, key=sizes.__getitem__, default=""))
+    return "safetensors", str(
+        declared.get("quant_method") or max(sizes, key=sizes.__getitem__, default="")
+    )
 
 
 def _number(config: dict[str, Any], *keys: str) -> int:
-    return next((config[key] for key in keys if isinstance(config.get(key), int) and config[key] > 0), 0)
+    return next(
+        (config[key] for key in keys if isinstance(config.get(key), int) and config[key] > 0), 0
+    )
 
 
 def _trained_context(config: dict[str, Any]) -> int:
@@ -132,7 +153,10 @@ def _trained_context(config: dict[str, Any]) -> int:
     if not isinstance(rope, dict) or not isinstance(factor := rope.get("factor"), int | float):
         return trained
     original = _number(rope, "original_max_position_embeddings") or trained
-    stretches = rope.get("type", rope.get("rope_type")) in ("linear", "dynamic", "yarn") and 1 < factor < 1e6
+    stretches = (
+        rope.get("type", rope.get("rope_type")) in ("linear", "dynamic", "yarn")
+        and 1 < factor < 1e6
+    )
     return max(trained, int(original * factor)) if stretches else trained
 
 

@@ -58,7 +58,9 @@ def read_header(path: Path) -> Header:
         reader = _Reader(file)
         _, version, tensor_count, key_count = reader.unpack("4sIQQ")
         if version not in (2, 3):
-            raise DamagedError(f"has GGUF version {version}, and only little-endian versions 2 and 3 can be read")
+            raise DamagedError(
+                f"has GGUF version {version}, and only little-endian versions 2 and 3 can be read"
+            )
         for count, what in ((tensor_count, "tensors"), (key_count, "settings")):
             if count > _MAX_ENTRIES:
                 raise DamagedError(f"is damaged: its header claims {count} {what}")

@@ -18,7 +18,9 @@ _POOLING_FLAGS = {
 _PLAIN_ENCODERS = ("BertModel", "RobertaModel", "MPNetModel")
 
 
-def read_head(folder: Path, config: dict[str, Any], tokenizer: dict[str, Any]) -> tuple[str, dict[str, Any], int]:
+def read_head(
+    folder: Path, config: dict[str, Any], tokenizer: dict[str, Any]
+) -> tuple[str, dict[str, Any], int]:
     """The task, `ModelFacts.head`, and the longest input (0 if these files do not say)."""
     try:
         architecture = str((config.get("architectures") or [""])[0])
@@ -33,9 +35,15 @@ def read_head(folder: Path, config: dict[str, Any], tokenizer: dict[str, Any]) -
             return "generate", {}, 0
         own = read_optional(folder / "sentence_bert_config.json")
         longest = own.get("max_seq_length") or tokenizer.get("model_max_length") or 0
-        return task, head | {"lower_case": bool(own.get("do_lower_case"))}, min(int(longest), 2**31 - 1)
+        return (
+            task,
+            head | {"lower_case": bool(own.get("do_lower_case"))},
+            min(int(longest), 2**31 - 1),
+        )
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise invalid(f"The JSON files in {folder} are not as expected ({error!r}). Download them again.") from None
+        raise invalid(
+            f"The JSON files in {folder} are not as expected ({error!r}). Download them again."
+        ) from None
 
 
 def _scoring(config: dict[str, Any], general: dict[str, Any]) -> dict[str, Any]:
@@ -55,16 +63,22 @@ def _modules(folder: Path, general: dict[str, Any]) -> dict[str, Any]:
         kind = module["type"].rpartition(".")[2]
         if kind == "Pooling":
             settings = read_json(folder / module["path"] / "config.json")
-            mode = settings.get("pooling_mode") or [name for flag, name in _POOLING_FLAGS.items() if settings.get(flag)]
+            mode = settings.get("pooling_mode") or [
+                name for flag, name in _POOLING_FLAGS.items() if settings.get(flag)
+            ]
             head["pooling"] = [mode] if isinstance(mode, str) else mode
             if prefix and not settings.get("include_prompt", True):
-                raise invalid(f"{folder} leaves its prompt out of the pooling, which hostler cannot do.")
+                raise invalid(
+                    f"{folder} leaves its prompt out of the pooling, which hostler cannot do."
+                )
         elif kind == "Dense" and not head["normalize"]:
             head["dense"].append(module["path"])
         elif kind == "Normalize":
             head["normalize"] = True
         elif kind != "Transformer":
-            raise invalid(f"{folder} has a {kind} module. hostler runs Transformer, Pooling, Dense and Normalize.")
+            raise invalid(
+                f"{folder} has a {kind} module. hostler runs Transformer, Pooling, Dense and Normalize."
+            )
     if not head["pooling"] or not set(head["pooling"]) <= set(_POOLING_FLAGS.values()):
         raise invalid(f"{folder} has no pooling that hostler knows: {head['pooling']}.")
     return head

@@ -52,14 +52,21 @@ def recognised(path: Path, backends: Iterable[Backend]) -> ModelFacts | None:
 
 
 def describe(facts: ModelFacts) -> str:
-    parts = (facts.format, facts.architecture, facts.quantization, facts.size_bytes and format_bytes(facts.size_bytes))
+    parts = (
+        facts.format,
+        facts.architecture,
+        facts.quantization,
+        facts.size_bytes and format_bytes(facts.size_bytes),
+    )
     return ", ".join(part for part in parts if part)
 
 
 def _read_part(path: Path) -> gguf_header.Header:
     head = first_bytes(path)
     if not head.startswith(b"GGUF"):
-        unknown = f"is not a model in a known format: it starts with {head[:12]!r}. Download it again."
+        unknown = (
+            f"is not a model in a known format: it starts with {head[:12]!r}. Download it again."
+        )
         raise invalid(f"{path} {explain(head) or unknown}")
     try:
         header = gguf_header.read_header(path)
@@ -89,7 +96,9 @@ def _inspect_gguf(path: Path) -> ModelFacts:
         raise invalid(f"{path} has no weights in it. Download the model's full GGUF.")
     architecture = str(metadata.get("general.architecture", ""))
     if architecture == "clip" or metadata.get("general.type") in ("mmproj", "adapter"):
-        raise invalid(f"{path} is an add-on (a projector or a LoRA), not a model. Name the model's own GGUF.")
+        raise invalid(
+            f"{path} is an add-on (a projector or a LoRA), not a model. Name the model's own GGUF."
+        )
     commonest = max(bytes_by_type, key=bytes_by_type.__getitem__, default="")
     return ModelFacts(
         path=parts[0],
@@ -110,7 +119,11 @@ def _task(metadata: dict[str, Any], architecture: str) -> str:
     pooling = _number(metadata.get(f"{architecture}.pooling_type"))
     if pooling == _RANK_POOLING or f"{architecture}.classifier.output_labels" in metadata:
         return "rerank"
-    return "embed" if pooling or metadata.get(f"{architecture}.attention.causal") is False else "generate"
+    return (
+        "embed"
+        if pooling or metadata.get(f"{architecture}.attention.causal") is False
+        else "generate"
+    )
 
 
 def _number(value: Any) -> int:

@@ -23,5 +23,7 @@ def read_json(path: Path, kind: type = dict) -> Any:
             raise ValueError(f"it holds a {type(value).__name__}")
     except (ValueError, RecursionError) as error:
         impostor = None if head.lstrip().startswith(b"{") else explain(head)
-        raise invalid(f"{path} {impostor or f'is not valid JSON: {error}. Fix it, or download it again.'}") from None
+        raise invalid(
+            f"{path} {impostor or f'is not valid JSON: {error}. Fix it, or download it again.'}"
+        ) from None
     return value

@@ -37,14 +37,20 @@ class _Message(Body):
 
     def to_protos(self) -> Iterator[pb.Message]:
         """Tool results are blocks of a user's turn here, and turns of their own for a template."""
-        blocks = [_Block(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        blocks = (
+            [_Block(type="text", text=self.content)]
+            if isinstance(self.content, str)
+            else self.content
+        )
         message, texts = pb.Message(role=self.role), []
         for block in blocks:
             if block.type == "tool_result":
                 result = "Error: " * block.is_error + text_of(block.content, "messages.content")
                 yield pb.Message(role="tool", tool_call_id=block.tool_use_id, content=result)
             elif block.type == "tool_use":
-                message.tool_calls.add(id=block.id, name=block.name, arguments=json.dumps(block.input))
+                message.tool_calls.add(
+                    id=block.id, name=block.name, arguments=json.dumps(block.input)
+                )
             elif block.type == "thinking":
                 message.reasoning += block.thinking
             else:
@@ -94,18 +100,36 @@ class _Conversation(Generating):
 
     def to_chat(self) -> pb.Chat:
         if (self.model_extra or {}).get("mcp_servers"):
-            raise refuse("mcp_servers", "hostler calls no other servers. Send their tools in tools.")
+            raise refuse(
+                "mcp_servers", "hostler calls no other servers. Send their tools in tools."
+            )
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
-            raise HostlerError("invalid_request", "tool_choice.name is missing.", param="tool_choice.name")
+            raise HostlerError(
+                "invalid_request", "tool_choice.name is missing.", param="tool_choice.name"
+            )
         if self.thinking is not None:
-            self.chat_template_kwargs.setdefault("enable_thinking", self.thinking.type != "disabled")
-        messages = [pb.Message(role="system", content=text_of(self.system, "system"))] if self.system else []
+            self.chat_template_kwargs.setdefault(
+                "enable_thinking", self.thinking.type != "disabled"
+            )
+        messages = (
+            [pb.Message(role="system", content=text_of(self.system, "system"))]
+            if self.system
+            else []
+        )
         messages += [each for message in self.messages for each in message.to_protos()]
-        begun = len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].tool_calls
+        begun = (
+            len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].tool_calls
+        )
         prefix = messages.pop().content if begun else ""
         tools = [
-            tool(each.type.replace("custom", "function"), each.name, each.description, each.input_schema, each.strict)
+            tool(
+                each.type.replace("custom", "function"),
+                each.name,
+                each.description,
+                each.input_schema,
+                each.strict,
+            )
             for each in self.tools
         ]
         mode = "required" if choice.type in ("any", "tool") else choice.type
@@ -127,7 +151,10 @@ class _Request(_Conversation):
 
 def _usage(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> Json:
     # Anthropic's input_tokens leaves out what was read from the cache.
-    counts = {"input_tokens": prompt_tokens - cached_tokens, "cache_read_input_tokens": cached_tokens}
+    counts = {
+        "input_tokens": prompt_tokens - cached_tokens,
+        "cache_read_input_tokens": cached_tokens,
+    }
     return counts | {"cache_creation_input_tokens": 0, "output_tokens": output_tokens}
 
 
@@ -141,7 +168,12 @@ class _Dialect(BlocksDialect):
     def __init__(self, body: _Request) -> None:
         super().__init__()
         self._stops = body.stop_sequences
-        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": body.model}
+        self._head = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": body.model,
+        }
 
     def encode(self, events: Iterator[Json]) -> bytes:
         return b"".join(event(each, each["type"]) for each in events)
@@ -170,22 +202,41 @@ class _Dialect(BlocksDialect):
         yield {"type": "message_start", "message": self._head | empty}
 
     def opened(self, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
+        yield {
+            "type": "content_block_start",
+            "index": block.index,
+            "content_block": self._content(block),
+        }
 
     def grew(self, block: Block, text: str) -> Iterator[Json]:
         kind, key = self._DELTAS[block.kind]
-        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+        yield {
+            "type": "content_block_delta",
+            "index": block.index,
+            "delta": {"type": kind, key: text},
+        }
 
     def closed(self, block: Block, finish: pb.Finish) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
 
     def ended(self, finish: pb.Finish) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._ending(finish), "usage": self.result(finish)["usage"]}
+        yield {
+            "type": "message_delta",
+            "delta": self._ending(finish),
+            "usage": self.result(finish)["usage"],
+        }
         yield {"type": "message_stop"}
 
     def result(self, finish: pb.Finish) -> Json:
-        usage = _usage(finish.usage.prompt_tokens, finish.usage.cached_tokens, finish.usage.completion_tokens)
-        return {**self._head, "content": list(map(self._content, self.blocks)), **self._ending(finish), "usage": usage}
+        usage = _usage(
+            finish.usage.prompt_tokens, finish.usage.cached_tokens, finish.usage.completion_tokens
+        )
+        return {
+            **self._head,
+            "content": list(map(self._content, self.blocks)),
+            **self._ending(finish),
+            "usage": usage,
+        }
 
     def error_events(self, error: HostlerError) -> bytes:
         return event(anthropic_error(error), "error")

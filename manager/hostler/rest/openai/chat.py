@@ -89,16 +89,24 @@ class _Chat(WithChoices):
             else ("required", self.tool_choice.function.name)
         )
         if not isinstance(self.tool_choice, str) and not name:
-            raise refuse("tool_choice", "in this form. Send auto, none, required, or a function's name.")
+            raise refuse(
+                "tool_choice", "in this form. Send auto, none, required, or a function's name."
+            )
         tools = [
             tool(
-                each.type, each.function.name, each.function.description, each.function.parameters, each.function.strict
+                each.type,
+                each.function.name,
+                each.function.description,
+                each.function.parameters,
+                each.function.strict,
             )
             for each in self.tools
         ]
         request = self.common_request()
         request.chat.CopyFrom(
-            self.chat(map(Message.to_proto, self.messages), tools, choice, name, self.parallel_tool_calls)
+            self.chat(
+                map(Message.to_proto, self.messages), tools, choice, name, self.parallel_tool_calls
+            )
         )
         if self.max_completion_tokens is not None:
             request.max_tokens = self.max_completion_tokens
@@ -108,12 +116,18 @@ class _Chat(WithChoices):
 
 
 def _logprob(entry: pb.TokenLogprob) -> Json:
-    return {"token": entry.text.decode(errors="replace"), "logprob": entry.logprob, "bytes": list(entry.text)}
+    return {
+        "token": entry.text.decode(errors="replace"),
+        "logprob": entry.logprob,
+        "bytes": list(entry.text),
+    }
 
 
 class _Dialect(ChoicesDialect):
     def __init__(self, body: _Chat) -> None:
-        super().__init__(body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
+        super().__init__(
+            body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion"
+        )
         self._scored = body.logprobs
         self._begun: set[int] = set()
 
@@ -121,14 +135,21 @@ class _Dialect(ChoicesDialect):
         streamed, message = self._body.stream, dict[str, Any]()
         if chunk.index not in self._begun:
             self._begun.add(chunk.index)
-            message |= {"role": "assistant", "content": None if chunk.tool_calls else "", "refusal": None}
+            message |= {
+                "role": "assistant",
+                "content": None if chunk.tool_calls else "",
+                "refusal": None,
+            }
         fields = {
             "content": chunk.text,
             "reasoning_content": chunk.reasoning,
             "tool_calls": list(map(self._call, chunk.tool_calls)),
         }
         message |= {key: value for key, value in fields.items() if value}
-        scores = [_logprob(entry) | {"top_logprobs": list(map(_logprob, entry.top))} for entry in chunk.logprobs]
+        scores = [
+            _logprob(entry) | {"top_logprobs": list(map(_logprob, entry.top))}
+            for entry in chunk.logprobs
+        ]
         return {
             "delta" if streamed else "message": message,
             "logprobs": {"content": scores, "refusal": None} if self._scored else None,
@@ -138,7 +159,11 @@ class _Dialect(ChoicesDialect):
         place = {"index": call.index} if self._body.stream else {}
         if not call.id:
             return place | {"function": {"arguments": call.arguments}}
-        return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        return place | {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
 
 
 @routes.post("/v1/chat/completions")

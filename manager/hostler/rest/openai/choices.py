@@ -49,7 +49,9 @@ class WithChoices(Generating):
         form = self.response_format
         if form.type == "json_schema" and form.json_schema.body is None:
             raise invalid("response_format.json_schema.schema", "is missing.")
-        schema = {"text": None, "json_object": ANY_OBJECT, "json_schema": form.json_schema.body}[form.type]
+        schema = {"text": None, "json_object": ANY_OBJECT, "json_schema": form.json_schema.body}[
+            form.type
+        ]
         request = self.request(self.max_tokens, schema, self.stop)
         request.n = self.n
         return request
@@ -70,14 +72,20 @@ class ChoicesDialect(ABC):
         """A choice's own fields, for a piece of it or for the whole."""
 
     def _choice(self, chunk: pb.GenerateChunk) -> Json:
-        return {"index": chunk.index, **self.content(chunk), "finish_reason": FINISH_REASONS.get(chunk.finish.reason)}
+        return {
+            "index": chunk.index,
+            **self.content(chunk),
+            "finish_reason": FINISH_REASONS.get(chunk.finish.reason),
+        }
 
     def events(self, chunk: pb.GenerateChunk) -> bytes:
         return event({**self._head, "choices": [self._choice(chunk)]})
 
     def last_events(self, answers: Answers) -> bytes:
         wanted = self._body.stream_options.include_usage
-        return (event({**self._head, "choices": [], **self._totals(answers)}) if wanted else b"") + b"data: [DONE]\n\n"
+        return (
+            event({**self._head, "choices": [], **self._totals(answers)}) if wanted else b""
+        ) + b"data: [DONE]\n\n"
 
     def error_events(self, error: HostlerError) -> bytes:
         return event(openai_error(error))
@@ -89,9 +97,17 @@ class ChoicesDialect(ABC):
         usages, n = [each.finish.usage for each in answers], self._body.n
         # A prompt counts once, however many answers it gets.
         prompts = [
-            min(usages[start : start + n], key=lambda each: each.cached_tokens) for start in range(0, len(usages), n)
+            min(usages[start : start + n], key=lambda each: each.cached_tokens)
+            for start in range(0, len(usages), n)
         ]
-        read, written = sum(each.prompt_tokens for each in prompts), sum(each.completion_tokens for each in usages)
+        read, written = (
+            sum(each.prompt_tokens for each in prompts),
+            sum(each.completion_tokens for each in usages),
+        )
         cached = {"cached_tokens": sum(each.cached_tokens for each in prompts)}
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        usage = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+        }
         return {"usage": usage | {"prompt_tokens_details": cached}, "timings": timings_of(answers)}

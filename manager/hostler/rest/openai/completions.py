@@ -23,12 +23,18 @@ class _Completion(WithChoices):
 
     def to_protos(self) -> list[pb.GenerateRequest]:
         if self.suffix:
-            raise refuse("suffix", "write the model's fill-in-the-middle tokens into the prompt instead.")
+            raise refuse(
+                "suffix", "write the model's fill-in-the-middle tokens into the prompt instead."
+            )
         if self.best_of not in (None, self.n):
             raise refuse("best_of", "ask for n answers with logprobs, and choose among them.")
         if self.prompt == []:
             raise invalid("prompt", "is an empty list.")
-        prompts: Any = [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
+        prompts: Any = (
+            [self.prompt]
+            if isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+            else self.prompt
+        )
         check_count("prompt", len(prompts), MAX_ANSWERS)
         return list(map(self._one, prompts))
 
@@ -56,10 +62,18 @@ class _Dialect(ChoicesDialect):
         self._offsets = Counter[int]()
 
     def content(self, chunk: pb.GenerateChunk) -> Json:
-        return {"text": chunk.prompt.text + chunk.text, "logprobs": self._logprobs(chunk) if self._scored else None}
+        return {
+            "text": chunk.prompt.text + chunk.text,
+            "logprobs": self._logprobs(chunk) if self._scored else None,
+        }
 
     def _logprobs(self, chunk: pb.GenerateChunk) -> Json:
-        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        columns: dict[str, list[Any]] = {
+            "tokens": [],
+            "token_logprobs": [],
+            "top_logprobs": [],
+            "text_offset": [],
+        }
         for entry in (*chunk.prompt.logprobs, *chunk.logprobs):
             known = entry.HasField("logprob")
             columns["tokens"].append(_spelling(entry))
@@ -68,7 +82,9 @@ class _Dialect(ChoicesDialect):
                 {_spelling(each): each.logprob for each in (*entry.top, entry)} if known else None
             )
             columns["text_offset"].append(self._offsets[chunk.index])
-            self._offsets[chunk.index] += sum(byte & 0xC0 != 0x80 for byte in entry.text)  # characters begun
+            self._offsets[chunk.index] += sum(
+                byte & 0xC0 != 0x80 for byte in entry.text
+            )  # characters begun
         return columns
 
 

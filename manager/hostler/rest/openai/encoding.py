@@ -43,7 +43,9 @@ async def embeddings(request: web.Request) -> web.Response:
             "holds token ids, which may be another tokenizer's and would give wrong vectors. Send text. "
             "In LangChain, set check_embedding_ctx_length=False.",
         )
-    message = pb.EmbedRequest(model=body.model, inputs=inputs, dimensions=body.dimensions, truncate=body.truncate)
+    message = pb.EmbedRequest(
+        model=body.model, inputs=inputs, dimensions=body.dimensions, truncate=body.truncate
+    )
     result = await infer(request, message)
 
     def encoded(values: list[float]) -> str | list[float]:
@@ -55,7 +57,9 @@ async def embeddings(request: web.Request) -> web.Response:
         {"object": "embedding", "index": n, "embedding": encoded(list(each.values))}
         for n, each in enumerate(result.embeddings)
     ]
-    return reply({"object": "list", "model": body.model, "data": data, "usage": _usage(result.usage)})
+    return reply(
+        {"object": "list", "model": body.model, "data": data, "usage": _usage(result.usage)}
+    )
 
 
 class _Document(Body):
@@ -75,10 +79,13 @@ class _Rerank(Body):
 async def rerank(request: web.Request) -> web.Response:
     body = await read_body(request, _Rerank)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    message = pb.RerankRequest(model=body.model, query=body.query, documents=texts, truncate=body.truncate)
+    message = pb.RerankRequest(
+        model=body.model, query=body.query, documents=texts, truncate=body.truncate
+    )
     result = await infer(request, message)
     results = [
-        {"index": n, "relevance_score": score} | ({"document": {"text": texts[n]}} if body.return_documents else {})
+        {"index": n, "relevance_score": score}
+        | ({"document": {"text": texts[n]}} if body.return_documents else {})
         for n, score in sorted(enumerate(result.scores), key=lambda pair: -pair[1])[: body.top_n]
     ]
     return reply({"model": body.model, "results": results, "usage": _usage(result.usage)})
@@ -86,7 +93,9 @@ async def rerank(request: web.Request) -> web.Response:
 
 class _Tokenize(Body):
     model: str
-    text: Annotated[str | None, Field(validation_alias=AliasChoices("text", "content", "prompt", "input"))] = None
+    text: Annotated[
+        str | None, Field(validation_alias=AliasChoices("text", "content", "prompt", "input"))
+    ] = None
     messages: list[Message] | None = None
 
 

@@ -26,10 +26,15 @@ async def _describe(request: web.Request, entry: Entry) -> dict[str, Any]:
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
     return reply(
-        {"object": "list", "data": [await _describe(request, each) for each in request.app[SUPERVISOR].entries()]}
+        {
+            "object": "list",
+            "data": [await _describe(request, each) for each in request.app[SUPERVISOR].entries()],
+        }
     )
 
 
 @routes.get("/v1/models/{name:.+}")
 async def get_model(request: web.Request) -> web.Response:
-    return reply(await _describe(request, request.app[SUPERVISOR].catalog.get(request.match_info["name"])))
+    return reply(
+        await _describe(request, request.app[SUPERVISOR].catalog.get(request.match_info["name"]))
+    )

@@ -80,20 +80,32 @@ class _Request(Generating):
         if form.type == "json_schema" and form.body is None:
             raise invalid("text.format.schema", "is missing.")
         choice, name = (
-            (self.tool_choice, "") if isinstance(self.tool_choice, str) else ("required", self.tool_choice.name)
+            (self.tool_choice, "")
+            if isinstance(self.tool_choice, str)
+            else ("required", self.tool_choice.name)
         )
         if not isinstance(self.tool_choice, str) and not name:
-            raise refuse("tool_choice", "in this form. Send auto, none, required, or a function's name.")
+            raise refuse(
+                "tool_choice", "in this form. Send auto, none, required, or a function's name."
+            )
         request = self.request(
-            self.max_output_tokens, {"text": None, "json_object": ANY_OBJECT}.get(form.type, form.body)
+            self.max_output_tokens,
+            {"text": None, "json_object": ANY_OBJECT}.get(form.type, form.body),
         )
         request.truncate |= self.truncation == "auto"
-        tools = [tool(each.type, each.name, each.description, each.parameters, each.strict) for each in self.tools]
-        request.chat.CopyFrom(self.chat(self._messages(), tools, choice, name, self.parallel_tool_calls))
+        tools = [
+            tool(each.type, each.name, each.description, each.parameters, each.strict)
+            for each in self.tools
+        ]
+        request.chat.CopyFrom(
+            self.chat(self._messages(), tools, choice, name, self.parallel_tool_calls)
+        )
         return request
 
     def _messages(self) -> list[pb.Message]:
-        messages = [pb.Message(role="system", content=self.instructions)] if self.instructions else []
+        messages = (
+            [pb.Message(role="system", content=self.instructions)] if self.instructions else []
+        )
 
         def assistant() -> pb.Message:
             """One turn's reasoning, text and calls come as separate items."""
@@ -101,7 +113,9 @@ class _Request(Generating):
                 messages.append(pb.Message(role="assistant"))
             return messages[-1]
 
-        for item in [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+        for item in (
+            [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        ):
             text = text_of(item.content, "input.content")
             if item.type == "message" and item.role == "assistant":
                 assistant().content += text
@@ -110,20 +124,31 @@ class _Request(Generating):
             elif item.type == "reasoning":
                 assistant().reasoning += text
             elif item.type == "function_call":
-                assistant().tool_calls.add(id=item.call_id, name=item.name, arguments=item.arguments)
+                assistant().tool_calls.add(
+                    id=item.call_id, name=item.name, arguments=item.arguments
+                )
             elif item.type == "function_call_output":
                 messages.append(
-                    pb.Message(role="tool", tool_call_id=item.call_id, content=text_of(item.output, "input.output"))
+                    pb.Message(
+                        role="tool",
+                        tool_call_id=item.call_id,
+                        content=text_of(item.output, "input.output"),
+                    )
                 )
             else:
                 raise refuse(
-                    "input", f"it has an item of type {item.type[:40]!r}. Send messages, calls and their outputs."
+                    "input",
+                    f"it has an item of type {item.type[:40]!r}. Send messages, calls and their outputs.",
                 )
         return messages
 
 
 class _Dialect(BlocksDialect):
-    _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+    _EVENTS = {
+        "reasoning": "reasoning_text",
+        "text": "output_text",
+        "call": "function_call_arguments",
+    }
 
     def __init__(self, body: _Request) -> None:
         super().__init__()
@@ -151,7 +176,9 @@ class _Dialect(BlocksDialect):
         }
 
     def encode(self, events: Iterator[Json]) -> bytes:
-        return b"".join(event({**each, "sequence_number": next(self._numbers)}, each["type"]) for each in events)
+        return b"".join(
+            event({**each, "sequence_number": next(self._numbers)}, each["type"]) for each in events
+        )
 
     def _place(self, block: Block) -> Json:
         prefix = {"reasoning": "rs", "text": "msg", "call": "fc"}[block.kind]
@@ -173,14 +200,23 @@ class _Dialect(BlocksDialect):
             }
         item["content"] = [] if status == "in_progress" else [self._part(block)]
         return item | (
-            {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
+            {"type": "message", "role": "assistant"}
+            if block.kind == "text"
+            else {"type": "reasoning", "summary": []}
         )
 
     def _content_event(self, block: Block, suffix: str, **fields: Any) -> Json:
-        extra = {"call": {}, "reasoning": {"content_index": 0}, "text": {"content_index": 0, "logprobs": []}}[
-            block.kind
-        ]
-        return {"type": f"response.{self._EVENTS[block.kind]}.{suffix}", **self._place(block), **extra, **fields}  # type: ignore[dict-item]
+        extra = {
+            "call": {},
+            "reasoning": {"content_index": 0},
+            "text": {"content_index": 0, "logprobs": []},
+        }[block.kind]
+        return {
+            "type": f"response.{self._EVENTS[block.kind]}.{suffix}",
+            **self._place(block),
+            **extra,
+            **fields,
+        }  # type: ignore[dict-item]
 
     def _part_events(self, block: Block, suffix: str) -> Iterator[Json]:
         if block.kind != "call":
@@ -193,7 +229,10 @@ class _Dialect(BlocksDialect):
 
     def begun(self, prompt: pb.Prompt) -> Iterator[Json]:
         for name in ("created", "in_progress"):
-            yield {"type": f"response.{name}", "response": {**self._head, "status": "in_progress", "output": []}}
+            yield {
+                "type": f"response.{name}",
+                "response": {**self._head, "status": "in_progress", "output": []},
+            }
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield {
@@ -207,11 +246,19 @@ class _Dialect(BlocksDialect):
         yield self._content_event(block, "delta", delta=text)
 
     def closed(self, block: Block, finish: pb.Finish) -> Iterator[Json]:
-        whole = {"arguments": block.text, "name": block.name} if block.kind == "call" else {"text": block.text}
+        whole = (
+            {"arguments": block.text, "name": block.name}
+            if block.kind == "call"
+            else {"text": block.text}
+        )
         yield self._content_event(block, "done", **whole)
         yield from self._part_events(block, "done")
         self._done.append(self._item(block, _status(finish)))
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": self._done[-1]}
+        yield {
+            "type": "response.output_item.done",
+            "output_index": block.index,
+            "item": self._done[-1],
+        }
 
     def ended(self, finish: pb.Finish) -> Iterator[Json]:
         yield {"type": f"response.{_status(finish)}", "response": self.result(finish)}
@@ -244,7 +291,12 @@ class _Dialect(BlocksDialect):
             "error": {"code": "server_error", "message": error.message},
         }
         return self.encode(
-            iter([{**details, "type": "error", "error": details}, {"type": "response.failed", "response": failed}])
+            iter(
+                [
+                    {**details, "type": "error", "error": details},
+                    {"type": "response.failed", "response": failed},
+                ]
+            )
         )
 
 

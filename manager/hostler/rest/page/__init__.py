@@ -20,7 +20,9 @@ FILES = {
 async def _send(request: web.Request) -> web.Response:
     file = FILES[request.path]
     kind = _TYPES[PurePath(file.name).suffix]
-    return web.Response(body=file.read_bytes(), content_type=kind, charset="utf-8", headers=_HEADERS)
+    return web.Response(
+        body=file.read_bytes(), content_type=kind, charset="utf-8", headers=_HEADERS
+    )
 
 
 routes = [web.get(path, _send) for path in FILES]

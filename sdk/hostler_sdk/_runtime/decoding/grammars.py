@@ -42,22 +42,33 @@ def answer_grammar(constraint: pb.Constraint) -> str:
     else:
         param, grammar = "grammar", constraint.grammar
         try:
-            grammar = grammar_from("gbnf" if re.search(r"(?m)^\s*root\s*::=", grammar) else "lark", grammar)
+            grammar = grammar_from(
+                "gbnf" if re.search(r"(?m)^\s*root\s*::=", grammar) else "lark", grammar
+            )
             problem = _problem(grammar)
         except Exception as error:  # the GBNF reader raises plain Exception
             problem = str(error)[:400]
     if problem:
-        raise HostlerError("invalid_request", f"The {param} cannot be enforced: {problem}", param=param)
+        raise HostlerError(
+            "invalid_request", f"The {param} cannot be enforced: {problem}", param=param
+        )
     return grammar
 
 
 class CallGrammar:
     def __init__(self, chat: pb.Chat, style: ToolFormat, control_tokens: Mapping[str, int]) -> None:
         self._style = style
-        self._control = {text: token for text, token in control_tokens.items() if text in style_text(style)}
-        self._parallel = bool(style.separator) and not chat.single_tool_call and not chat.required_tool
+        self._control = {
+            text: token for text, token in control_tokens.items() if text in style_text(style)
+        }
+        self._parallel = (
+            bool(style.separator) and not chat.single_tool_call and not chat.required_tool
+        )
         tools = [tool for tool in offered_tools(chat) if chat.required_tool in ("", tool.name)]
-        self.arguments = {tool.name: _arguments_rule(tool, strict=tool.strict or must_call(chat)) for tool in tools}
+        self.arguments = {
+            tool.name: _arguments_rule(tool, strict=tool.strict or must_call(chat))
+            for tool in tools
+        }
 
     def after(self, markup: str = "", *, or_answer: pb.Constraint | None = None) -> str | None:
         """The grammar of all that may follow `markup`, the start of a first call. None if nothing may."""
@@ -65,12 +76,16 @@ class CallGrammar:
         rules, first, later = [], [], []
         for number, (name, arguments) in enumerate(self.arguments.items()):
             rules.append(f"arguments{number}: {arguments}")
-            later.append(f"{self._literal(style.separator + name + style.middle)} arguments{number}")
+            later.append(
+                f"{self._literal(style.separator + name + style.middle)} arguments{number}"
+            )
             if (rest := _remainder(style.opening + name + style.middle, markup)) is not None:
                 first.append(f"{self._literal(rest)} arguments{number}")
         if not first:
             return None
-        start = f"start: ({' | '.join(first)}) " + (f"({' | '.join(later)})* " if self._parallel else "")
+        start = f"start: ({' | '.join(first)}) " + (
+            f"({' | '.join(later)})* " if self._parallel else ""
+        )
         start += self._literal(style.closing)
         if or_answer is not None:
             start += " | answer"
@@ -78,9 +93,15 @@ class CallGrammar:
         return "\n".join([start, *rules])
 
     def _literal(self, text: str) -> str:
-        parts = re.split(f"({'|'.join(map(re.escape, self._control))})", text) if self._control else [text]
+        parts = (
+            re.split(f"({'|'.join(map(re.escape, self._control))})", text)
+            if self._control
+            else [text]
+        )
         return " ".join(
-            f"<[{self._control[part]}]>" if part in self._control else json.dumps(part) for part in parts if part
+            f"<[{self._control[part]}]>" if part in self._control else json.dumps(part)
+            for part in parts
+            if part
         )
 
 
@@ -105,13 +126,17 @@ def _arguments_rule(tool: pb.Tool, *, strict: bool) -> str:
         and not _OPEN_ENDED & schema.keys()
         and all(key in named for key in schema.get("required") or ())
     ):
-        schema["additionalProperties"] = False  # a function has no use for arguments that it does not name
+        schema["additionalProperties"] = (
+            False  # a function has no use for arguments that it does not name
+        )
     rule = _json_rule(schema)
     if (problem := _schema_problem(rule)) and not strict:
         rule = _json_rule(schema, lenient=True, coerce_one_of=True)
         problem = problem if _schema_problem(rule) else ""
     if problem:
         raise HostlerError(
-            "invalid_request", f"The parameters of {tool.name} cannot be enforced: {problem}", param="tools"
+            "invalid_request",
+            f"The parameters of {tool.name} cannot be enforced: {problem}",
+            param="tools",
         )
     return rule

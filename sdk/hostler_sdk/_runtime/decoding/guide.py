@@ -28,7 +28,10 @@ class _Adapter:
         self._tokenizer = tokenizer
         self.eos_token_id = min(tokenizer.end_tokens)
         special = {*tokenizer.control_tokens.values(), *tokenizer.end_tokens}
-        self.tokens = [_SPECIAL * (token in special) + tokenizer.piece(token) for token in range(tokenizer.vocab_size)]
+        self.tokens = [
+            _SPECIAL * (token in special) + tokenizer.piece(token)
+            for token in range(tokenizer.vocab_size)
+        ]
 
     def __call__(self, text: Any) -> list[int]:
         if not isinstance(text, str):
@@ -43,7 +46,9 @@ class _Adapter:
 def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
     """Takes most of a second, so it is made once, and only when a request needs it."""
     if not tokenizer.end_tokens:
-        raise HostlerError("unsupported", "The model has no end token, so a constrained answer could not end.")
+        raise HostlerError(
+            "unsupported", "The model has no end token, so a constrained answer could not end."
+        )
     with _lock:
         if tokenizer not in _vocabularies:
             wrapper = TokenizerWrapper(_Adapter(tokenizer))
@@ -55,13 +60,19 @@ class Guide:
     """A required form applies from the first token after any thinking. An optional call, from its trigger."""
 
     def __init__(
-        self, tokenizer: Tokenizer, parser: AnswerParser | None, required: str | None, calls: CallGrammar | None
+        self,
+        tokenizer: Tokenizer,
+        parser: AnswerParser | None,
+        required: str | None,
+        calls: CallGrammar | None,
     ) -> None:
         self._vocabulary = _vocabulary(tokenizer)
         self._end_tokens = list(tokenizer.end_tokens)
         self._parser = parser
         self._required = self._compile(required) if required else None
-        self._after_markup: Callable[[str], str | None] | None = calls.after if calls and not required else None
+        self._after_markup: Callable[[str], str | None] | None = (
+            calls.after if calls and not required else None
+        )
         self._matcher: LLMatcher | None = None
         self._engage()
 
@@ -75,7 +86,9 @@ class Guide:
             return
         if self._required is not None:
             self._matcher = self._required
-        elif self._after_markup and self._parser and self._parser.tools and self._parser.tools.markup:
+        elif (
+            self._after_markup and self._parser and self._parser.tools and self._parser.tools.markup
+        ):
             grammar = self._after_markup(self._parser.tools.markup)
             self._matcher = self._compile(grammar) if grammar else None
 

@@ -58,10 +58,14 @@ class Sampler:
             self._answer_counts.update(tokens[self._counted :])
             self._counted = len(tokens)
             counts = np.fromiter(self._answer_counts.values(), np.float32)
-            logits[list(self._answer_counts)] -= counts * settings.frequency_penalty + settings.presence_penalty
+            logits[list(self._answer_counts)] -= (
+                counts * settings.frequency_penalty + settings.presence_penalty
+            )
         return logits
 
-    def _candidates(self, logits: NDArray[np.float32], best: int) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    def _candidates(
+        self, logits: NDArray[np.float32], best: int
+    ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
         """The tokens that survive the filters, and their log-probabilities relative to the best."""
         settings = self._settings
         if 0 < settings.top_k < len(logits):

@@ -17,7 +17,11 @@ def open_thinking_tag(prompt_end: str) -> str | None:
 
 def _safe_length(text: str, marker: str) -> int:
     """How much of `text` is neither the start of `marker` nor white space before that."""
-    start = next(n for n in range(max(0, len(text) - len(marker) + 1), len(text) + 1) if marker.startswith(text[n:]))
+    start = next(
+        n
+        for n in range(max(0, len(text) - len(marker) + 1), len(text) + 1)
+        if marker.startswith(text[n:])
+    )
     return len(text[:start].rstrip())
 
 
@@ -69,9 +73,13 @@ class ThinkingParser:
 class ToolCallParser:
     """Finds calls in any ToolFormat. What begins like a call but names no tool stays text."""
 
-    def __init__(self, style: ToolFormat, names: Collection[str], *, only_at_start: bool = False) -> None:
+    def __init__(
+        self, style: ToolFormat, names: Collection[str], *, only_at_start: bool = False
+    ) -> None:
         self.calls = 0
-        self.markup: str | None = None  # what has been read of a call's heading, from the trigger on
+        self.markup: str | None = (
+            None  # what has been read of a call's heading, from the trigger on
+        )
         self._style = style
         self._names = names
         self._only_at_start = only_at_start or style.only_at_start
@@ -115,7 +123,9 @@ class ToolCallParser:
         lead = style.separator if self.calls else style.opening
         headings = {squeeze(lead + name + style.middle): name for name in self._names}
         if read in headings:
-            chunk.tool_calls.add(index=self.calls, id=f"call_{secrets.token_hex(12)}", name=headings[read])
+            chunk.tool_calls.add(
+                index=self.calls, id=f"call_{secrets.token_hex(12)}", name=headings[read]
+            )
             self.calls += 1
             self._in_arguments, self._held, self.markup = True, "", ""
         elif not self.calls and not any(heading.startswith(read) for heading in headings):

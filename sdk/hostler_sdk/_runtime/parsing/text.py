@@ -46,7 +46,11 @@ class StopFilter:
             return ""
         text = self._held + text
         # The stop that ends first wins, so that the result does not depend on how the text was split.
-        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        found = [
+            (start + len(stop), start, stop)
+            for stop in self._stops
+            if (start := text.find(stop)) >= 0
+        ]
         if found:
             _, start, self.matched = min(found)
             self._held = ""

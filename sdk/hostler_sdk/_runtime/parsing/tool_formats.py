@@ -11,7 +11,12 @@ HERMES = ToolFormat(
     closing="}\n</tool_call>",
 )
 LLAMA3 = ToolFormat(
-    name="llama3", trigger='{"name"', opening='{"name": "', middle='", "parameters": ', closing="}", only_at_start=True
+    name="llama3",
+    trigger='{"name"',
+    opening='{"name": "',
+    middle='", "parameters": ',
+    closing="}",
+    only_at_start=True,
 )
 MISTRAL_LIST = ToolFormat(
     name="mistral-list",

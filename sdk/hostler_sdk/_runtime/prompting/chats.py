@@ -17,10 +17,19 @@ Messages = list[dict[str, Any]]
 Conversation = dict[str, Any]  # "variables" for the template, and the answer's "prefix"
 
 _SAMPLE = pb.Chat(
-    tools=[pb.Tool(name="probe", description="A sample tool.", parameters='{"type": "object", "properties": {}}')],
+    tools=[
+        pb.Tool(
+            name="probe",
+            description="A sample tool.",
+            parameters='{"type": "object", "properties": {}}',
+        )
+    ],
     messages=[
         pb.Message(role="user", content="Call it."),
-        pb.Message(role="assistant", tool_calls=[pb.ToolCall(id="abcdef123", name="probe", arguments='{"a": 1}')]),
+        pb.Message(
+            role="assistant",
+            tool_calls=[pb.ToolCall(id="abcdef123", name="probe", arguments='{"a": 1}')],
+        ),
         pb.Message(role="tool", tool_call_id="abcdef123", content="Done."),
     ],
 )
@@ -40,19 +49,27 @@ def parameters_of(tool: pb.Tool) -> dict[str, Any]:
 
 class ChatRenderer:
     def __init__(
-        self, source: str, tool_source: str | None, variables: Mapping[str, Any], formats: Iterable[ToolFormat] = ()
+        self,
+        source: str,
+        tool_source: str | None,
+        variables: Mapping[str, Any],
+        formats: Iterable[ToolFormat] = (),
     ) -> None:
         """Raises what ChatTemplate does."""
         self._template = ChatTemplate(source, variables)
         self._tool_source = tool_source or source
-        self._tool_template = ChatTemplate(tool_source, variables) if tool_source else self._template
+        self._tool_template = (
+            ChatTemplate(tool_source, variables) if tool_source else self._template
+        )
         self._formats = (*formats, *FAMILIES)
 
     @functools.cached_property
     def tool_format(self) -> ToolFormat:
         """The model's own, if its template both shows tools and writes calls in a way that we know."""
         try:
-            written = squeeze(self._tool_template.render(_messages(_SAMPLE, 0), tools=_tools(_SAMPLE)))
+            written = squeeze(
+                self._tool_template.render(_messages(_SAMPLE, 0), tools=_tools(_SAMPLE))
+            )
         except HostlerError:
             return GENERIC
 
@@ -63,7 +80,9 @@ class ChatRenderer:
             sample = squeeze(f'{style.opening}probe{style.middle}{{"a": 1}}')
             return sample in written and not (style.only_at_start and f"[{sample}" in written)
 
-        return next(filter(is_used, self._formats), GENERIC) if "Asampletool." in written else GENERIC
+        return (
+            next(filter(is_used, self._formats), GENERIC) if "Asampletool." in written else GENERIC
+        )
 
     def _shows(self, role: str, tools: list[Any] | None) -> bool:
         messages = [
@@ -79,7 +98,11 @@ class ChatRenderer:
     def _no_tools(self) -> list[Any] | None:
         """None, as in transformers; but a template made only for tools needs a list."""
         return (
-            [] if "tools" in self._tool_source and not self._shows("user", None) and self._shows("user", []) else None
+            []
+            if "tools" in self._tool_source
+            and not self._shows("user", None)
+            and self._shows("user", [])
+            else None
         )
 
     @functools.cached_property
@@ -88,10 +111,15 @@ class ChatRenderer:
 
     def conversation(self, chat: pb.Chat) -> Conversation:
         tools = _tools(chat)
-        involves_tools = tools or any(message.tool_calls or message.role == "tool" for message in chat.messages)
+        involves_tools = tools or any(
+            message.tool_calls or message.role == "tool" for message in chat.messages
+        )
         messages = _messages(chat, self.tool_format.id_length if involves_tools else 0)
         if involves_tools and self.tool_format is GENERIC:
-            messages, tools = _taught(messages, tools, "system" if self._takes_system else "user"), []
+            messages, tools = (
+                _taught(messages, tools, "system" if self._takes_system else "user"),
+                [],
+            )
         variables = {
             **json.loads(chat.template_variables or "{}"),
             "messages": messages,
@@ -109,7 +137,11 @@ def _tools(chat: pb.Chat) -> list[dict[str, Any]]:
     return [
         {
             "type": "function",
-            "function": {"name": tool.name, "description": tool.description, "parameters": parameters_of(tool)},
+            "function": {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": parameters_of(tool),
+            },
         }
         for tool in offered_tools(chat)
     ]
@@ -144,15 +176,26 @@ def _messages(chat: pb.Chat, id_length: int) -> Messages:
 
 def _taught(messages: Messages, tools: list[dict[str, Any]], teaching_role: str) -> Messages:
     """The same conversation in plain turns, for a template that knows nothing of tools."""
-    names = {call["id"]: call["function"]["name"] for each in messages for call in each.get("tool_calls", ())}
+    names = {
+        call["id"]: call["function"]["name"]
+        for each in messages
+        for call in each.get("tool_calls", ())
+    }
     turns = []
     for message in messages:
         role, text = message["role"], message["content"]
         if role == "tool":
-            role, text = "user", f"Result of {names.get(message['tool_call_id'], 'the call')}: {text}"
+            role, text = (
+                "user",
+                f"Result of {names.get(message['tool_call_id'], 'the call')}: {text}",
+            )
         elif calls := [each["function"] for each in message.get("tool_calls", ())]:
             written = write_calls(
-                GENERIC, [(each["name"], json.dumps(each["arguments"], ensure_ascii=False)) for each in calls]
+                GENERIC,
+                [
+                    (each["name"], json.dumps(each["arguments"], ensure_ascii=False))
+                    for each in calls
+                ],
             )
             text = f"{text}\n{written}".lstrip()
         turns.append((role, text))
@@ -160,7 +203,12 @@ def _taught(messages: Messages, tools: list[dict[str, Any]], teaching_role: str)
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = write_calls(GENERIC, [("TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
         lesson = f"You can call these tools:\n{listing}\nTo call one or more, reply with only this JSON:\n{example}"
-        turns.insert(int(turns[0][0] == "system"), (teaching_role, f"{lesson}\nIf you need no tool, answer as usual."))
+        turns.insert(
+            int(turns[0][0] == "system"),
+            (teaching_role, f"{lesson}\nIf you need no tool, answer as usual."),
+        )
     # Many templates insist that the roles alternate.
     merged = itertools.groupby(turns, key=lambda turn: turn[0])
-    return [{"role": role, "content": "\n\n".join(text for _, text in group)} for role, group in merged]
+    return [
+        {"role": role, "content": "\n\n".join(text for _, text in group)} for role, group in merged
+    ]

@@ -26,7 +26,9 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, context_size: int) -> None:
         self._tokenizer = tokenizer
         self._context_size = context_size
-        spellings = sorted((text for text in tokenizer.control_tokens if len(text) > 1), key=len, reverse=True)
+        spellings = sorted(
+            (text for text in tokenizer.control_tokens if len(text) > 1), key=len, reverse=True
+        )
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
     def plain(self, text: str) -> list[int]:
@@ -62,7 +64,9 @@ class PromptEncoder:
                 value = self._control.sub(lambda found: found[0][0] + mark + found[0][1:], value)
             return value
         if isinstance(value, dict):
-            return {self._marked(key, mark): self._marked(item, mark) for key, item in value.items()}
+            return {
+                self._marked(key, mark): self._marked(item, mark) for key, item in value.items()
+            }
         return [self._marked(item, mark) for item in value] if isinstance(value, list) else value
 
     def _stretches_between_control_tokens(self, text: str) -> Iterable[tuple[int, int]]:
@@ -102,7 +106,9 @@ def drop_old_turns(messages: Messages, fits: Callable[[Messages], bool]) -> Mess
     starts: Sequence[int] = [n for n, message in enumerate(messages) if message.role == "user"]
 
     def kept_from(start: int) -> Messages:
-        return [message for n, message in enumerate(messages) if n >= start or message.role == "system"]
+        return [
+            message for n, message in enumerate(messages) if n >= start or message.role == "system"
+        ]
 
     def fits_from(start: int) -> bool:
         try:

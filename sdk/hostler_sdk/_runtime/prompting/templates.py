@@ -17,7 +17,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hostler_sdk._shared.errors import HostlerError
 
-TEMPLATE_REMEDY = "Use /v1/completions with a plain prompt, or set chat_template in the model's config."
+TEMPLATE_REMEDY = (
+    "Use /v1/completions with a plain prompt, or set chat_template in the model's config."
+)
 _RENDER_SECONDS = 2.0
 _MAX_LENGTH = 64 * 2**20
 
@@ -27,9 +29,13 @@ _render = threading.local()
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         """Raises jinja2.TemplateError if `source` is not a template."""
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+        environment = _Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
         environment.filters.update(tojson=_to_json, _timed=_timed, _bounded=_bounded)
-        environment.globals.update(variables, raise_exception=_raise_exception, strftime_now=_strftime_now)
+        environment.globals.update(
+            variables, raise_exception=_raise_exception, strftime_now=_strftime_now
+        )
         tree = environment.parse(source)
         for loop in tree.find_all(nodes.For):
             loop.iter = _filtered(loop.iter, "_timed")
@@ -84,7 +90,9 @@ class _Generation(Extension):
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        return nodes.Scope(
+            parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
+        )
 
 
 def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
@@ -122,7 +130,9 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     # Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _raise_exception(message: object) -> NoReturn:

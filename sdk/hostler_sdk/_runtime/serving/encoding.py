@@ -20,15 +20,23 @@ class EncodingJob(Job):
         self.vectors: list[list[float]] = [[] for _ in inputs]
         self._inputs = inputs
         self._dimensions = dimensions
-        self._longest_first = sorted(range(len(inputs)), key=lambda index: -len(inputs[index].tokens))
+        self._longest_first = sorted(
+            range(len(inputs)), key=lambda index: -len(inputs[index].tokens)
+        )
 
     def compute_batch(self, engine: EncoderEngine) -> None:
         rest = self._longest_first[self.generated :]
         batch = rest[: max(1, _BATCH_TOKENS // len(self._inputs[rest[0]].tokens))]
-        for index, vector in zip(batch, engine.compute([self._inputs[index] for index in batch]), strict=True):
+        for index, vector in zip(
+            batch, engine.compute([self._inputs[index] for index in batch]), strict=True
+        ):
             if not all(map(math.isfinite, vector)):
-                raise HostlerError("internal", "The model's output is not a number. Its weights may be damaged.")
-            self.vectors[index] = _shortened(vector, self._dimensions) if self._dimensions else vector
+                raise HostlerError(
+                    "internal", "The model's output is not a number. Its weights may be damaged."
+                )
+            self.vectors[index] = (
+                _shortened(vector, self._dimensions) if self._dimensions else vector
+            )
         self.generated += len(batch)
         if self.generated == len(self._inputs):
             self.finished = True
@@ -49,29 +57,45 @@ class EncoderDriver(Driver):
 
     def __init__(self, engine: EncoderEngine) -> None:
         super().__init__(engine)
-        engine.concurrency = max(engine.concurrency, 8)  # they take turns, so a large request holds up no small one
+        engine.concurrency = max(
+            engine.concurrency, 8
+        )  # they take turns, so a large request holds up no small one
         self._jobs: list[EncodingJob] = []
 
     def describe(self, loaded: pb.Loaded) -> None:
         super().describe(loaded)
-        loaded.capabilities.append(pb.CAPABILITY_RERANK if self.engine.reranks else pb.CAPABILITY_EMBED)
+        loaded.capabilities.append(
+            pb.CAPABILITY_RERANK if self.engine.reranks else pb.CAPABILITY_EMBED
+        )
 
-    def prepare_encoding(self, request: pb.EmbedRequest | pb.RerankRequest, stream: Stream) -> EncodingJob:
+    def prepare_encoding(
+        self, request: pb.EmbedRequest | pb.RerankRequest, stream: Stream
+    ) -> EncodingJob:
         if isinstance(request, pb.RerankRequest) != self.engine.reranks:
             raise unsupported("embedding" if self.engine.reranks else "reranking")
         if isinstance(request, pb.RerankRequest):
             pairs = enumerate(request.documents)
-            inputs = [self._input(f"documents[{n}]", request.truncate, request.query, text) for n, text in pairs]
+            inputs = [
+                self._input(f"documents[{n}]", request.truncate, request.query, text)
+                for n, text in pairs
+            ]
             return EncodingJob(stream, inputs, None)
-        inputs = [self._input(f"input[{n}]", request.truncate, text) for n, text in enumerate(request.inputs)]
+        inputs = [
+            self._input(f"input[{n}]", request.truncate, text)
+            for n, text in enumerate(request.inputs)
+        ]
         return EncodingJob(stream, inputs, request.dimensions)
 
-    def _input(self, param: str, truncate: bool, text: str, second: str | None = None) -> EncoderInput:
+    def _input(
+        self, param: str, truncate: bool, text: str, second: str | None = None
+    ) -> EncoderInput:
         limit = self.engine.context_size
         most = max_characters(limit)
         if (characters := len(text) + len(second or "")) > most and not truncate:
             raise _too_long(param, f"{characters} characters", limit)
-        encoded = self.engine.tokenize(text[:most], second and second[:most], limit if truncate else None)
+        encoded = self.engine.tokenize(
+            text[:most], second and second[:most], limit if truncate else None
+        )
         if len(encoded.tokens) > limit:
             raise _too_long(param, f"{len(encoded.tokens)} tokens", limit)
         if not encoded.tokens:

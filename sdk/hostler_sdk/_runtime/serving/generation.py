@@ -7,7 +7,15 @@ from typing import Any
 
 import jinja2
 
-from hostler_sdk._engine import SAMPLING_FIELDS, BatchEngine, ChatMessage, Engine, Sampling, TextEngine, TextRequest
+from hostler_sdk._engine import (
+    SAMPLING_FIELDS,
+    BatchEngine,
+    ChatMessage,
+    Engine,
+    Sampling,
+    TextEngine,
+    TextRequest,
+)
 from hostler_sdk._plugin import ToolFormat
 from hostler_sdk._runtime.decoding.lookup import PromptLookup
 from hostler_sdk._runtime.parsing.parsers import (
@@ -18,8 +26,18 @@ from hostler_sdk._runtime.parsing.parsers import (
     open_thinking_tag,
 )
 from hostler_sdk._runtime.parsing.text import decode
-from hostler_sdk._runtime.prompting.chats import ChatRenderer, Conversation, must_call, offered_tools
-from hostler_sdk._runtime.prompting.prompts import PromptEncoder, drop_old_turns, max_characters, too_long
+from hostler_sdk._runtime.prompting.chats import (
+    ChatRenderer,
+    Conversation,
+    must_call,
+    offered_tools,
+)
+from hostler_sdk._runtime.prompting.prompts import (
+    PromptEncoder,
+    drop_old_turns,
+    max_characters,
+    too_long,
+)
 from hostler_sdk._runtime.prompting.templates import TEMPLATE_REMEDY
 from hostler_sdk._runtime.serving.driver import Driver, unsupported
 from hostler_sdk._runtime.serving.jobs import Job, TextJob
@@ -43,16 +61,27 @@ class _GeneratingDriver(Driver):
         super().__init__(engine)
         self._renderer: ChatRenderer | None = None
         self._no_chat_reason = f"The model has no chat template. {TEMPLATE_REMEDY}"
-        self._source, for_tools = (load.chat_template, None) if load.chat_template else (own, own_for_tools)
+        self._source, for_tools = (
+            (load.chat_template, None) if load.chat_template else (own, own_for_tools)
+        )
         formats = [
-            ToolFormat(**{field.name: getattr(each, field.name) for field in dataclasses.fields(ToolFormat)})
+            ToolFormat(
+                **{
+                    field.name: getattr(each, field.name)
+                    for field in dataclasses.fields(ToolFormat)
+                }
+            )
             for each in load.tool_formats
         ]
         try:
-            self._renderer = ChatRenderer(self._source, for_tools, variables, formats) if self._source else None
+            self._renderer = (
+                ChatRenderer(self._source, for_tools, variables, formats) if self._source else None
+            )
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = getattr(error, "lineno", "?")
-            self._no_chat_reason = f"The chat template is broken at line {line}: {error} {TEMPLATE_REMEDY}"
+            self._no_chat_reason = (
+                f"The chat template is broken at line {line}: {error} {TEMPLATE_REMEDY}"
+            )
 
     def describe(self, loaded: pb.Loaded) -> None:
         super().describe(loaded)
@@ -70,7 +99,9 @@ class _GeneratingDriver(Driver):
             raise HostlerError("unsupported", self._no_chat_reason, param="messages")
         return self._renderer
 
-    def _conversation(self, request: pb.GenerateRequest, length: Callable[[Conversation], int]) -> Conversation:
+    def _conversation(
+        self, request: pb.GenerateRequest, length: Callable[[Conversation], int]
+    ) -> Conversation:
         """The request's chat, without its oldest turns if it is too long and asks for that."""
         if not request.truncate:
             return self._chats.conversation(request.chat)
@@ -84,7 +115,9 @@ class _GeneratingDriver(Driver):
 
         limit = self._truncated_length(request)
         return with_messages(
-            drop_old_turns(list(request.chat.messages), lambda kept: length(with_messages(kept)) <= limit)
+            drop_old_turns(
+                list(request.chat.messages), lambda kept: length(with_messages(kept)) <= limit
+            )
         )
 
     def _truncated_length(self, request: pb.GenerateRequest) -> int:
@@ -104,7 +137,10 @@ class BatchDriver(_GeneratingDriver):
 
     def __init__(self, engine: BatchEngine, load: pb.LoadRequest) -> None:
         tokenizer = self._tokenizer = engine.tokenizer
-        variables = {**tokenizer.template_tokens, "start_tokens": decode(tokenizer, tokenizer.start_tokens)}
+        variables = {
+            **tokenizer.template_tokens,
+            "start_tokens": decode(tokenizer, tokenizer.start_tokens),
+        }
         super().__init__(engine, load, tokenizer.chat_template, tokenizer.tool_template, variables)
         self._encoder = PromptEncoder(tokenizer, engine.context_size)
         self._control_ids = frozenset(tokenizer.control_tokens.values())
@@ -112,7 +148,12 @@ class BatchDriver(_GeneratingDriver):
     def describe(self, loaded: pb.Loaded) -> None:
         super().describe(loaded)
         loaded.capabilities.extend(
-            [pb.CAPABILITY_TOKENS, pb.CAPABILITY_RESUME, pb.CAPABILITY_CONSTRAINTS, pb.CAPABILITY_LOGPROBS]
+            [
+                pb.CAPABILITY_TOKENS,
+                pb.CAPABILITY_RESUME,
+                pb.CAPABILITY_CONSTRAINTS,
+                pb.CAPABILITY_LOGPROBS,
+            ]
         )
         if self._renderer is not None:
             loaded.capabilities.append(pb.CAPABILITY_TOOLS)
@@ -125,7 +166,9 @@ class BatchDriver(_GeneratingDriver):
         self._check_ids(request.sampling.logit_bias, "logit_bias")
         prompt = self._prompt(request)
         if not prompt:
-            raise HostlerError("invalid_request", "The prompt is empty. Send some text.", param="prompt")
+            raise HostlerError(
+                "invalid_request", "The prompt is empty. Send some text.", param="prompt"
+            )
         max_tokens = self._max_tokens(request, len(prompt))
         parser, markup, guide = self._form(request, prompt)
         job = TokenJob(
@@ -146,13 +189,18 @@ class BatchDriver(_GeneratingDriver):
     def _is_boundary(self, token: int) -> bool:
         return token in self._control_ids or b"```" in self._tokenizer.piece(token)
 
-    def _form(self, request: pb.GenerateRequest, prompt: list[int]) -> tuple[AnswerParser | None, str, Any]:
+    def _form(
+        self, request: pb.GenerateRequest, prompt: list[int]
+    ) -> tuple[AnswerParser | None, str, Any]:
         """How the answer is parsed, the markup that it may hold, and what keeps it in form."""
         chat, constrained = request.chat, bool(request.constraint.WhichOneof("form"))
         parser, markup, calls = None, "", None
         if request.HasField("chat"):
             opened = open_thinking_tag(decode(self._tokenizer, prompt[-16:]))
-            parser, markup = AnswerParser(ThinkingParser(opened, may_open=not constrained)), _THINKING_MARKUP
+            parser, markup = (
+                AnswerParser(ThinkingParser(opened, may_open=not constrained)),
+                _THINKING_MARKUP,
+            )
         if not constrained and not offered_tools(chat):
             return parser, markup, None
         # Imported only now, since llguidance would slow down every start.
@@ -164,7 +212,11 @@ class BatchDriver(_GeneratingDriver):
             calls = CallGrammar(chat, style, self._tokenizer.control_tokens)
             parser.tools = ToolCallParser(style, calls.arguments.keys(), only_at_start=constrained)
             markup += style_text(style)
-        return parser, markup, guide_for(request, self._tokenizer, parser, calls, must_call=must_call(chat))
+        return (
+            parser,
+            markup,
+            guide_for(request, self._tokenizer, parser, calls, must_call=must_call(chat)),
+        )
 
     def _encode(self, conversation: Conversation) -> list[int]:
         return self._encoder.chat(self._chats.render, conversation)
@@ -226,7 +278,10 @@ class TextDriver(_GeneratingDriver):
         prompt, messages, parser = request.prompt, [], None
         if request.HasField("chat"):
             conversation = self._conversation(request, lambda each: count(self._chats.render(each)))
-            prompt, messages = self._chats.render(conversation), conversation["variables"]["messages"]
+            prompt, messages = (
+                self._chats.render(conversation),
+                conversation["variables"]["messages"],
+            )
             parser = AnswerParser(ThinkingParser(open_thinking_tag(prompt)))
         elif request.truncate:
             limit = self._truncated_length(request)
@@ -235,7 +290,9 @@ class TextDriver(_GeneratingDriver):
         prompt_tokens = count(prompt)
         text_request = TextRequest(
             prompt=prompt,
-            messages=tuple(ChatMessage(message["role"], message["content"]) for message in messages),
+            messages=tuple(
+                ChatMessage(message["role"], message["content"]) for message in messages
+            ),
             sampling=_sampling(request, Sampling()),
             max_tokens=self._max_tokens(request, prompt_tokens),
         )
@@ -260,8 +317,12 @@ class TextDriver(_GeneratingDriver):
                 job.fail(error)
             except Exception as error:
                 traceback.print_exc()
-                job.fail(HostlerError("internal", f"The engine failed: {type(error).__name__}: {error}"))
+                job.fail(
+                    HostlerError("internal", f"The engine failed: {type(error).__name__}: {error}")
+                )
 
 
 def _sampling(request: pb.GenerateRequest, defaults: Sampling) -> Sampling:
-    return dataclasses.replace(defaults, **{field.name: value for field, value in request.sampling.ListFields()})
+    return dataclasses.replace(
+        defaults, **{field.name: value for field, value in request.sampling.ListFields()}
+    )

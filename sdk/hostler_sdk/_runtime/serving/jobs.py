@@ -32,7 +32,12 @@ class AnswerJob(Job):
     _drafts_accepted = 0
 
     def __init__(
-        self, stream: Stream, prompt_tokens: int, max_tokens: int, stops: Iterable[str], parser: AnswerParser | None
+        self,
+        stream: Stream,
+        prompt_tokens: int,
+        max_tokens: int,
+        stops: Iterable[str],
+        parser: AnswerParser | None,
     ) -> None:
         super().__init__(stream)
         self._prompt_tokens = prompt_tokens
@@ -44,7 +49,12 @@ class AnswerJob(Job):
         self._first_token: float | None = None
 
     def emit(
-        self, text: str, token: int | None = None, logprob: pb.TokenLogprob | None = None, *, ends: bool = False
+        self,
+        text: str,
+        token: int | None = None,
+        logprob: pb.TokenLogprob | None = None,
+        *,
+        ends: bool = False,
     ) -> None:
         """Record one generated token and its text."""
         self.generated += 1
@@ -64,15 +74,29 @@ class AnswerJob(Job):
         logprob: pb.TokenLogprob | None = None,
     ) -> None:
         self.finished = True
-        chunk = self._chunk(text + self._stops.feed(self._undecoded()) + self._stops.flush(), logprob, last=True)
-        called = self._parser is not None and self._parser.tools is not None and self._parser.tools.complete
+        chunk = self._chunk(
+            text + self._stops.feed(self._undecoded()) + self._stops.flush(), logprob, last=True
+        )
+        called = (
+            self._parser is not None
+            and self._parser.tools is not None
+            and self._parser.tools.complete
+        )
         finish, now = chunk.finish, time.monotonic()
-        finish.reason = pb.FINISH_REASON_TOOL_CALLS if called and reason == pb.FINISH_REASON_STOP else reason
+        finish.reason = (
+            pb.FINISH_REASON_TOOL_CALLS if called and reason == pb.FINISH_REASON_STOP else reason
+        )
         finish.stop = self._stops.matched or ""
-        finish.usage.prompt_tokens, finish.usage.completion_tokens = self._prompt_tokens, self.generated
+        finish.usage.prompt_tokens, finish.usage.completion_tokens = (
+            self._prompt_tokens,
+            self.generated,
+        )
         finish.usage.cached_tokens = min(self.cached_tokens, self._prompt_tokens)
         finish.usage.reasoning_tokens = self._reasoning_tokens
-        finish.usage.draft_tokens, finish.usage.accepted_draft_tokens = self._drafted, self._drafts_accepted
+        finish.usage.draft_tokens, finish.usage.accepted_draft_tokens = (
+            self._drafted,
+            self._drafts_accepted,
+        )
         first_token = self._first_token or now
         finish.timings.prompt_seconds, finish.timings.generation_seconds = (
             first_token - self._arrived,
@@ -87,7 +111,9 @@ class AnswerJob(Job):
             self._reasoning_tokens = self.generated
         return self._parser.feed(text, last=last)
 
-    def _chunk(self, text: str, logprob: pb.TokenLogprob | None, *, last: bool = False) -> pb.GenerateChunk:
+    def _chunk(
+        self, text: str, logprob: pb.TokenLogprob | None, *, last: bool = False
+    ) -> pb.GenerateChunk:
         chunk = self._parse(text, last=last)
         if logprob is not None:
             chunk.logprobs.append(logprob)
@@ -98,7 +124,10 @@ class AnswerJob(Job):
         return chunk
 
     def _describe_prompt(self, prompt: pb.Prompt) -> None:
-        prompt.tokens, prompt.cached_tokens = self._prompt_tokens, min(self.cached_tokens, self._prompt_tokens)
+        prompt.tokens, prompt.cached_tokens = (
+            self._prompt_tokens,
+            min(self.cached_tokens, self._prompt_tokens),
+        )
 
     def _undecoded(self) -> str:
         return ""

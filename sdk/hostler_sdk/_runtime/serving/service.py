@@ -49,7 +49,9 @@ class BackendService(BackendServicer):
             if stage == last_stage and time.monotonic() - last_time < _PROGRESS_SECONDS:
                 return
             last_stage, last_time = stage, time.monotonic()
-            loop.call_soon_threadsafe(events.put_nowait, pb.LoadProgress(stage=stage, fraction=fraction))
+            loop.call_soon_threadsafe(
+                events.put_nowait, pb.LoadProgress(stage=stage, fraction=fraction)
+            )
 
         spec = LoadSpec(
             name=request.name,
@@ -90,20 +92,29 @@ class BackendService(BackendServicer):
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         job = await self._encode(request, context)
-        return pb.EmbedResponse(embeddings=[pb.Embedding(values=vector) for vector in job.vectors], usage=job.usage)
+        return pb.EmbedResponse(
+            embeddings=[pb.Embedding(values=vector) for vector in job.vectors], usage=job.usage
+        )
 
     async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
         job = await self._encode(request, context)
         return pb.RerankResponse(scores=[vector[0] for vector in job.vectors], usage=job.usage)
 
-    async def _encode(self, request: pb.EmbedRequest | pb.RerankRequest, context: Context) -> EncodingJob:
-        async with _serving(context), self._running(self._loaded().prepare_encoding, request) as (job, stream):
+    async def _encode(
+        self, request: pb.EmbedRequest | pb.RerankRequest, context: Context
+    ) -> EncodingJob:
+        async with (
+            _serving(context),
+            self._running(self._loaded().prepare_encoding, request) as (job, stream),
+        ):
             async for _ in stream.chunks():
                 pass
         return cast(EncodingJob, job)
 
     @contextlib.asynccontextmanager
-    async def _running(self, prepare: Callable[[Any, Stream], Any], request: Any) -> AsyncIterator[tuple[Any, Stream]]:
+    async def _running(
+        self, prepare: Callable[[Any, Stream], Any], request: Any
+    ) -> AsyncIterator[tuple[Any, Stream]]:
         stream = self._outbox.open()
         try:
             job = await asyncio.to_thread(prepare, request, stream)
@@ -114,14 +125,22 @@ class BackendService(BackendServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _serving(context):
-            return pb.TokenizeResponse(tokens=await asyncio.to_thread(self._loaded().tokenize, request))
+            return pb.TokenizeResponse(
+                tokens=await asyncio.to_thread(self._loaded().tokenize, request)
+            )
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
         async with _serving(context):
-            return pb.DetokenizeResponse(text=await asyncio.to_thread(self._loaded().detokenize, list(request.tokens)))
+            return pb.DetokenizeResponse(
+                text=await asyncio.to_thread(self._loaded().detokenize, list(request.tokens))
+            )
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
-        return pb.StatusResponse(progress=self._worker.steps, active_requests=len(self._worker.active))
+        return pb.StatusResponse(
+            progress=self._worker.steps, active_requests=len(self._worker.active)
+        )
 
     def _loaded(self) -> Driver:
         if self._driver is None:
@@ -154,7 +173,9 @@ def _driver_for(engine: Engine, request: pb.LoadRequest) -> Driver:
         return TextDriver(engine, request)
     if isinstance(engine, EncoderEngine):
         return EncoderDriver(engine)
-    raise LoadError(f"{type(engine).__name__} must extend TextEngine, BatchEngine or EncoderEngine of hostler_sdk.")
+    raise LoadError(
+        f"{type(engine).__name__} must extend TextEngine, BatchEngine or EncoderEngine of hostler_sdk."
+    )
 
 
 def _load_failure(error: BaseException) -> HostlerError:

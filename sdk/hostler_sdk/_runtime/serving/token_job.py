@@ -54,13 +54,17 @@ class TokenJob(AnswerJob, Sequence):
         self._prompt_logprobs = [self._entry(prompt[0])]
         # An answer that continues a text keeps its first space, and so does one whose every byte a grammar chose.
         fresh = (
-            request.HasField("chat") and not request.chat.answer_prefix and not request.constraint.WhichOneof("form")
+            request.HasField("chat")
+            and not request.chat.answer_prefix
+            and not request.constraint.WhichOneof("form")
         )
         self._detokenizer = Detokenizer(tokenizer, starts_text=fresh)
         control = tokenizer.control_tokens
         self._hidden = frozenset(token for text, token in control.items() if text not in markup)
         # A stop string that spells a control token stops at its id.
-        self._end_tokens = tokenizer.end_tokens | {control[stop] for stop in request.stop if stop in control}
+        self._end_tokens = tokenizer.end_tokens | {
+            control[stop] for stop in request.stop if stop in control
+        }
 
     def resume(self, tokens: Iterable[int]) -> None:
         """Reach the state that an earlier process had after these tokens, sending nothing."""
@@ -73,7 +77,9 @@ class TokenJob(AnswerJob, Sequence):
                 self._guide.accept(token)
 
     def score(self, position: int, logits: Logits) -> None:
-        if position + 1 == len(self._prompt_logprobs) < self._prompt_tokens:  # a paused prompt comes twice
+        if (
+            position + 1 == len(self._prompt_logprobs) < self._prompt_tokens
+        ):  # a paused prompt comes twice
             self._prompt_logprobs.append(self._logprob(logits, self.tokens[position + 1]))
 
     def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
@@ -101,7 +107,9 @@ class TokenJob(AnswerJob, Sequence):
 
     def _take(self, logits: Logits) -> None:
         guide = self._guide
-        token = self._sampler.choose(guide.restrict(logits) if guide is not None else logits, self.tokens)
+        token = self._sampler.choose(
+            guide.restrict(logits) if guide is not None else logits, self.tokens
+        )
         self.tokens.append(token)
         foreseen = self._draft[:1] == [token]
         self._draft = self._draft[1:] if foreseen else []
@@ -109,7 +117,9 @@ class TokenJob(AnswerJob, Sequence):
         if token in self._end_tokens:
             self.emit("", token, ends=True)
             return
-        self.emit(self._text_of(token), token, None if self._top is None else self._logprob(logits, token))
+        self.emit(
+            self._text_of(token), token, None if self._top is None else self._logprob(logits, token)
+        )
         if guide is not None and not self.finished:
             guide.accept(token)
 
@@ -121,7 +131,10 @@ class TokenJob(AnswerJob, Sequence):
         logprobs = np.fmax(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
         entry = self._entry(token, logprobs[token])
         if count := min(self._top or 0, len(logits)):
-            best = sorted(np.argpartition(logprobs, -count)[-count:].tolist(), key=lambda each: -logprobs[each])
+            best = sorted(
+                np.argpartition(logprobs, -count)[-count:].tolist(),
+                key=lambda each: -logprobs[each],
+            )
             entry.top.extend(self._entry(each, logprobs[each]) for each in best)
         return entry
 
@@ -130,7 +143,11 @@ class TokenJob(AnswerJob, Sequence):
         request = self._request
         if request.echo:
             as_given = request.HasField("prompt") and not request.truncate
-            prompt.text = request.prompt if as_given else decode(self._tokenizer, self.tokens[: self._prompt_tokens])
+            prompt.text = (
+                request.prompt
+                if as_given
+                else decode(self._tokenizer, self.tokens[: self._prompt_tokens])
+            )
             prompt.logprobs.extend(self._prompt_logprobs if self._top is not None else ())
 
     def _text_of(self, token: int) -> str:

@@ -71,6 +71,8 @@ class Worker:
         """Take a step. Steps without a token are progress only for as long as prompts could explain them."""
         before = sum(job.generated for job in self.active)
         driver.step()
-        self._barren_steps = 0 if sum(job.generated for job in self.active) > before else self._barren_steps + 1
+        self._barren_steps = (
+            0 if sum(job.generated for job in self.active) > before else self._barren_steps + 1
+        )
         if self._barren_steps <= driver.engine.context_size * len(self.active):
             self.steps += 1
