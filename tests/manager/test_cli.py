@@ -1,15 +1,23 @@
 """The command line, as a user runs it."""
 
+import contextlib
 import json
 import os
 import pty
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trustme
 
+from hostler.cli.client import Client, UnreachableError
+from hostler_sdk import HostlerError
 from tests.support import models, parrot
-from tests.support.server import HOSTLER, environment, run_cli
+from tests.support.server import HOSTLER, PATIENCE, environment, run_cli
+
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
 def test_run_pulls_converts_and_answers_and_rm_undoes_it(tmp_path, smol):
@@ -145,5 +153,148 @@ def test_a_mistake_gives_one_message_and_a_non_zero_exit(tmp_path, arguments, co
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, hostler.cli.main; print(*{'grpc', 'aiohttp', 'numpy', 'huggingface_hub'} & set(sys.modules))"
+    heavy = {"grpc", "aiohttp", "numpy", "huggingface_hub", "httpx2"}
+    code = f"import sys, hostler.cli.main; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def reply(body, status="200 OK", header="Server: test"):
+    head = f"HTTP/1.1 {status}\r\n{header}\r\nConnection: close\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n".encode() + body
+
+
+def chunk(data):
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
+@contextlib.contextmanager
+def replying(*replies, hang_up=True):
+    """Sends each connection the next reply. Yields its address, and a future of the request lines.
+
+    The future is done once the client has closed every connection.
+    """
+
+    def serve(listener):
+        request_lines = []
+        for data in replies:
+            connection, _ = listener.accept()
+            connection.settimeout(PATIENCE)
+            with connection, connection.makefile("rb") as request:
+                request_lines.append(request.readline().decode().strip())
+                connection.sendall(data)
+                if hang_up:
+                    connection.shutdown(socket.SHUT_WR)
+                request.read()  # closing with bytes unread would reset the connection
+        return request_lines
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        listener.settimeout(PATIENCE)
+        yield f"127.0.0.1:{listener.getsockname()[1]}", pool.submit(serve, listener)
+
+
+@pytest.fixture
+def closed_port():
+    """An address that refuses connections, and that no other program can take meanwhile."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+def test_commands_use_the_key_and_ssl_cert_file_but_no_proxy(start, tmp_path, closed_port):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    both = tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(both)
+    server = start("--tls-cert", both, "--tls-key", both, "--api-key", "secret")
+    assert "certificate verify failed" in server.cli("ps").stderr
+    variables = {
+        "SSL_CERT_FILE": tmp_path / "authority.pem",
+        "https_proxy": f"http://{closed_port}",
+        "no_proxy": "",
+        "NO_PROXY": "",
+    }
+    assert "use --api-key" in server.cli("ps", **variables).stderr
+    assert server.cli("ps", "--json", "--api-key", "secret", **variables).stdout == "[]\n"
+
+
+def test_the_client_follows_redirects():
+    moved = reply(b"", "307 Temporary Redirect", "Location: /new")
+    with replying(moved, reply(b'{"a": 1}')) as (address, requests):
+        assert Client(f"{address}/v1/", None).call("/old", {}) == {"a": 1}
+        assert requests.result() == ["POST /old HTTP/1.1", "POST /new HTTP/1.1"]
+
+
+def test_a_stream_is_split_at_newlines_only():
+    text = "a\N{LINE SEPARATOR}b\x85c"
+    body = f'data: {{"text": "{text}"}}\r\n\r\ndata: [DONE]\n\n{{"last": true}}'.encode()
+    byte_by_byte = b"".join(chunk(bytes([byte])) for byte in body)
+    with replying(STREAM_HEAD + byte_by_byte + chunk(b"")) as (address, _):
+        assert list(Client(address, None).lines("/")) == [{"text": text}, {"last": True}]
+
+
+def test_a_stream_has_no_timeout_and_closes_with_its_generator(monkeypatch):
+    connections = []
+    connect = socket.create_connection
+
+    def recording(*arguments, **keywords):
+        connections.append(connect(*arguments, **keywords))
+        return connections[-1]
+
+    monkeypatch.setattr(socket, "create_connection", recording)
+    with replying(STREAM_HEAD + chunk(b"{}\n"), hang_up=False) as (address, requests):
+        with contextlib.closing(Client(address, None).lines("/")) as events:
+            assert next(events) == {}
+            assert [each.gettimeout() for each in connections] == [None]
+        assert requests.result() == ["GET / HTTP/1.1"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "complaint"),
+    [
+        (b"", "Cannot reach a server"),
+        (chunk(b'{"error": {"code": "backend_failed", "message": "It died."}}\n'), "It died."),
+    ],
+)
+def test_a_stream_that_fails_midway_gives_what_came_and_then_an_error(ending, complaint):
+    with replying(STREAM_HEAD + chunk(b"{}\n") + ending) as (address, _):
+        events = Client(address, None).lines("/")
+        assert next(events) == {}
+        with pytest.raises(HostlerError, match=complaint):
+            next(events)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"220 mail ready\r\n\r\n",
+        reply(b"<html>"),
+        reply(b"\x89PNG"),
+        reply(b"[]"),
+        reply(b"<html>", "404 Not Found"),
+        reply(b'{"error": "no such route"}', "404 Not Found"),
+    ],
+)
+def test_another_programs_server_is_not_taken_for_hostler(data):
+    with replying(data) as (address, _), pytest.raises(UnreachableError, match="is not hostler"):
+        Client(address, None).call("/")
+
+
+@pytest.mark.parametrize(
+    ("address", "reason"),
+    [
+        ("{}", "refused"),
+        ("ftp://{}", "unsupported protocol"),
+        ("{}x", "Invalid port"),
+        ("{}/\n", "non-printable"),
+    ],
+)
+def test_a_wrong_address_is_reported_with_the_reason(closed_port, address, reason):
+    with pytest.raises(UnreachableError, match=f"(?s)Cannot reach a server at .*{reason}"):
+        Client(address.format(closed_port), None).call("/")
+
+
+def test_a_malformed_key_is_refused_without_being_shown(tmp_path, closed_port):
+    result = run_cli(tmp_path, "ps", "--server", closed_port, "--api-key", "top\nsecret")
+    assert "The key has a line break" in result.stderr
+    assert "secret" not in result.stderr

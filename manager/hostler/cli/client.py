@@ -1,16 +1,16 @@
 """Talks to a running server over HTTP."""
 
 import contextlib
-import http.client
 import json
 import os
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from hostler.settings import DEFAULT_HTTP
 from hostler_sdk import HostlerError
+
+if TYPE_CHECKING:
+    import httpx2
 
 
 class UnreachableError(HostlerError):
@@ -20,59 +20,113 @@ class UnreachableError(HostlerError):
 
 class Client:
     def __init__(self, server: str | None, api_key: str | None) -> None:
-        # A server told to listen on all addresses is also on loopback.
-        address = server or os.environ.get("HOSTLER_HTTP", DEFAULT_HTTP).replace(
-            "0.0.0.0", "127.0.0.1"
-        )
-        self.url = (
-            (address if "://" in address else f"http://{address}").rstrip("/").removesuffix("/v1")
-        )
-        self._key = os.environ.get("HOSTLER_ADMIN_KEY") or (api_key or "").split(",")[0].strip()
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self.url = _base_url(server)
+        first_api_key = (api_key or "").split(",")[0]
+        self._key = (os.environ.get("HOSTLER_ADMIN_KEY") or first_api_key).strip()
 
     def call(self, path: str, body: Any = None, timeout: float | None = None) -> Any:
         with self._open(path, body, timeout) as response:
-            return json.load(response)
+            return self._parse(response.read())
 
-    def lines(self, path: str, body: Any = None) -> Iterator[Any]:
-        """The objects in a stream of JSON lines or server-sent events."""
-        with self._open(path, body, None) as response:
-            for line in response:
-                if (data := line.removeprefix(b"data:").strip()) and data != b"[DONE]":
-                    value = json.loads(data)
-                    if "error" in value:
-                        raise _error(value)
-                    yield value
+    def lines(self, path: str, body: Any = None) -> Generator[dict[str, Any], None, None]:
+        """The objects in a stream of JSON lines or server-sent events.
+
+        Closing the generator closes the connection, which tells the server to stop the work.
+        """
+        with self._open(path, body, timeout=None) as response:
+            for line in _split_lines(response.iter_bytes()):
+                data = line.removeprefix(b"data:").strip()
+                if data in (b"", b"[DONE]"):
+                    continue
+                event = self._parse(data)
+                if "error" in event:
+                    raise self._reported_error(event)
+                yield event
 
     @contextlib.contextmanager
-    def _open(self, path: str, body: Any, timeout: float | None) -> Iterator[Any]:
-        headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        )
-        stranger = UnreachableError(
+    def _open(self, path: str, body: Any, timeout: float | None) -> Iterator["httpx2.Response"]:
+        """A successful response whose body is unread. Failures in reading it are translated too."""
+        import ssl
+
+        import httpx2
+
+        response = None
+        try:
+            with httpx2.stream(
+                "GET" if body is None else "POST",
+                self.url + path,
+                content=None if body is None else json.dumps(body).encode(),
+                headers=self._headers(),
+                timeout=timeout,
+                follow_redirects=True,
+                # A proxy from the environment could not reach a server on loopback. This also
+                # makes httpx2 ignore SSL_CERT_FILE, so the certificates come from ssl's defaults.
+                trust_env=False,
+                verify=ssl.create_default_context(),
+            ) as response:
+                if not response.is_success:
+                    raise self._reported_error(self._parse(response.read()))
+                yield response
+        except httpx2.RemoteProtocolError as error:
+            if response is None:  # it does not speak HTTP, as on the gRPC port
+                raise self._not_hostler() from None
+            raise self._unreachable(error) from None  # the body was cut short
+        except (httpx2.TooManyRedirects, httpx2.DecodingError):
+            raise self._not_hostler() from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
+            raise self._unreachable(error) from None
+
+    def _headers(self) -> dict[bytes, bytes]:
+        headers = {b"Content-Type": b"application/json", b"Accept-Encoding": b"identity"}
+        if not self._key.isprintable():  # httpx2's own complaint would quote the key
+            raise UnreachableError("The key has a line break or another unprintable character.")
+        if self._key:
+            headers[b"Authorization"] = f"Bearer {self._key}".encode()
+        return headers
+
+    def _parse(self, data: bytes) -> dict[str, Any]:
+        try:
+            value = json.loads(data)
+        except ValueError:
+            raise self._not_hostler() from None
+        if not isinstance(value, dict):
+            raise self._not_hostler()
+        return value
+
+    def _reported_error(self, reply: dict[str, Any]) -> HostlerError:
+        try:
+            error = reply["error"]
+            code, message = error["code"], error["message"]
+            if code == "unauthenticated":
+                message += " Here, use --api-key or HOSTLER_API_KEY."
+            return HostlerError(code, message, param=error.get("param") or "")
+        except (ValueError, LookupError, TypeError):
+            return self._not_hostler()
+
+    def _not_hostler(self) -> UnreachableError:
+        return UnreachableError(
             f"The server at {self.url} is not hostler. Give its HTTP address with --server."
         )
-        try:
-            request = urllib.request.Request(
-                self.url + path, None if body is None else json.dumps(body).encode(), headers
-            )
-            with self._opener.open(request, timeout=timeout) as response:
-                yield response
-        except urllib.error.HTTPError as reply:
-            try:
-                raise _error(json.load(reply)) from None
-            except (ValueError, LookupError, TypeError):
-                raise stranger from None
-        except (json.JSONDecodeError, http.client.BadStatusLine):
-            raise stranger from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise UnreachableError(
-                f"Cannot reach a server at {self.url}: {getattr(error, 'reason', error)}. "
-                "Start one with hostler serve, or give its address with --server."
-            ) from None
+
+    def _unreachable(self, reason: Exception | str) -> UnreachableError:
+        return UnreachableError(
+            f"Cannot reach a server at {self.url}: {str(reason).rstrip('.')}. "
+            "Start one with hostler serve, or give its address with --server."
+        )
 
 
-def _error(body: Any) -> HostlerError:
-    error = body["error"]
-    hint = " Here, use --api-key or HOSTLER_API_KEY." if error["code"] == "unauthenticated" else ""
-    return HostlerError(error["code"], error["message"] + hint, param=error.get("param") or "")
+def _base_url(server: str | None) -> str:
+    # A server told to listen on all addresses is also on loopback.
+    local = os.environ.get("HOSTLER_HTTP", DEFAULT_HTTP).replace("0.0.0.0", "127.0.0.1")
+    address = server or local
+    url = address if "://" in address else f"http://{address}"
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Splits at newlines only. `iter_lines` also splits at U+2028, which a JSON string may hold."""
+    unfinished = b""
+    for chunk in chunks:
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        yield from lines
+    yield unfinished

@@ -25,18 +25,18 @@ Speaker = Callable[[dict[str, Any]], Pieces]  # takes the fields of an OpenAI re
 def remote_speaker(client: Client, model: str) -> Iterator[Speaker]:
     def speak(fields: dict[str, Any]) -> Pieces:
         path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        body = {"model": model, **streaming, **fields}
         cut = False
-        for event in client.lines(
-            path,
-            {"model": model, "stream": True, "stream_options": {"include_usage": True}, **fields},
-        ):
-            for choice in event["choices"]:
-                cut = choice.get("finish_reason") == "length"
-                delta = choice.get("delta", {})
-                _show_thinking(delta.get("reasoning_content", ""))
-                yield choice.get("text") or delta.get("content") or ""
-            if event.get("usage"):
-                yield {**event["usage"], **event.get("timings", {}), "cut": cut}
+        with contextlib.closing(client.lines(path, body)) as events:
+            for event in events:
+                for choice in event["choices"]:
+                    cut = choice.get("finish_reason") == "length"
+                    delta = choice.get("delta", {})
+                    _show_thinking(delta.get("reasoning_content", ""))
+                    yield choice.get("text") or delta.get("content") or ""
+                if event.get("usage"):
+                    yield {**event["usage"], **event.get("timings", {}), "cut": cut}
 
     yield speak
 
