@@ -73,11 +73,8 @@ def test_chat_keeps_the_conversation(tmp_path):
     os.close(ours)
     os.close(theirs)
     assert (chat.returncode, output.count("ok")) == (0, 3)
-    assert [line.split()[1] for line in figures.splitlines() if line.startswith("[prompt")] == [
-        "19",
-        "41",
-        "19",
-    ]
+    prompt_lines = [line for line in figures.splitlines() if line.startswith("[prompt")]
+    assert [line.split()[1] for line in prompt_lines] == ["19", "41", "19"]
 
 
 def test_load_ps_logs_and_unload(server):
@@ -98,18 +95,16 @@ def test_load_ps_logs_and_unload(server):
 
 
 def test_serve_loads_named_models_before_it_is_ready(start, tmp_path):
-    (elsewhere := tmp_path / ".elsewhere").mkdir()
+    elsewhere = tmp_path / ".elsewhere"
+    elsewhere.mkdir()
     (elsewhere / "named.script").write_text(json.dumps({"first": {"on_load": "wait_for('start')"}}))
     server = start(elsewhere / "named.script", wait_for="listening")
-    assert (server.http.get("/healthz").status_code, server.http.get("/readyz").status_code) == (
-        200,
-        503,
-    )
+    assert server.http.get("/healthz").status_code == 200
+    assert server.http.get("/readyz").status_code == 503
     server.open_gate("start")
     server.wait_for(event="ready")
-    assert [each["state"] for each in server.http.get("/admin/models").json()["models"]] == [
-        "ready"
-    ]
+    statuses = server.http.get("/admin/models").json()["models"]
+    assert [each["state"] for each in statuses] == ["ready"]
 
 
 def test_doctor_shows_hardware_backends_the_plan_and_the_real_placement(tmp_path, gguf):

@@ -26,11 +26,10 @@ def backends(
     """List the installed backends, and whether each one starts."""
     if context.invoked_subcommand:
         return
-    statuses = (
-        Client(server, api_key).call("/admin/backends")["backends"]
-        if server
-        else _try_here(stall_timeout)
-    )
+    if server:
+        statuses = Client(server, api_key).call("/admin/backends")["backends"]
+    else:
+        statuses = _try_here(stall_timeout)
     if as_json:
         print_json(statuses)
     else:
@@ -54,8 +53,10 @@ def print_backends(statuses: list[dict[str, Any]]) -> None:
     rows = []
     for status in statuses:
         rows.append((status["name"], status["state"], status["reason"] or status["description"]))
-        rows += [("", "", f"Runs in {status['environment']}")] if status["environment"] else []
-        rows += [("", "", status["remedy"])] if status["remedy"] else []
+        if status["environment"]:
+            rows.append(("", "", f"Runs in {status['environment']}"))
+        if status["remedy"]:
+            rows.append(("", "", status["remedy"]))
     print_table(("BACKEND", "STATE", "DETAIL"), rows)
 
 
@@ -71,13 +72,17 @@ def install(
     ] = None,
     stall_timeout: options.StartTimeout = options.START_SECONDS,
 ) -> None:
-    """Build or update a private environment with a backend's engine. The backend then runs in it."""
+    """Build or update a private environment with a backend's engine.
+    The backend then runs in it.
+    """
     from hostler.backends import installer
     from hostler.backends.discovery import discover
 
-    if not installer.install(discover().get(name), more or (), python):
+    rebuilt = installer.install(discover().get(name), more or (), python)
+    if not rebuilt:
         say(
-            f"Copied only the code. To build its packages anew, first run: hostler backends uninstall {name}"
+            "Copied only the code. "
+            f"To build its packages anew, first run: hostler backends uninstall {name}"
         )
     (status,) = _try_here(stall_timeout, only=name)
     print_backends([status])

@@ -1,4 +1,4 @@
-"""The examinations behind doctor."""
+"""The checks that doctor runs: starting each backend, and planning and loading a model."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,11 +22,8 @@ from hostler_sdk import Attempt, Hardware, HostlerError
 def check_backends(plugins: Plugins, hardware: Hardware, timeout: float) -> list[dict[str, Any]]:
     """Starts each backend that should work, since only that shows whether its engine imports."""
     launcher = Launcher(plugins)
-    ready = {
-        each.name
-        for each in backend_statuses(plugins, hardware, {}).backends
-        if each.state == "ready"
-    }
+    expected = backend_statuses(plugins, hardware, start_failures={})
+    ready = {status.name for status in expected.backends if status.state == "ready"}
 
     async def start_all() -> None:
         async with anyio.create_task_group() as group:
@@ -35,10 +32,8 @@ def check_backends(plugins: Plugins, hardware: Hardware, timeout: float) -> list
                     group.start_soon(launcher.try_starting, backend, timeout)
 
     anyio.run(start_all)
-    return [
-        to_json(status)
-        for status in backend_statuses(plugins, hardware, launcher.start_failures).backends
-    ]
+    observed = backend_statuses(plugins, hardware, launcher.start_failures)
+    return [to_json(status) for status in observed.backends]
 
 
 def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[str]:
@@ -50,26 +45,29 @@ def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[s
     for number, candidate in enumerate(plan.candidates, 1):
         first, *smaller = candidate.attempts
         yield f"  {number}. {candidate.backend.name}: {_attempt(first)}"
-        yield from (
-            f"       if memory or the GPU fails: {_attempt(attempt)}" for attempt in smaller
-        )
-        yield from (f"       warning: {text}" for text in (*candidate.warnings, *first.warnings))
+        for attempt in smaller:
+            yield f"       if memory or the GPU fails: {_attempt(attempt)}"
+        for text in (*candidate.warnings, *first.warnings):
+            yield f"       warning: {text}"
     for name, skip in plan.skipped.items():
         yield f"  -  {name} skipped: {skip.reason}. {skip.remedy}".rstrip()
-    yield from (f"  warning: {text}" for text in (*entry.config.warnings, *plan.warnings))
+    for text in (*entry.config.warnings, *plan.warnings):
+        yield f"  warning: {text}"
     if not plan.candidates:
         raise HostlerError("model_load_failed", f'No backend can run "{entry.name}" here.')
 
 
 def _attempt(attempt: Attempt) -> str:
+    values = {"context_size": attempt.context_size, **attempt.settings}
     settings = ", ".join(
-        f"{key} {value}"
-        for key, value in {"context_size": attempt.context_size, **attempt.settings}.items()
-        if not isinstance(value, dict)
+        f"{key} {value}" for key, value in values.items() if not isinstance(value, dict)
     )
-    vram = f" and {format_bytes(attempt.vram_bytes)} of VRAM" if attempt.vram_bytes else ""
-    estimate = f"; about {format_bytes(attempt.ram_bytes)} of RAM{vram} ({format_bytes(attempt.kv_cache_bytes)} KV cache)"
-    return settings + (estimate if attempt.ram_bytes else "")
+    if not attempt.ram_bytes:
+        return settings
+    memory = f"{format_bytes(attempt.ram_bytes)} of RAM"
+    if attempt.vram_bytes:
+        memory += f" and {format_bytes(attempt.vram_bytes)} of VRAM"
+    return f"{settings}; about {memory} ({format_bytes(attempt.kv_cache_bytes)} KV cache)"
 
 
 def load_lines(
@@ -78,7 +76,8 @@ def load_lines(
     async def load() -> list[str]:
         async with supervise(catalog, plugins, settings) as supervisor:
             status = await supervisor.load(name)
-        summary = f"Placement: {status.loaded.placement}; resident memory: {format_bytes(status.memory_bytes)}"
+        memory = format_bytes(status.memory_bytes)
+        summary = f"Placement: {status.loaded.placement}; resident memory: {memory}"
         return [
             "Load:",
             *attempt_lines(status.report),

@@ -10,12 +10,12 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Names, logs and answers must not be able to steer the terminal."""
+    """Drops control characters, so that names, logs and answers cannot send terminal escapes."""
     return _CONTROL_CHARACTERS.sub("", text)
 
 
 def say(text: str) -> None:
-    """For the user's eyes, not for a pipe."""
+    """Prints to stderr, so that a pipe gets only the command's result."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -28,6 +28,5 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> No
     cells = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print(
-            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        print("  ".join(padded).rstrip())

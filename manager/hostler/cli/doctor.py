@@ -29,13 +29,9 @@ def doctor(
     names = resolve(catalog, model, may_pull=False) if model else []
     machine = hardware.probe()
     print(f"CPU     {hardware.cpu_description()}, {machine.threads} usable cores")
-    print(
-        f"Memory  {format_bytes(machine.free_ram_bytes)} free of {format_bytes(machine.total_ram_bytes)}"
-    )
+    print(f"Memory  {_free_of(machine.free_ram_bytes, machine.total_ram_bytes)}")
     for gpu in machine.gpus:
-        print(
-            f"GPU     {gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
-        )
+        print(f"GPU     {gpu.name}, {_free_of(gpu.free_bytes, gpu.total_bytes)}")
     if not machine.gpus:
         print("GPU     none found")
     print(f"Models  {catalog.folder}\n", flush=True)
@@ -48,4 +44,9 @@ def doctor(
         for line in checkup.plan_lines(catalog.get(name), plugins, machine):
             print(printable(line), flush=True)
         if load:
-            print(printable("\n".join(checkup.load_lines(catalog, plugins, settings, name))))
+            lines = checkup.load_lines(catalog, plugins, settings, name)
+            print(printable("\n".join(lines)))
+
+
+def _free_of(free_bytes: int, total_bytes: int) -> str:
+    return f"{format_bytes(free_bytes)} free of {format_bytes(total_bytes)}"

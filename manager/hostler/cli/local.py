@@ -22,18 +22,23 @@ def open_catalog(folder: Path | None, *, must_exist: bool = False) -> tuple[Cata
 
 
 def resolve(catalog: Catalog, model: str, *, may_pull: bool = True) -> list[str]:
-    """The catalog's names for a name, a path, a Hugging Face id or a URL. Only a config can give several."""
+    """The catalog's names for a name, a path, a Hugging Face id or a URL.
+
+    Only the path of a config file can give several.
+    """
     if entry := catalog.find(model):
         return [entry.name]
-    if model and _exists(path := Path(model)):
+    path = Path(model)
+    if model and _exists(path):
         if names := catalog.add_path(path):
             return names
         raise HostlerError("model_invalid", f"{model} defines no model.")
     source = parse_source(model)
-    looks_like_path = model.startswith(("/", ".", "~")) or (
-        model.endswith((".gguf", ".yaml", ".yml")) and "/" in model
-    )
-    if looks_like_path and (source is None or source.name == model):
+    starts_like_path = model.startswith(("/", ".", "~"))
+    ends_like_path = "/" in model and model.endswith((".gguf", ".yaml", ".yml"))
+    # models/x.gguf also parses as org/repo, but it is far likelier to be a mistyped path.
+    explicitly_remote = source is not None and source.name != model
+    if (starts_like_path or ends_like_path) and not explicitly_remote:
         raise HostlerError("model_not_found", f"{model} does not exist.")
     if source is None:
         return [catalog.get(model).name]

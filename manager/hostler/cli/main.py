@@ -43,7 +43,9 @@ def _hostler(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """A local model server. It finds an engine for your model, keeps it alive, and says why when it cannot."""
+    """A local model server.
+    It finds an engine for your model, keeps it alive, and says why when it cannot.
+    """
 
 
 def main() -> None:
@@ -58,8 +60,8 @@ def main() -> None:
     except HostlerError as error:
         sys.exit(f"error: {error.message}")
     except BrokenPipeError:
-        os._exit(141)  # the reader has left, and even the final flush would fail
+        # The reader has left, so the flush in a normal exit would fail too. 141 is 128 + SIGPIPE.
+        os._exit(141)
     except OSError as error:
-        sys.exit(
-            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}"
-        )
+        reason = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        sys.exit(f"error: {reason}")

@@ -10,6 +10,8 @@ from hostler.settings import default_cache
 from hostler.units import format_bytes
 from hostler_sdk import HostlerError
 
+_HEADINGS = ("NAME", "FORMAT", "ARCHITECTURE", "QUANTISATION", "SIZE", "SOURCE")
+
 
 def pull(
     model: Annotated[
@@ -21,10 +23,16 @@ def pull(
     from hostler.catalog.downloads.sources import parse_source
     from hostler.cli.local import fetch, open_catalog
 
-    if (source := parse_source(model)) is None:
-        message = f"{model!r} is not a Hugging Face id (org/repo or org/repo:Q4_K_M) or the URL of a file."
-        raise HostlerError("invalid_request", message)
-    if not fetch(open_catalog(models)[0], source):
+    source = parse_source(model)
+    if source is None:
+        raise HostlerError(
+            "invalid_request",
+            f"{model!r} is not a Hugging Face id (org/repo or org/repo:Q4_K_M) "
+            "or the URL of a file.",
+        )
+    catalog, _ = open_catalog(models)
+    downloaded = fetch(catalog, source)
+    if not downloaded:
         say("It is here already. To get a newer version, hostler rm it first.")
     print(source.name)
 
@@ -37,16 +45,22 @@ def list_models(models: options.Models = None, as_json: options.Json = False) ->
     catalog, plugins = open_catalog(models, must_exist=True)
     rows = []
     for entry in catalog.entries():
-        row: dict[str, Any] = {"name": entry.name, "source": entry.source, "path": str(entry.path)}
-        row |= {"format": "", "architecture": "", "quantization": "", "size_bytes": 0}
-        row |= {"error": entry.error, "warnings": entry.config.warnings}
+        row: dict[str, Any] = {
+            "name": entry.name,
+            "source": entry.source,
+            "path": str(entry.path),
+            "format": "",
+            "architecture": "",
+            "quantization": "",
+            "size_bytes": 0,
+            "error": entry.error,
+            "warnings": entry.config.warnings,
+        }
         try:
             if not entry.error:
                 facts = inspect(entry.path, plugins.backends)
-                row |= {
-                    key: getattr(facts, key)
-                    for key in ("format", "architecture", "quantization", "size_bytes")
-                }
+                for key in ("format", "architecture", "quantization", "size_bytes"):
+                    row[key] = getattr(facts, key)
         except HostlerError as error:
             row["error"] = error.message
         rows.append(row)
@@ -55,10 +69,7 @@ def list_models(models: options.Models = None, as_json: options.Json = False) ->
     elif not rows:
         say(f"No models in {catalog.folder}. Try: hostler pull HuggingFaceTB/SmolLM2-135M-Instruct")
     else:
-        print_table(
-            ("NAME", "FORMAT", "ARCHITECTURE", "QUANTISATION", "SIZE", "SOURCE"),
-            list(map(_cells, rows)),
-        )
+        print_table(_HEADINGS, [_cells(row) for row in rows])
         for row in rows:
             for problem in filter(None, (row["error"], *row["warnings"])):
                 say(f"{row['name']}: {problem}")

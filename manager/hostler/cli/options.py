@@ -11,7 +11,8 @@ from hostler.units import parse_duration
 
 
 def option(flag: str, text: str, **more: Any) -> Any:
-    variable = "HOSTLER_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
+    name = flag.partition("/")[0].removeprefix("--")  # "--spare/--no-spare" is named "spare"
+    variable = "HOSTLER_" + name.replace("-", "_").upper()
     return typer.Option(flag, envvar=variable, help=text, **more)
 
 
@@ -41,9 +42,8 @@ def parse_address(text: str, flag: str) -> Address:
 
 
 def split_commas(values: list[str] | None) -> tuple[str, ...]:
-    return tuple(
-        part.strip() for value in values or () for part in value.split(",") if part.strip()
-    )
+    parts = [part.strip() for value in values or () for part in value.split(",")]
+    return tuple(part for part in parts if part)
 
 
 Models = Annotated[

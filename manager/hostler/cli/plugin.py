@@ -44,7 +44,9 @@ def check(
     cache: options.Cache = None,
     stall_timeout: options.StartTimeout = options.START_SECONDS,
 ) -> None:
-    """Start a backend, and test that it keeps the contract for the capabilities that it declares."""
+    """Start a backend, and test that it keeps the contract
+    for the capabilities that it declares.
+    """
     import anyio
 
     from hostler.cli.local import open_catalog, resolve
@@ -56,8 +58,9 @@ def check(
     def show(result: Result) -> None:
         if result.outcome == "FAILED":
             failed.append(result.check)
-        detail = result.detail.replace("\n", "\n" + " " * 29)
-        print(printable(f"{result.outcome:<7}  {result.check:<18}  {detail}").rstrip(), flush=True)
+        columns = f"{result.outcome:<7}  {result.check:<18}  "
+        detail = result.detail.replace("\n", "\n" + " " * len(columns))
+        print(printable(columns + detail).rstrip(), flush=True)
 
     catalog, plugins = open_catalog(models)
     trial = Trial(

@@ -16,11 +16,8 @@ def ps(
     server: options.Server = None, api_key: options.Key = None, as_json: options.Json = False
 ) -> None:
     """Show the models that the server has loaded, is loading or failed to load."""
-    models = [
-        each
-        for each in Client(server, api_key).call("/admin/models")["models"]
-        if each["state"] != "stopped"
-    ]
+    known = Client(server, api_key).call("/admin/models")["models"]
+    models = [model for model in known if model["state"] != "stopped"]
     if as_json:
         print_json(models)
         return
@@ -73,9 +70,8 @@ def load(
     """Load a model on the server, and wait until it is ready."""
     status = Client(server, api_key).call("/admin/load", {"model": model})
     loaded = status.get("loaded", {})
-    print(
-        printable(f"{status['name']} is ready on {status['backend']} ({loaded.get('placement')})")
-    )
+    placement = loaded.get("placement")
+    print(printable(f"{status['name']} is ready on {status['backend']} ({placement})"))
     for remark in (*loaded.get("notes", ()), *_remarks(status)):
         say(remark)
 
@@ -99,9 +95,5 @@ def logs(
     """Print what a model's backends wrote."""
     query = urlencode({"model": model, "follow": int(follow)}, errors="replace")
     for line in Client(server, api_key).lines(f"/admin/logs?{query}"):
-        print(
-            time.strftime("%H:%M:%S", time.localtime(line["time"])),
-            line["backend"],
-            printable(line["text"]),
-            flush=True,
-        )
+        clock = time.strftime("%H:%M:%S", time.localtime(line["time"]))
+        print(clock, line["backend"], printable(line["text"]), flush=True)

@@ -42,7 +42,9 @@ def run(
     api_key: options.Key = None,
     stall_timeout: options.StallTimeout = SupervisorSettings.stall_timeout,
 ) -> None:
-    """Stream an answer to stdout, pulling the model if need be. Uses the server if that has the model."""
+    """Stream an answer to stdout, pulling the model if need be.
+    Uses the server if that has the model.
+    """
     from hostler.cli.speakers import local_speaker, remote_speaker
 
     if prompt is None and not sys.stdin.isatty():
@@ -69,10 +71,10 @@ def run(
 
 
 def _serves(client: Client, model: str, *, named: bool) -> bool:
+    """Whether the server has the model. Its failures matter only if the user `named` the server."""
+    path = f"/v1/models/{quote(model, safe='', errors='replace')}"
     try:
-        described = client.call(
-            f"/v1/models/{quote(model, safe='', errors='replace')}", timeout=_PROBE_SECONDS
-        )
+        described = client.call(path, timeout=_PROBE_SECONDS)
         return bool(described["owned_by"] == "hostler")
     except HostlerError as error:
         if error.code == "model_not_found":
@@ -98,10 +100,12 @@ def _answer_once(
     try:
         _show(speak({"messages": [*history, question], **limits}))
     except HostlerError as error:
-        if (error.code, error.param) != ("unsupported", "messages") or history:
+        no_template = error.code == "unsupported" and error.param == "messages"
+        if not no_template or history:  # a plain prompt has no place for a system message
             raise
         say(
-            "The model has no usable chat template, so it continues your text instead of answering it."
+            "The model has no usable chat template, "
+            "so it continues your text instead of answering it."
         )
         _show(speak({"prompt": question["content"], **limits}))
 
@@ -124,10 +128,9 @@ def _chat(speak: "Speaker", history: list[dict[str, str]], limits: dict[str, Any
             turns = []
         elif line:
             question = _message("user", line)
+            messages = [*history, *turns, question]
             try:
-                answer = _show(
-                    speak({"messages": [*history, *turns, question], "truncate": True, **limits})
-                )
+                answer = _show(speak({"messages": messages, "truncate": True, **limits}))
                 turns += [question, _message("assistant", answer)]
             except KeyboardInterrupt:
                 say("(stopped)")
@@ -153,9 +156,18 @@ def _show(pieces: "Pieces") -> str:
             print(flush=True)
     if totals is None:
         raise HostlerError("backend_failed", "The answer was cut off: the server went away.")
-    count, seconds = totals["completion_tokens"], totals.get("generation_seconds", 0)
-    speed = f" at {(count - 1) / seconds:.1f} tokens/s" if count > 1 and seconds else ""
-    cut = "; cut at the length limit" if totals["cut"] else ""
-    reading = f"{totals['prompt_tokens']} tokens in {totals.get('prompt_seconds', 0):.2f} s"
-    say(f"[prompt: {reading}; answer: {count} tokens{speed}{cut}]")
+    say(_figures(totals))
     return text
+
+
+def _figures(totals: dict[str, Any]) -> str:
+    prompt = f"{totals['prompt_tokens']} tokens in {totals.get('prompt_seconds', 0):.2f} s"
+    count = totals["completion_tokens"]
+    seconds = totals.get("generation_seconds", 0)
+    answer = f"{count} tokens"
+    if count > 1 and seconds:
+        # The first token comes from the prefill, so it is not part of the decode time.
+        answer += f" at {(count - 1) / seconds:.1f} tokens/s"
+    if totals["cut"]:
+        answer += "; cut at the length limit"
+    return f"[prompt: {prompt}; answer: {answer}]"

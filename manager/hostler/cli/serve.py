@@ -1,4 +1,4 @@
-"""serve."""
+"""serve: the flags of the server, and starting it."""
 
 import os
 from pathlib import Path
@@ -124,13 +124,16 @@ def serve(
 
 
 def _check_keys(api_keys: list[str], admin_key: str) -> None:
-    # The variable is read again, since the parser has cut it at its spaces, and each word would be a key.
-    given = [*api_keys, *filter(None, [os.environ.get("HOSTLER_API_KEY")])]
-    for flag, values in (("--api-key", given), ("--admin-key", [admin_key] if admin_key else [])):
-        if values and not split_commas(values):
-            raise typer.BadParameter(
-                "it is empty, which would leave the server open.", param_hint=flag
-            )
+    # The parser splits HOSTLER_API_KEY at spaces, which would make each word of a passphrase a
+    # valid key. So the variable is checked as it was set, too.
+    given = list(api_keys)
+    if variable := os.environ.get("HOSTLER_API_KEY"):
+        given.append(variable)
+    empty = "it is empty, which would leave the server open."
+    if given and not split_commas(given):
+        raise typer.BadParameter(empty, param_hint="--api-key")
+    if admin_key and not split_commas([admin_key]):
+        raise typer.BadParameter(empty, param_hint="--admin-key")
     if any(len(key.split()) > 1 for key in split_commas(given)):
         raise typer.BadParameter(
             "a key cannot have spaces. Put commas between several keys.", param_hint="--api-key"

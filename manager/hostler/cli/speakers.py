@@ -121,21 +121,19 @@ def _show_thinking(text: str) -> None:
 
 
 def _tell_user(_: Any, level: str, event: Any) -> Any:
-    """Of the supervisor's log, what a person at a terminal needs. Errors reach them as exceptions."""
+    """Shows the part of the supervisor's log that a person at a terminal needs.
+
+    Errors are left out, since they arrive as exceptions.
+    """
     import structlog
 
     if event["event"] == "model loaded":
-        say(
-            "\n".join(
-                [
-                    f"Loaded {event['model']} on {event['backend']} ({event['placement']})",
-                    *event["notes"],
-                ]
-            )
-        )
+        headline = f"Loaded {event['model']} on {event['backend']} ({event['placement']})"
+        say("\n".join([headline, *event["notes"]]))
     elif level == "warning":
         parts = (event.get("backend"), event["event"], event.get("reason"))
-        say(f"warning: {event.get('detail') or ': '.join(filter(None, parts))}")
+        text = event.get("detail") or ": ".join(part for part in parts if part)
+        say(f"warning: {text}")
     raise structlog.DropEvent
 
 
