@@ -1,4 +1,7 @@
-"""Finds the backends: plugins by entry point, commands by manifest. One that fails harms no other."""
+"""Finds the backends: plugins by entry point, commands by manifest.
+
+One that fails is recorded as broken, and harms no other.
+"""
 
 from collections.abc import Iterable
 from importlib.metadata import EntryPoint, entry_points
@@ -17,9 +20,10 @@ def discover(points: Iterable[EntryPoint] | None = None) -> Plugins:
     backends: dict[str, Backend] = {}
     broken = {}
     tool_formats: list[ToolFormat] = []
-    for point in sorted(
-        entry_points(group="hostler") if points is None else points, key=lambda each: each.name
-    ):
+    if points is None:
+        points = entry_points(group="hostler")
+    # Sorted, so that the same plugin wins on every machine when two backends share a name.
+    for point in sorted(points, key=lambda each: each.name):
         try:
             found, formats = _load(point)
             _check(found, backends)
@@ -29,11 +33,11 @@ def discover(points: Iterable[EntryPoint] | None = None) -> Plugins:
             backends |= {backend.name: backend for backend in found}
             tool_formats += formats
 
-    environments = {
-        name: found_one for name, each in backends.items() if (found_one := open_environment(each))
-    }
-    for name, environment in environments.items():
-        backends[name]._site_packages = environment.site_packages
+    environments = {}
+    for name, backend in backends.items():
+        if environment := open_environment(backend):
+            environments[name] = environment
+            backend._site_packages = environment.site_packages
 
     for folder in sorted(backends_folder().glob("[!.]*")):
         try:
@@ -75,11 +79,13 @@ def _check(found: list[Backend], known: dict[str, Backend]) -> None:
         if bool(backend.engine) == bool(backend.command):
             raise TypeError(f"{kind} must set either engine or command")
         for key in ("formats", "tasks", "aliases", "command", "requirements"):
-            if isinstance(value := getattr(backend, key), str):
+            value = getattr(backend, key)
+            if isinstance(value, str):
                 raise TypeError(f"{kind}.{key} is a string. Make it a tuple: ({value!r},)")
         if not BACKEND_NAME.fullmatch(backend.name):
             raise ValueError(
-                f"the backend name {backend.name!r} must be up to 64 letters, digits, dots, dashes or _"
+                f"the backend name {backend.name!r} must be "
+                "up to 64 letters, digits, dots, dashes or _"
             )
         if backend.name in known:
             raise ValueError(f"another plugin has a backend named {backend.name} already")

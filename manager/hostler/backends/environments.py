@@ -1,6 +1,7 @@
 """A backend's private Python environment, as the supervisor sees it.
 
-BACKENDS/.environments/NAME is a link to a virtual environment, so that a new one replaces it in one step.
+BACKENDS/.environments/NAME is a link to a virtual environment, so that one rename can put a new
+environment in its place.
 """
 
 import functools
@@ -15,7 +16,8 @@ from typing import Any
 from hostler.settings import backends_folder
 from hostler_sdk import Backend
 
-RECORD = "hostler.json"  # {"format": 1, "fingerprint": ..., "requirements": [...], "with": [...], "python": ...}
+# {"format": 1, "fingerprint": ..., "requirements": [...], "with": [...], "python": ...}
+RECORD = "hostler.json"
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,15 @@ class Environment:
 
     @property
     def stale(self) -> bool:
-        """Whether hostler or the plugin has changed since they were copied. The copies still run."""
+        """Whether the SDK or the plugin has changed since it was copied. A stale copy runs."""
         return self.record.get("fingerprint") != self.fingerprint
 
     @functools.cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for source in copied_code(self.backend):
-            for file in sorted(source.rglob("*.py")) if source.is_dir() else [source]:
+            files = sorted(source.rglob("*.py")) if source.is_dir() else [source]
+            for file in files:
                 digest.update(file.read_bytes())
         return digest.hexdigest()
 
@@ -57,34 +60,35 @@ def place_of(name: str) -> Path:
 
 
 def open_environment(backend: Backend) -> Environment | None:
-    return (
-        Environment(place_of(backend.name), backend)
-        if backend.engine and place_of(backend.name).exists()
-        else None
-    )
+    place = place_of(backend.name)
+    if backend.engine and place.exists():
+        return Environment(place, backend)
+    return None
 
 
 def plugin_modules(backend: Backend) -> set[str]:
-    """The top-level modules that hold its two halves."""
-    return {
-        name.partition(":")[0].partition(".")[0]
-        for name in (type(backend).__module__, backend.engine)
-    }
+    """The top-level modules that hold the backend's descriptor and its engine."""
+    descriptor_module = type(backend).__module__
+    engine_module = backend.engine.partition(":")[0]
+    return {module.partition(".")[0] for module in (descriptor_module, engine_module)}
 
 
 def copied_code(backend: Backend) -> list[Path]:
     """The SDK and the plugin as this process sees them, wherever they were installed from."""
     sources = []
     for name in sorted({"hostler_sdk", *plugin_modules(backend)}):
-        if spec := find_spec(name):  # otherwise the engine is in one of the requirements
-            sources += [
-                Path(each) for each in spec.submodule_search_locations or [spec.origin or name]
-            ]
+        spec = find_spec(name)
+        if spec is None:  # the engine comes from one of the requirements, so pip installs it
+            continue
+        locations = spec.submodule_search_locations or [spec.origin or name]
+        sources += [Path(location) for location in locations]
     return sources
 
 
 def command_for(backend: Backend, environment: Environment | None) -> list[str]:
+    if backend.command:
+        return list(backend.command)
     # -P keeps the working folder off sys.path, where a stray file could shadow an engine. -I also
     # ignores PYTHONPATH, which would bring the supervisor's packages into a private environment.
     python = [str(environment.python), "-I"] if environment else [sys.executable, "-P"]
-    return list(backend.command) or [*python, "-u", "-m", "hostler_sdk._runtime", backend.engine]
+    return [*python, "-u", "-m", "hostler_sdk._runtime", backend.engine]

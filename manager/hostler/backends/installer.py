@@ -31,7 +31,10 @@ _SDK_NEEDS = (
 
 
 def install(backend: Backend, more: Sequence[str], python: str | None) -> bool:
-    """Returns whether it built anew. `more` and `python` are remembered. A failed build changes nothing."""
+    """Returns True if it built a new environment, and False if copying the code was enough.
+
+    `more` and `python` are remembered for later installs. A failed build changes nothing.
+    """
     if not backend.engine:
         raise HostlerError(
             "invalid_request", f"{backend.name} is a command, so it needs no Python environment."
@@ -39,22 +42,29 @@ def install(backend: Backend, more: Sequence[str], python: str | None) -> bool:
     current = Environment(place_of(backend.name), backend)
     with _locked(current.folder):
         known = current.record
-        latest = {
+        # A requirement given now replaces the remembered one for the same package.
+        by_package = {
             canonicalize_name(_parse(text).name): text for text in (*known.get("with", ()), *more)
         }
-        more, python = list(latest.values()), python or known.get("python")
-        wanted = {"requirements": requirements_for(backend, more), "with": more, "python": python}
+        more = list(by_package.values())
+        python = python or known.get("python")
+        requirements = requirements_for(backend, more)
+        wanted = {"requirements": requirements, "with": more, "python": python}
         record = json.dumps({"format": 1, "fingerprint": current.fingerprint, **wanted})
-        if wanted.items() <= known.items() and current.python.exists():
+        same_packages = wanted.items() <= known.items()
+        if same_packages and current.python.exists():
             _copy_code(current)  # an upgrade that changed only code need not fetch torch again
+            # Written last, so that an interrupted copy still shows as stale.
             (current.folder / RECORD).write_text(record)
             return False
-        fresh = Environment(
-            Path(tempfile.mkdtemp(prefix=f"{backend.name}@", dir=current.folder.parent)), backend
-        )
+        # A virtual environment holds its own absolute path, so it cannot be built elsewhere and
+        # moved. It is built where it will stay, and the link is switched once it works.
+        folder = tempfile.mkdtemp(prefix=f"{backend.name}@", dir=current.folder.parent)
+        fresh = Environment(Path(folder), backend)
         try:
-            _build(fresh, python or sys.executable, requirements_for(backend, more))
+            _build(fresh, python or sys.executable, requirements)
             (fresh.folder / RECORD).write_text(record)
+            # Renaming a new link over the old one leaves no moment without an environment.
             link = fresh.folder / "link"
             link.symlink_to(fresh.folder.name)
             link.replace(current.folder)
@@ -79,12 +89,11 @@ def requirements_for(backend: Backend, more: Iterable[str] = ()) -> list[str]:
     """The SDK's, those of the plugin's own distribution, and the engine's."""
     wanted = [each for each in _declared("hostler") if canonicalize_name(each.name) in _SDK_NEEDS]
     modules = plugin_modules(backend)
-    points = [
-        each
-        for each in metadata.entry_points(group="hostler")
-        if each.module.partition(".")[0] in modules
-    ]
-    for owner in {each.dist.name for each in points if each.dist} - {"hostler"}:
+    owners = set()
+    for point in metadata.entry_points(group="hostler"):
+        if point.dist and point.module.partition(".")[0] in modules:
+            owners.add(point.dist.name)
+    for owner in owners - {"hostler"}:
         wanted += _declared(owner)
     wanted += map(_parse, (*backend.requirements, *more))
     return sorted({str(each) for each in wanted if canonicalize_name(each.name) != "hostler"})
@@ -101,6 +110,7 @@ def _parse(text: str) -> Requirement:
 
 
 def _declared(distribution: str) -> list[Requirement]:
+    """What a distribution requires on this machine, without its extras."""
     declared = map(Requirement, metadata.requires(distribution) or ())
     return [each for each in declared if each.marker is None or each.marker.evaluate({"extra": ""})]
 
@@ -111,15 +121,17 @@ def _build(environment: Environment, python: str, requirements: list[str]) -> No
         [python, "-c", new_enough],
         f"{python} is not Python 3.11 or later. Name another with --python.",
     )
-    environment.folder.chmod(0o755)
+    environment.folder.chmod(0o755)  # mkdtemp made it private, and another user may run the server
     _run(
         [python, "-m", "venv", str(environment.folder)],
         f"{python} cannot make a virtual environment.",
     )
     _copy_code(environment)
-    # With this record, pip takes the copy for any package's dependency on hostler, and asks no index for it.
+    # This metadata makes pip count the copy as an installed hostler. Without it, a package that
+    # depends on hostler would make pip fetch whatever has that name on an index.
     version = metadata.version("hostler")
-    (info := environment.site_packages / f"hostler-{version}.dist-info").mkdir()
+    info = environment.site_packages / f"hostler-{version}.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: hostler\nVersion: {version}\n")
     pip = [str(environment.python), "-I", "-m", "pip", "install", "--disable-pip-version-check"]
     _run(
@@ -129,22 +141,22 @@ def _build(environment: Environment, python: str, requirements: list[str]) -> No
     imports = "import pkgutil, sys; sys.tracebacklimit = 0; pkgutil.resolve_name(sys.argv[1])"
     _run(
         [str(environment.python), "-I", "-c", imports, environment.backend.engine],
-        "The engine does not import there, for the reason above. Add what it lacks with --with. Nothing was changed.",
+        "The engine does not import there, for the reason above. "
+        "Add what it lacks with --with. Nothing was changed.",
     )
 
 
 def _copy_code(environment: Environment) -> None:
     for source in copied_code(environment.backend):
         target = environment.site_packages / source.name
-        with tempfile.TemporaryDirectory(
-            dir=environment.folder
-        ) as scratch:  # a full disk must not leave half a copy
+        # Copied aside and then renamed into place, so that a full disk cannot leave half a copy.
+        with tempfile.TemporaryDirectory(dir=environment.folder) as scratch:
             copy = Path(scratch, "new")
             if source.is_dir():
                 shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
             else:
                 shutil.copy(source, copy)
-            if target.exists():
+            if target.exists():  # a rename cannot replace a folder that has files
                 target.rename(Path(scratch, "old"))
             copy.rename(target)
 
@@ -158,6 +170,7 @@ def _run(command: list[str], failure: str) -> None:
 
 
 def _delete_unused(place: Path) -> None:
+    """Deletes the environments that the link does not lead to: replaced ones and failed builds."""
     for folder in place.parent.glob(f"{place.name}@*"):
         if folder.resolve() != place.resolve():
             shutil.rmtree(folder)
@@ -165,6 +178,7 @@ def _delete_unused(place: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(place: Path) -> Iterator[None]:
+    """One change to a backend at a time, or one's clean-up would delete another's running build."""
     place.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(place.with_name(f".{place.name}.lock")):
         yield

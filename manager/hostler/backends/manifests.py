@@ -45,16 +45,18 @@ def read_manifest(path: Path) -> Backend:
 
 
 def _config_error(path: Path, document: Located, error: pydantic.ValidationError) -> ConfigError:
-    problem = min(
-        error.errors(), key=lambda each: each["type"] == "missing"
-    )  # a misspelt key is the better clue
+    # A misspelt key is reported both as unknown and as missing. Unknown is the better clue.
+    problems = error.errors()
+    problem = next((each for each in problems if each["type"] != "missing"), problems[0])
     key = problem["loc"][0]
-    message = {
+    plainer_messages = {
         "extra_forbidden": f"not a key. The keys are {', '.join(_Manifest.model_fields)}",
         "tuple_type": "it must be a list, such as [a, b]",
         "string_pattern_mismatch": "each must be like .bin",
-    }.get(problem["type"], problem["msg"])
-    return ConfigError(path, document.value.get(key, document).line, f"{key}: {message}.")
+    }
+    message = plainer_messages.get(problem["type"], problem["msg"])
+    line = document.value.get(key, document).line
+    return ConfigError(path, line, f"{key}: {message}.")
 
 
 def _describe(manifest: _Manifest, folder: Path) -> Backend:

@@ -11,20 +11,18 @@ from hostler_sdk import Backend, HostlerError, ToolFormat
 @dataclass(frozen=True)
 class Plugins:
     backends: tuple[Backend, ...] = ()
-    broken: dict[str, str] = field(
-        default_factory=dict
-    )  # why, by the name of the entry point or folder
+    # Why each failed, by the name of its entry point or folder.
+    broken: dict[str, str] = field(default_factory=dict)
     tool_formats: tuple[ToolFormat, ...] = ()
-    environments: Mapping[str, Environment] = field(
-        default_factory=dict
-    )  # by backend, for those that have one
+    # By backend name, for those that have a private environment.
+    environments: Mapping[str, Environment] = field(default_factory=dict)
 
     def find(self, name: str) -> Backend | None:
-        wanted = _normal(name)
-        return next(
-            (each for each in self.backends if wanted in map(_normal, (each.name, *each.aliases))),
-            None,
-        )
+        for backend in self.backends:
+            known_as = {_normal(each) for each in (backend.name, *backend.aliases)}
+            if _normal(name) in known_as:
+                return backend
+        return None
 
     def get(self, name: str) -> Backend:
         if backend := self.find(name):
@@ -34,27 +32,30 @@ class Plugins:
                 "invalid_request", f"The plugin {name} is broken: {self.broken[name]}"
             )
         guesses = difflib.get_close_matches(name, [each.name for each in self.backends], n=1)
-        hint = (
-            f"Did you mean {guesses[0]}?"
-            if guesses
-            else "Install its plugin first; hostler backends lists them."
-        )
+        if guesses:
+            hint = f"Did you mean {guesses[0]}?"
+        else:
+            hint = "Install its plugin first; hostler backends lists them."
         raise HostlerError("invalid_request", f"There is no backend named {name!r}. {hint}")
 
     def with_its_pip(self, name: str, advice: str) -> str:
-        """For a backend in a private environment, a bare pip would change hostler's own instead."""
+        """Points `pip install` in the advice at the backend's private environment, if it has one.
+
+        A bare pip would install into hostler's own environment, where the backend does not run.
+        """
         environment = self.environments.get(name)
-        return (
-            advice.replace("pip install", f"{environment.python} -m pip install")
-            if environment
-            else advice
-        )
+        if environment is None:
+            return advice
+        return advice.replace("pip install", f"{environment.python} -m pip install")
 
     def staleness(self, name: str) -> str:
         environment = self.environments.get(name)
         if environment is None or not environment.stale:
             return ""
-        return f"The private environment of {name} has other code than is installed. Run: hostler backends install {name}"
+        return (
+            f"The private environment of {name} has other code than is installed. "
+            f"Run: hostler backends install {name}"
+        )
 
 
 def _normal(name: str) -> str:

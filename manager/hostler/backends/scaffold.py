@@ -16,7 +16,8 @@ _FILES = {
     "sample": "models/sample.$name",
     "test.py": "tests/test_$module.py",
 }
-# Their module or their model files' suffix would be mistaken for hostler's own.
+# A plugin's name becomes its module (hostler_NAME) and its models' suffix (.NAME). These names
+# would clash with the SDK, or with files that hostler already reads or skips.
 _RESERVED = (
     "sdk",
     "gguf",
@@ -35,8 +36,11 @@ _RESERVED = (
 
 def write_plugin(name: str, folder: Path) -> None:
     if len(name) > 40 or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name):
-        message = f"{name[:60]!r} cannot name a plugin. Use up to 40 lower-case letters, digits and dashes: my-engine."
-        raise HostlerError("invalid_request", message)
+        raise HostlerError(
+            "invalid_request",
+            f"{name[:60]!r} cannot name a plugin. "
+            "Use up to 40 lower-case letters, digits and dashes: my-engine.",
+        )
     if folder.exists() or folder.is_symlink():
         raise HostlerError(
             "invalid_request", f"./{folder} exists already. Choose another name, or remove it."
