@@ -25,11 +25,10 @@ def pull(source: HubSource | UrlSource, store: Store) -> bool:
         with store.staging(source.name) as staged:
             if _pulled(source, store):  # by another process, while this one waited for the lock
                 return False
-            download = (
-                _from_hub(source, staged)
-                if isinstance(source, HubSource)
-                else download_url(source, staged)
-            )
+            if isinstance(source, HubSource):
+                download = _from_hub(source, staged)
+            else:
+                download = download_url(source, staged)
             _check(source, staged, download)
             store.publish(source.name, staged, download)
     except hub_errors.HfHubHTTPError as error:
@@ -59,7 +58,8 @@ def _from_hub(source: HubSource, staged: Path) -> Download:
     info = api.model_info(source.repository, revision=source.revision)
     files = [each.rfilename for each in info.siblings or ()]
     choice = choose_files(source, files)
-    if choice is None and source.tag and not source.revision and not ggufs_in(files):
+    tag_may_be_branch = source.tag and not source.revision and not ggufs_in(files)
+    if choice is None and tag_may_be_branch:
         try:  # EXL2 repositories keep each size on a branch
             return _from_hub(dataclasses.replace(source, revision=source.tag), staged)
         except hub_errors.HfHubHTTPError as error:
@@ -68,6 +68,7 @@ def _from_hub(source: HubSource, staged: Path) -> Download:
     if choice is None:
         raise HostlerError("model_not_found", _nothing_to_pull(source, files))
     model, wanted = choice
+    # Pinned to one commit, so that a push during the download cannot mix two versions.
     for file in wanted:
         hub.hf_hub_download(source.repository, file, revision=info.sha, local_dir=staged)
     shutil.rmtree(staged / ".cache", ignore_errors=True)  # huggingface_hub's notes for resuming
@@ -75,13 +76,17 @@ def _from_hub(source: HubSource, staged: Path) -> Download:
 
 
 def _nothing_to_pull(source: HubSource, files: list[str]) -> str:
-    if tags := sorted(set(map(tag_of, ggufs_in(files)))):
-        lacks = f"has no {source.tag}" if source.tag else "has several GGUF files"
-        return f"{source.repository} {lacks}. Pull {source.repository}:TAG with one of: {', '.join(tags)}"
+    tags = sorted({tag_of(file) for file in ggufs_in(files)})
+    if tags:
+        problem = f"has no {source.tag}" if source.tag else "has several GGUF files"
+        return (
+            f"{source.repository} {problem}. "
+            f"Pull {source.repository}:TAG with one of: {', '.join(tags)}"
+        )
     if source.tag:
         return (
-            f"{source.repository} has no GGUF files and no branch {source.tag}. Pull it without a tag; "
-            "quantization in a config chooses what it is converted to."
+            f"{source.repository} has no GGUF files and no branch {source.tag}. "
+            "Pull it without a tag; quantization in a config chooses what it is converted to."
         )
     return f"{source.repository} has neither GGUF files nor safetensors with a config.json."
 
@@ -90,19 +95,25 @@ def _check(source: HubSource | UrlSource, staged: Path, download: Download) -> N
     try:
         inspect(staged / download.model)
     except HostlerError as error:
-        shutil.rmtree(staged)
-        message = error.message.replace(f"{staged}{os.sep}", "").replace(
-            str(staged), "the repository"
-        )
+        shutil.rmtree(staged)  # or a retry would keep the bad files as already downloaded
+        # The staging folder is gone, and its path means nothing to the user.
+        message = error.message.replace(f"{staged}{os.sep}", "")
+        message = message.replace(str(staged), "the repository")
         raise HostlerError(error.code, f"Cannot pull {source.name}: {message}") from None
 
 
 def _refusal(name: str, error: hub_errors.HfHubHTTPError) -> HostlerError:
     status = error.response.status_code
     if isinstance(error, hub_errors.GatedRepoError):
-        reason = "it is gated. Accept its terms on its page, and set HF_TOKEN to a token of that account."
+        reason = (
+            "it is gated. Accept its terms on its page, "
+            "and set HF_TOKEN to a token of that account."
+        )
     elif status in (401, 403, 404):
-        reason = f"not found, or not open to you ({status}). Check the name; for a private or gated one, set HF_TOKEN."
+        reason = (
+            f"not found, or not open to you ({status}). "
+            "Check the name; for a private or gated one, set HF_TOKEN."
+        )
     else:
         reason = f"the server answered {status}. Try again later."
     return HostlerError("model_not_found", f"Cannot pull {name}: {reason}")
@@ -114,10 +125,14 @@ def _failure(name: str, store: Store, error: Exception) -> HostlerError:
             f"there is no room on the disk of {store.root.parent}. Free some space and pull again."
         )
     elif isinstance(error, OSError) and error.errno and error.filename:
-        reason = f"cannot write to {error.filename}: {error.strerror}. Choose another folder with --models."
+        reason = (
+            f"cannot write to {error.filename}: {error.strerror}. "
+            "Choose another folder with --models."
+        )
     else:
-        # A malformed token is quoted in the error about its header.
         detail = str(error).splitlines()[0] if str(error) else type(error).__name__
-        detail = detail.replace(hub.get_token() or "\0", "[HF_TOKEN]")
+        # The error about a malformed header quotes the token, which must not reach a log.
+        if token := hub.get_token():
+            detail = detail.replace(token, "[HF_TOKEN]")
         reason = f"the download failed ({detail}). Check the connection and pull again."
     return HostlerError("internal", f"Cannot pull {name}: {reason}")

@@ -16,6 +16,8 @@ _QUANTIZATION = re.compile(
 )
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+# What a model needs from subfolders: sentence-transformers modules, and named chat templates.
+_MODULE_FILE = re.compile(r"(\d+_\w+|additional_chat_templates)/[^/]+\.(json|jinja|safetensors)")
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,11 @@ class UrlSource:
 
 
 def parse_source(text: str) -> HubSource | UrlSource | None:
-    if prefix := _HUB_PREFIX.match(text):
-        text = text[prefix.end() :]
-        if text.count("/") > 1:
-            organisation, repository, file = text.split("/", 2)
-            text = f"https://hf.co/{organisation}/{repository}/"
-            text += (
-                file if file.startswith(("blob/", "resolve/", "tree/")) else f"resolve/main/{file}"
-            )
+    text = _expand_hub_prefix(text)
     if match := _REPOSITORY.fullmatch(text):
-        return None if ".." in text else HubSource(match[1], match[2] or "")
+        if ".." in text:
+            return None
+        return HubSource(repository=match[1], tag=match[2] or "")
     try:
         url = urlsplit(text)
     except ValueError:
@@ -55,59 +52,92 @@ def parse_source(text: str) -> HubSource | UrlSource | None:
     path = [unquote(part) for part in url.path.split("/") if part]
     if url.scheme not in ("http", "https") or not url.hostname or not path:
         return None
-    if any(
-        part in (".", "..") or not part.isprintable() or ".." in part.split("/") for part in path
-    ):
+    if not all(_is_safe_segment(part) for part in path):
         return None
-    if url.hostname in _HUB_HOSTS and _REPOSITORY.fullmatch(repository := "/".join(path[:2])):
-        if len(path) > 4 and path[2] in ("blob", "resolve") and path[-1].lower().endswith(".gguf"):
-            return HubSource(repository, tag_of(path[-1]), path[3], "/".join(path[4:]))
-        branch = path[3] if len(path) > 3 and path[3] != "main" else ""
-        return HubSource(repository, branch, branch or None)
-    if "/" in path[-1]:
+    repository = "/".join(path[:2])
+    if url.hostname in _HUB_HOSTS and _REPOSITORY.fullmatch(repository):
+        return _hub_source(repository, path[2:])
+    *folders, file = path
+    if "/" in file:
         return None
-    # The host and the whole path, so that two files called model.gguf stay apart.
-    name = "/".join([url.hostname, *path[:-1], model_name(path[-1])])
-    return UrlSource(text, name, path[-1])
+    # The name has the host and the whole path, so that two files called model.gguf stay apart.
+    name = "/".join([url.hostname, *folders, model_name(file)])
+    return UrlSource(text, name, file)
+
+
+def _expand_hub_prefix(text: str) -> str:
+    """Turns hf://org/repo into org/repo, and hf://org/repo/FILE into that file's URL."""
+    prefix = _HUB_PREFIX.match(text)
+    if prefix is None:
+        return text
+    text = text[prefix.end() :]
+    if text.count("/") < 2:
+        return text
+    organisation, repository, rest = text.split("/", 2)
+    if not rest.startswith(("blob/", "resolve/", "tree/")):
+        rest = f"resolve/main/{rest}"
+    return f"https://hf.co/{organisation}/{repository}/{rest}"
+
+
+def _is_safe_segment(segment: str) -> bool:
+    """Segments become file names, and a decoded one may hold slashes, as ..%2F does."""
+    return segment != "." and ".." not in segment.split("/") and segment.isprintable()
+
+
+def _hub_source(repository: str, rest: list[str]) -> HubSource:
+    """`rest` is the URL's path after the repository, such as blob/REVISION/FILE or tree/BRANCH."""
+    if len(rest) < 2:
+        return HubSource(repository)
+    view, revision, *file = rest
+    if view in ("blob", "resolve") and file and file[-1].lower().endswith(".gguf"):
+        return HubSource(repository, tag=tag_of(file[-1]), revision=revision, file="/".join(file))
+    if revision == "main":
+        return HubSource(repository)
+    return HubSource(repository, tag=revision, revision=revision)
 
 
 def tag_of(file: str) -> str:
-    name = model_name(PurePosixPath(file).name)
-    return found[1].upper() if (found := _QUANTIZATION.search(name)) else name
+    name = _model_name_of(file)
+    quantization = _QUANTIZATION.search(name)
+    return quantization[1].upper() if quantization else name
+
+
+def _model_name_of(file: str) -> str:
+    return model_name(PurePosixPath(file).name)
 
 
 def choose_files(source: HubSource, files: list[str]) -> tuple[str, list[str]] | None:
     """The model's own path and all files to fetch; None if the tag names no GGUF."""
     weights = [file for file in files if file.endswith(".safetensors") and "/" not in file]
-    if (
-        weights
-        and "config.json" in files
-        and not source.file
-        and (not source.tag or source.revision)
-    ):
-        if any(file.startswith("model") for file in weights):  # others are copies in another layout
-            weights = [file for file in weights if file.startswith("model")]
-        module = re.compile(r"(\d+_\w+|additional_chat_templates)/[^/]+\.(json|jinja|safetensors)")
-        small = [
-            file
-            for file in files
-            if ("/" not in file and file.endswith(_SMALL_FILES)) or module.fullmatch(file)
-        ]
-        return ".", small + weights
-    if (first := _choose_gguf(source, ggufs_in(files))) is None:
+    wants_gguf = source.file or (source.tag and not source.revision)
+    if weights and "config.json" in files and not wants_gguf:
+        # Beside model*.safetensors, any others are the same weights in another layout.
+        standard_weights = [file for file in weights if file.startswith("model")]
+        small_files = [file for file in files if _accompanies_weights(file)]
+        return ".", small_files + (standard_weights or weights)
+    first = _choose_gguf(source, ggufs_in(files))
+    if first is None:
         return None
     path = PurePosixPath(first)
     return first, [str(path.with_name(name)) for name in parts_of(path.name)]
 
 
+def _accompanies_weights(file: str) -> bool:
+    if "/" in file:
+        return _MODULE_FILE.fullmatch(file) is not None
+    return file.endswith(_SMALL_FILES)
+
+
 def ggufs_in(files: list[str]) -> list[str]:
     """One file for each GGUF model: the first part of a split one, and no vision projectors."""
-    names = {file: PurePosixPath(file).name for file in files if file.lower().endswith(".gguf")}
-    return [
-        file
-        for file, name in names.items()
-        if parts_of(name)[0] == name and "mmproj" not in name.lower()
-    ]
+    ggufs = []
+    for file in files:
+        name = PurePosixPath(file).name
+        if not file.lower().endswith(".gguf") or "mmproj" in name.lower():
+            continue
+        if name == parts_of(name)[0]:
+            ggufs.append(file)
+    return ggufs
 
 
 def _choose_gguf(source: HubSource, ggufs: list[str]) -> str | None:
@@ -115,15 +145,14 @@ def _choose_gguf(source: HubSource, ggufs: list[str]) -> str | None:
         path = PurePosixPath(source.file)
         first = str(path.with_name(parts_of(path.name)[0]))
         return first if first in ggufs else None
-    for tag in [source.tag] if source.tag else _PREFERRED:
+    tags = [source.tag] if source.tag else _PREFERRED
+    for tag in tags:
         wanted = model_name(tag).lower()
         matches = [
-            f
-            for f in ggufs
-            if wanted in (tag_of(f).lower(), model_name(PurePosixPath(f).name).lower())
+            file for file in ggufs if wanted in (tag_of(file).lower(), _model_name_of(file).lower())
         ]
         if len(matches) > 1:
-            names = ", ".join(model_name(PurePosixPath(file).name) for file in matches)
+            names = ", ".join(_model_name_of(file) for file in matches)
             raise HostlerError(
                 "invalid_request",
                 f"{source.repository} has several {tag} files. As the tag, give one of: {names}",

@@ -39,9 +39,8 @@ class Store:
         return self.root / quote(name, safe="")
 
     def names(self) -> list[str]:
-        return sorted(
-            unquote(manifest.parent.name) for manifest in self.root.glob(f"[!.]*/{_MANIFEST}")
-        )
+        manifests = self.root.glob(f"[!.]*/{_MANIFEST}")
+        return sorted(unquote(manifest.parent.name) for manifest in manifests)
 
     def path_of(self, name: str) -> Path:
         return self._folder(name) / "files" / self.record(name).model
@@ -63,7 +62,11 @@ class Store:
 
     @contextlib.contextmanager
     def staging(self, name: str) -> Iterator[Path]:
-        """A folder to download into. It outlives a failure, so that a retry keeps what has arrived."""
+        """A folder to download into. It outlives a failure, so that a retry keeps what arrived.
+
+        It is locked, since two pulls of one name would write to the same files. It is inside the
+        store, since the rename that publishes it cannot cross file systems.
+        """
         from filelock import FileLock
 
         folder = self.root / ".unfinished" / self._folder(name).name
@@ -76,29 +79,36 @@ class Store:
                 _remove_empty_folders(folder)
 
     def publish(self, name: str, staged: Path, download: Download) -> None:
-        """One rename makes the model appear, whole."""
-        (staged.parent / _MANIFEST).write_text(
-            json.dumps({"format": _FORMAT_VERSION, **vars(download)}, indent=2)
-        )
+        """Moves a staged download into the store. Call it inside `staging`, which holds the lock.
+
+        The manifest is written first, so one rename makes the model appear whole or not at all.
+        """
+        manifest = {"format": _FORMAT_VERSION, **vars(download)}
+        (staged.parent / _MANIFEST).write_text(json.dumps(manifest, indent=2))
+        # A rename cannot replace a folder that has files, and `remove` leaves the user's own
+        # behind. They join the download, and so return to where they were.
         target = self._folder(name)
-        for kept in (target / "files").glob("*"):  # the user's own files, which rm left behind
+        for kept in (target / "files").glob("*"):
             kept.rename(staged / kept.name)
         _remove_empty_folders(target)
         staged.parent.rename(target)
 
     def remove(self, name: str, cache: Path) -> None:
-        """Delete what pull fetched and what was derived from it, but nothing that the user added."""
+        """Delete what pull fetched and what was derived from it, but nothing the user added."""
         folder = self._folder(name)
         files = self.record(name).files
         shutil.rmtree(cache_folder(cache, self.path_of(name)), ignore_errors=True)
         for file in files:
-            if ".." not in Path(file).parts and not Path(file).is_absolute():
+            leaves_folder = ".." in Path(file).parts or Path(file).is_absolute()
+            if not leaves_folder:
                 (folder / "files" / file).unlink(missing_ok=True)
+        # The manifest goes last, so that a removal that failed midway can be run again.
         (folder / _MANIFEST).unlink()
         _remove_empty_folders(folder)
 
 
 def _remove_empty_folders(top: Path) -> None:
-    for path in [*sorted(top.rglob("*"), reverse=True), top]:
+    children_first = sorted(top.rglob("*"), reverse=True)
+    for path in [*children_first, top]:
         with contextlib.suppress(OSError):
             path.rmdir()
