@@ -26,16 +26,17 @@ class Located:
     def plain(self) -> Any:
         if isinstance(self.value, dict):
             return {key: item.plain() for key, item in self.value.items()}
-        return [item.plain() for item in self.value] if isinstance(self.value, list) else self.value
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        return self.value
 
 
 def read_text(path: Path) -> str:
     if not path.is_file() or path.stat().st_size > _MAX_BYTES:
         raise ConfigError(path, 1, f"not a regular file of at most {_MAX_BYTES // 2**20} MiB.")
     data = path.read_bytes()
-    encoding = (
-        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if is_utf16 else "utf-8-sig"
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -50,26 +51,28 @@ def read_documents(path: Path) -> list[Located]:
         nodes = YAML(typ="safe", pure=True).compose_all(text)
         return [converter.convert(node, node.start_mark.line + 1) for node in nodes]
     except MarkedYAMLError as error:
-        # An unclosed quote or bracket is noticed far from where it began.
-        began = (
-            f" ({error.context} from line {error.context_mark.line + 1})"
-            if error.context_mark
-            else ""
-        )
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        if (pasted := text.find("\N{NO-BREAK SPACE}")) >= 0:
-            line = text.count("\n", 0, pasted) + 1
-            hint += f" Line {line} has a no-break space. Type an ordinary one."
-        raise ConfigError(
-            path, error.problem_mark.line + 1, f"not valid YAML: {error.problem}{began}.{hint}"
-        ) from None
+        raise _syntax_error(path, text, error) from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(
-            path, line, f"remove the control character {chr(error.character)!r}."
-        ) from None
+        message = f"remove the control character {chr(error.character)!r}."
+        raise ConfigError(path, line, message) from None
     except RecursionError:
         raise ConfigError(path, 1, "it nests too deeply, or an alias refers to itself.") from None
+
+
+def _syntax_error(path: Path, text: str, error: MarkedYAMLError) -> ConfigError:
+    message = f"not valid YAML: {error.problem}"
+    if error.context_mark:  # an unclosed quote or bracket is noticed far from where it began
+        message += f" ({error.context} from line {error.context_mark.line + 1})"
+    message += "."
+    if "'\\t'" in str(error.problem):
+        message += " Indent with spaces, not tabs."
+    # Text pasted from a web page often has these, and they look like indentation.
+    no_break_space = text.find("\N{NO-BREAK SPACE}")
+    if no_break_space >= 0:
+        line = text.count("\n", 0, no_break_space) + 1
+        message += f" Line {line} has a no-break space. Type an ordinary one."
+    return ConfigError(path, error.problem_mark.line + 1, message)
 
 
 class _Converter:
@@ -84,13 +87,13 @@ class _Converter:
         if isinstance(node, MappingNode):
             return Located(self._mapping(node), line)
         if isinstance(node, SequenceNode):
-            return Located(
-                [self.convert(item, item.start_mark.line + 1, in_list=True) for item in node.value],
-                line,
-            )
-        return Located(
-            None if str(node.tag).endswith(":null") and not in_list else node.value, line
-        )
+            items = [
+                self.convert(item, item.start_mark.line + 1, in_list=True) for item in node.value
+            ]
+            return Located(items, line)
+        # After a key, null means "not set". In a list it stays text: a stop word may be "null".
+        unset = str(node.tag).endswith(":null") and not in_list
+        return Located(None if unset else node.value, line)
 
     def _mapping(self, node: MappingNode) -> dict[str, Located]:
         own: dict[str, Located] = {}
@@ -98,16 +101,14 @@ class _Converter:
         for key, value in node.value:
             item = self.convert(value, key.start_mark.line + 1)
             if not isinstance(key.value, str):
-                raise ConfigError(
-                    self._path,
-                    item.line,
-                    "a key must be plain text. Quote values that start with {.",
-                )
+                message = "a key must be plain text. Quote values that start with {."
+                raise ConfigError(self._path, item.line, message)
             if str(key.tag).endswith(":merge"):
-                for source in item.value if isinstance(item.value, list) else [item]:
+                sources = item.value if isinstance(item.value, list) else [item]
+                for source in sources:
                     if not isinstance(source.value, dict):
                         raise ConfigError(self._path, item.line, "<< must refer to a mapping.")
-                    merged = source.value | merged
+                    merged = source.value | merged  # in YAML, the earlier source wins
             elif key.value in own:
                 first = own[key.value].line
                 raise ConfigError(

@@ -1,4 +1,7 @@
-"""Chat templates that `chat_template` can name. `start_tokens` is the model's BOS, if it uses one."""
+"""Chat templates that `chat_template` can name.
+
+`start_tokens` is the model's BOS, if it uses one.
+"""
 
 
 def _turns(turn: str, opening: str) -> str:
@@ -14,7 +17,8 @@ BUILTIN_TEMPLATES = {
         r"'<|im_start|>assistant\n'",
     ),
     "llama3": _turns(
-        r"'<|start_header_id|>' + message.role + '<|end_header_id|>\n\n' + message.content | trim + '<|eot_id|>'",
+        r"'<|start_header_id|>' + message.role + '<|end_header_id|>\n\n'"
+        r" + message.content | trim + '<|eot_id|>'",
         r"'<|start_header_id|>assistant<|end_header_id|>\n\n'",
     ),
     "zephyr": _turns(

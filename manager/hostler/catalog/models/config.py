@@ -15,6 +15,8 @@ from hostler.catalog.models import config_keys as keys
 from hostler.catalog.models.builtin_templates import BUILTIN_TEMPLATES
 from hostler.yaml_reader import ConfigError, Located, read_documents, read_text
 
+_NAME_LINE = re.compile(r"""(?m)^(?:- )?name:[ \xa0]*["']?([^\s"'#]+)""")
+
 
 @dataclass(frozen=True)
 class LoadSettings:
@@ -27,9 +29,8 @@ class LoadSettings:
     chat_template: str = ""
     check_memory: bool = True
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by backend
-    shared_options: frozenset[str] = (
-        frozenset()
-    )  # the keys that were set for whichever backend runs
+    # The option keys that were set outside backend_options, for whichever backend runs.
+    shared_options: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -57,28 +58,28 @@ def read_configs(path: Path, plugins: Plugins) -> list[ModelConfig]:
             for name in _names_in_broken(path)
         ]
     except OSError as error:
-        return [
-            ModelConfig(
-                name=path.stem, origin=str(path), error=f"Cannot read {path}: {error.strerror}."
-            )
-        ]
-    items = [
-        item
-        for each in documents
-        for item in (each.value if isinstance(each.value, list) else [each])
-    ]
+        message = f"Cannot read {path}: {error.strerror}."
+        return [ModelConfig(name=path.stem, origin=str(path), error=message)]
+    items: list[Located] = []
+    for document in documents:
+        if isinstance(document.value, list):
+            items += document.value
+        else:
+            items.append(document)
     return [_Parser(path, plugins).parse(item) for item in items]
 
 
 def _names_in_broken(path: Path) -> list[str]:
-    """So that a request for the model meets the syntax error, and not "no such model"."""
+    """The model names in a file that does not parse.
+
+    A request for one of them then gets the syntax error, and not "no such model".
+    """
     try:
         text = read_text(path)
     except ConfigError:
         text = ""
-    return list(
-        dict.fromkeys(re.findall(r"""(?m)^(?:- )?name:[ \xa0]*["']?([^\s"'#]+)""", text))
-    ) or [path.stem]
+    names = list(dict.fromkeys(_NAME_LINE.findall(text)))
+    return names or [path.stem]
 
 
 @functools.cache
@@ -120,13 +121,11 @@ class _Parser:
         self._warnings.append(f"{self._path}:{line}: {text}")
 
     def _section(self, what: str, item: Located | None) -> dict[str, Located]:
-        if item is not None and not isinstance(item.value, dict):
+        if item is None:
+            return {}
+        if not isinstance(item.value, dict):
             raise ConfigError(self._path, item.line, f"{what} must be lines of key: value.")
-        return (
-            {key: each for key, each in item.value.items() if each.value is not None}
-            if item
-            else {}
-        )
+        return {key: each for key, each in item.value.items() if each.value is not None}
 
     def _typed(self, key: str, item: Located, kind: Any) -> Any:
         problems = []
@@ -135,9 +134,8 @@ class _Parser:
                 return _adapter(kind).validate_python(reading)
             except ValidationError as error:
                 problems.append(error.errors()[0]["msg"])
-        raise ConfigError(
-            self._path, item.line, f"{key} cannot be {str(item.plain())[:80]!r}. {problems[0]}."
-        )
+        shown = str(item.plain())[:80]
+        raise ConfigError(self._path, item.line, f"{key} cannot be {shown!r}. {problems[0]}.")
 
     def _read(self, top: dict[str, Located]) -> None:
         parameters = self._section("parameters", top.get("parameters"))
@@ -149,23 +147,21 @@ class _Parser:
         for name, item in self._section("backend_options", top.get("backend_options")).items():
             self._read_backend_options(name, item)
         templates = self._section("template", top.get("template"))
-        if go_templates := [
-            f"template.{key}" for key in templates if key != "use_tokenizer_template"
-        ]:
-            self._warn(
-                top["template"].line, f"{', '.join(go_templates)}: {keys.GO_TEMPLATE_WARNING}"
-            )
+        go_templates = [f"template.{key}" for key in templates if key != "use_tokenizer_template"]
+        if go_templates:
+            warning = f"{', '.join(go_templates)}: {keys.GO_TEMPLATE_WARNING}"
+            self._warn(top["template"].line, warning)
         if "options" in top:
             words = self._typed("options", top["options"], list[str])
-            if lacking := [word for word in words if not word.startswith("use_jinja")]:
-                self._warn(
-                    top["options"].line,
-                    f"options {', '.join(lacking)}: not supported, so defaults apply.",
-                )
+            unsupported = [word for word in words if not word.startswith("use_jinja")]
+            if unsupported:
+                warning = f"options {', '.join(unsupported)}: not supported, so defaults apply."
+                self._warn(top["options"].line, warning)
 
     def _read_key(
         self, key: str, item: Located, *, in_parameters: bool, twin: Located | None
     ) -> None:
+        """`twin` is the same key in the other place, if both the top and `parameters` have it."""
         kind = keys.PARAMETERS.get(key) or keys.TOP_LEVEL.get(key)
         if kind is None and key not in self._option_keys:
             if key in keys.UNSUPPORTED:
@@ -174,7 +170,8 @@ class _Parser:
                 known = [*keys.TOP_LEVEL, *keys.PARAMETERS, *keys.SECTIONS, *self._option_keys]
                 self._warn(item.line, _unknown(key, known))
             return
-        if in_parameters != (key in keys.PARAMETERS):
+        belongs_in_parameters = key in keys.PARAMETERS
+        if in_parameters != belongs_in_parameters:
             place = "at the top level" if in_parameters else "under parameters"
             if twin is not None or key == "name":
                 self._warn(item.line, f"{key} belongs {place}. This one is ignored.")
@@ -187,6 +184,7 @@ class _Parser:
             self._values[key] = self._typed(key, item, kind)
 
     def _read_shared_option(self, key: str, item: Located) -> None:
+        """Gives the value to each backend that accepts it. It is an error only if none does."""
         takers = [backend for backend in self._plugins.backends if key in backend.options]
         refusals = []
         for backend in takers:
@@ -199,16 +197,16 @@ class _Parser:
             raise refusals[0]
 
     def _read_backend_options(self, name: str, section: Located) -> None:
-        if (backend := self._plugins.find(name)) is None:
+        backend = self._plugins.find(name)
+        if backend is None:
             self._warn(
                 section.line, f"backend_options.{name} is ignored: no such backend is installed."
             )
             return
         for key, item in self._section(f"backend_options.{name}", section).items():
             if key in backend.options:
-                self._options.setdefault(backend.name, {})[key] = self._typed(
-                    key, item, backend.options[key]
-                )
+                value = self._typed(key, item, backend.options[key])
+                self._options.setdefault(backend.name, {})[key] = value
             else:
                 self._warn(item.line, f"{backend.name}: {_unknown(key, backend.options)}")
 
@@ -222,17 +220,17 @@ class _Parser:
         try:
             return read_text(file), file
         except (OSError, ValueError, ConfigError):
-            message = f"chat_template is not Jinja, one of {', '.join(BUILTIN_TEMPLATES)}, or a readable file: {file}"
+            message = (
+                f"chat_template is not Jinja, one of {', '.join(BUILTIN_TEMPLATES)}, "
+                f"or a readable file: {file}"
+            )
             raise ConfigError(self._path, self._lines["chat_template"], message) from None
 
     def _build(self, name: str, origin: str) -> ModelConfig:
         values = self._values
         template, template_file = self._chat_template()
-        sampling = {
-            key: values[key]
-            for key in keys.PARAMETERS
-            if key in values and key not in ("model", "max_tokens")
-        }
+        sampling_keys = [key for key in keys.PARAMETERS if key not in ("model", "max_tokens")]
+        sampling = {key: values[key] for key in sampling_keys if key in values}
         # LocalAI's ways of saying "not set".
         for key, unset in (("seed", -1), ("repeat_penalty", 0)):
             if sampling.get(key) == unset:
@@ -269,6 +267,5 @@ def resolve_path(text: str, folder: Path) -> Path:
 
 def _unknown(key: str, known: Iterable[str]) -> str:
     guesses = difflib.get_close_matches(key.lower(), list(known), n=1, cutoff=0.7)
-    return f"the unknown key {key!r} is ignored." + (
-        f" Did you mean {guesses[0]}?" if guesses else ""
-    )
+    hint = f" Did you mean {guesses[0]}?" if guesses else ""
+    return f"the unknown key {key!r} is ignored.{hint}"

@@ -59,7 +59,7 @@ _OWN_TEMPLATE = "the model's own chat template is used; chat_template overrides 
 _NO_LORA = "the base model runs without the adapter"
 _NO_DOWNLOAD = "nothing is downloaded; use hostler pull"
 _USUAL_SAMPLING = "temperature, top_k, top_p and min_p apply"
-# What happens instead.
+# LocalAI's keys that hostler cannot honour, each with what happens instead.
 UNSUPPORTED = {
     "mmproj": _TEXT_ONLY,
     "draft_model": "the main model runs alone",

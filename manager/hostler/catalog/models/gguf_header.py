@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# The struct format of each scalar type of metadata value.
+_SCALARS = {
+    0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
+}  # fmt: skip
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _MAX_ENTRIES = 100_000  # tensors, or keys; the largest models have a few thousand
@@ -19,12 +22,13 @@ _MAX_KEPT_ITEMS = 1024
 _WINDOW = 2**20
 # For each ggml type: its name, the values in one block, and the block's bytes.
 _TYPES = {
-    0: ("F32", 1, 4), 1: ("F16", 1, 2), 2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20), 6: ("Q5_0", 32, 22),
-    7: ("Q5_1", 32, 24), 8: ("Q8_0", 32, 34), 10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110),
-    12: ("Q4_K", 256, 144), 13: ("Q5_K", 256, 176), 14: ("Q6_K", 256, 210), 16: ("IQ2_XXS", 256, 66),
-    17: ("IQ2_XS", 256, 74), 18: ("IQ3_XXS", 256, 98), 19: ("IQ1_S", 256, 50), 20: ("IQ4_NL", 32, 18),
-    21: ("IQ3_S", 256, 110), 22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136), 29: ("IQ1_M", 256, 56),
-    30: ("BF16", 1, 2), 34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17),
+    0: ("F32", 1, 4), 1: ("F16", 1, 2), 2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20),
+    6: ("Q5_0", 32, 22), 7: ("Q5_1", 32, 24), 8: ("Q8_0", 32, 34), 10: ("Q2_K", 256, 84),
+    11: ("Q3_K", 256, 110), 12: ("Q4_K", 256, 144), 13: ("Q5_K", 256, 176), 14: ("Q6_K", 256, 210),
+    16: ("IQ2_XXS", 256, 66), 17: ("IQ2_XS", 256, 74), 18: ("IQ3_XXS", 256, 98),
+    19: ("IQ1_S", 256, 50), 20: ("IQ4_NL", 32, 18), 21: ("IQ3_S", 256, 110),
+    22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136), 29: ("IQ1_M", 256, 56), 30: ("BF16", 1, 2),
+    34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17),
 }  # fmt: skip
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
@@ -43,9 +47,13 @@ class Header:
 
 def parts_of(name: str) -> list[str]:
     """The file names of all parts of the split model that `name` belongs to; else only `name`."""
-    if (match := _PART.fullmatch(name)) is None or not int(match[3]):
+    match = _PART.fullmatch(name)
+    if match is None:
         return [name]
-    return [f"{match[1]}-{n:05}-of-{match[3]}{match[4]}" for n in range(1, int(match[3]) + 1)]
+    stem, _, count, suffix = match.groups()
+    if int(count) == 0:
+        return [name]
+    return [f"{stem}-{n:05}-of-{count}{suffix}" for n in range(1, int(count) + 1)]
 
 
 def model_name(file_name: str) -> str:
@@ -64,11 +72,17 @@ def read_header(path: Path) -> Header:
         for count, what in ((tensor_count, "tensors"), (key_count, "settings")):
             if count > _MAX_ENTRIES:
                 raise DamagedError(f"is damaged: its header claims {count} {what}")
-        metadata = {reader.string(): reader.value(*reader.unpack("I")) for _ in range(key_count)}
+        metadata = {}
+        for _ in range(key_count):
+            key = reader.string()
+            (kind,) = reader.unpack("I")
+            metadata[key] = reader.value(kind)
 
-        parameters, end, bytes_by_type = 0, 0, Counter[str]()
+        parameters = 0
+        data_size = 0
+        bytes_by_type = Counter[str]()
         for _ in range(tensor_count):
-            reader.string()
+            reader.string()  # the tensor's name
             (rank,) = reader.unpack("I")
             if rank > 4:
                 raise DamagedError(f"is damaged: it claims a tensor with {rank} dimensions")
@@ -77,12 +91,13 @@ def read_header(path: Path) -> Header:
             size = math.prod(shape) // block_values * block_bytes
             parameters += math.prod(shape)
             bytes_by_type[name] += size
-            end = max(end, offset + size)
+            data_size = max(data_size, offset + size)
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise DamagedError(f"is damaged: its alignment is {alignment!r}")
-        start = -(-file.tell() // alignment) * alignment if tensor_count else file.tell()
-        return Header(metadata, parameters, bytes_by_type, start + end)
+        header_size = file.tell()
+        padding = -header_size % alignment if tensor_count else 0
+        return Header(metadata, parameters, bytes_by_type, header_size + padding + data_size)
 
 
 class _Reader:
@@ -133,6 +148,8 @@ class _Reader:
         self._strings_left -= count
         if self._strings_left < 0:
             raise DamagedError(f"is damaged: its header claims more than {_MAX_STRINGS} strings")
+        # A vocabulary has too many strings for a read and a seek each. So this hops from one
+        # length prefix to the next within a window, then seeks to where the last hop landed.
         length_at = _LENGTH.unpack_from
         while count:
             self._require(_LENGTH.size)

@@ -1,4 +1,7 @@
-"""Whether a folder generates, embeds or reranks, and what its sentence-transformers files add to the network."""
+"""Whether a folder's model generates, embeds or reranks.
+
+Its head is what the sentence-transformers files add to the network, such as pooling.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -35,11 +38,9 @@ def read_head(
             return "generate", {}, 0
         own = read_optional(folder / "sentence_bert_config.json")
         longest = own.get("max_seq_length") or tokenizer.get("model_max_length") or 0
-        return (
-            task,
-            head | {"lower_case": bool(own.get("do_lower_case"))},
-            min(int(longest), 2**31 - 1),
-        )
+        head["lower_case"] = bool(own.get("do_lower_case"))
+        # A tokenizer with no limit gives 1e30, which would overflow an int32.
+        return task, head, min(int(longest), 2**31 - 1)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise invalid(
             f"The JSON files in {folder} are not as expected ({error!r}). Download them again."
@@ -63,9 +64,8 @@ def _modules(folder: Path, general: dict[str, Any]) -> dict[str, Any]:
         kind = module["type"].rpartition(".")[2]
         if kind == "Pooling":
             settings = read_json(folder / module["path"] / "config.json")
-            mode = settings.get("pooling_mode") or [
-                name for flag, name in _POOLING_FLAGS.items() if settings.get(flag)
-            ]
+            flagged = [name for flag, name in _POOLING_FLAGS.items() if settings.get(flag)]
+            mode = settings.get("pooling_mode") or flagged
             head["pooling"] = [mode] if isinstance(mode, str) else mode
             if prefix and not settings.get("include_prompt", True):
                 raise invalid(
@@ -77,7 +77,8 @@ def _modules(folder: Path, general: dict[str, Any]) -> dict[str, Any]:
             head["normalize"] = True
         elif kind != "Transformer":
             raise invalid(
-                f"{folder} has a {kind} module. hostler runs Transformer, Pooling, Dense and Normalize."
+                f"{folder} has a {kind} module. "
+                "hostler runs Transformer, Pooling, Dense and Normalize."
             )
     if not head["pooling"] or not set(head["pooling"]) <= set(_POOLING_FLAGS.values()):
         raise invalid(f"{folder} has no pooling that hostler knows: {head['pooling']}.")

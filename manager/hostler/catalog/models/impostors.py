@@ -1,4 +1,4 @@
-"""The ordinary ways of not being a model."""
+"""Explains files that are commonly mistaken for a model: web pages, LFS pointers, cut downloads."""
 
 from pathlib import Path
 
@@ -45,9 +45,15 @@ def explain(head: bytes) -> str | None:
             "Check the address and your access (HF_TOKEN), then download it again."
         )
     if head[:4] in _OLD_GGML:
-        return "is in the old GGML format, which llama.cpp no longer reads. Download a GGUF of this model."
+        return (
+            "is in the old GGML format, which llama.cpp no longer reads. "
+            "Download a GGUF of this model."
+        )
     if not head.strip(b"\0"):
-        return "starts with nothing but zeros. Its download has not finished. Wait for it, or download it again."
+        return (
+            "starts with nothing but zeros. Its download has not finished. "
+            "Wait for it, or download it again."
+        )
     for magic, kind in _ARCHIVES.items():
         if head.startswith(magic):
             return f"is {kind}. Unpack it, or name the model's whole folder."

@@ -18,7 +18,7 @@ _RANK_POOLING = 4
 
 
 def inspect(path: Path, backends: Iterable[Backend] = ()) -> ModelFacts:
-    """Raises model_invalid, with the cause and the remedy, for anything that is not a whole model."""
+    """Raises model_invalid, with the cause and the remedy, for anything but a whole model."""
     try:
         if not path.exists():
             if path.is_symlink():
@@ -33,8 +33,8 @@ def inspect(path: Path, backends: Iterable[Backend] = ()) -> ModelFacts:
             if path.suffix == ".safetensors" and (path.parent / "config.json").exists():
                 return inspect_folder(path.parent)
             raise invalid(
-                f"{path} holds safetensors weights only. Name a folder that has them as *.safetensors, "
-                "with the model's config.json and tokenizer."
+                f"{path} holds safetensors weights only. Name a folder that has them "
+                "as *.safetensors, with the model's config.json and tokenizer."
             )
         return _inspect_gguf(path)
     except OSError as error:
@@ -46,18 +46,14 @@ def recognised(path: Path, backends: Iterable[Backend]) -> ModelFacts | None:
         try:
             if facts := backend.recognise(path):
                 return facts
-        except Exception:  # to one plugin, another's file is only unreadable
+        except Exception:  # a plugin may fail on a format that it does not know; another may not
             continue
     return None
 
 
 def describe(facts: ModelFacts) -> str:
-    parts = (
-        facts.format,
-        facts.architecture,
-        facts.quantization,
-        facts.size_bytes and format_bytes(facts.size_bytes),
-    )
+    size = format_bytes(facts.size_bytes) if facts.size_bytes else ""
+    parts = (facts.format, facts.architecture, facts.quantization, size)
     return ", ".join(part for part in parts if part)
 
 
@@ -86,7 +82,8 @@ def _inspect_gguf(path: Path) -> ModelFacts:
         )
     headers = [_read_part(part) for part in parts]
     metadata = headers[0].metadata
-    if (count := _number(metadata.get("split.count"))) > len(parts):
+    count = _number(metadata.get("split.count"))
+    if count > len(parts):
         raise invalid(
             f"{path} is one of {count} parts. Give the parts their original names, "
             f"which end like -00001-of-{count:05}.gguf, and keep them in one folder."
@@ -119,17 +116,14 @@ def _task(metadata: dict[str, Any], architecture: str) -> str:
     pooling = _number(metadata.get(f"{architecture}.pooling_type"))
     if pooling == _RANK_POOLING or f"{architecture}.classifier.output_labels" in metadata:
         return "rerank"
-    return (
-        "embed"
-        if pooling or metadata.get(f"{architecture}.attention.causal") is False
-        else "generate"
-    )
+    bidirectional = metadata.get(f"{architecture}.attention.causal") is False
+    return "embed" if pooling or bidirectional else "generate"
 
 
 def _number(value: Any) -> int:
     """Some architectures give one value for each layer; their mean sizes the model."""
     if isinstance(value, list) and value:
-        value = -(-sum(value) // len(value))
+        value = -(-sum(value) // len(value))  # rounded up; math.ceil would raise on a NaN
     return max(0, value) if isinstance(value, int) else 0
 
 
@@ -138,12 +132,13 @@ def _shape(metadata: dict[str, Any], architecture: str) -> Shape:
         return _number(metadata.get(f"{architecture}.{key}"))
 
     heads = number("attention.head_count")
+    usual_head_size = number("embedding_length") // heads if heads else 0
     return Shape(
         layers=number("block_count"),
         hidden_size=number("embedding_length"),
         feed_forward_size=number("feed_forward_length"),
         heads=heads,
         kv_heads=number("attention.head_count_kv") or heads,
-        head_size=number("attention.key_length") or (heads and number("embedding_length") // heads),
+        head_size=number("attention.key_length") or usual_head_size,
         vocab_size=_number(metadata.get("tokenizer.ggml.tokens")),
     )

@@ -1,4 +1,4 @@
-"""Reads a model's JSON files, which may be anything but."""
+"""Reads a model's JSON files, and explains those that turn out not to be JSON."""
 
 import json
 from pathlib import Path
@@ -22,8 +22,9 @@ def read_json(path: Path, kind: type = dict) -> Any:
         if not isinstance(value, kind):
             raise ValueError(f"it holds a {type(value).__name__}")
     except (ValueError, RecursionError) as error:
-        impostor = None if head.lstrip().startswith(b"{") else explain(head)
-        raise invalid(
-            f"{path} {impostor or f'is not valid JSON: {error}. Fix it, or download it again.'}"
-        ) from None
+        problem = f"is not valid JSON: {error}. Fix it, or download it again."
+        # `explain` takes anything that starts like JSON for a server's error message.
+        if not head.lstrip().startswith(b"{"):
+            problem = explain(head) or problem
+        raise invalid(f"{path} {problem}") from None
     return value
