@@ -21,13 +21,12 @@ def streaming(probe: Probe) -> None:
     )
 
     def held_back() -> bool:
-        one_token, whole = (
-            probe.answer(probe.request(1)),
-            probe.answer(probe.request(SAMPLE_TOKENS)),
-        )
-        return whole.first_text_seconds > max(
-            0.9 * whole.seconds, 2 * one_token.seconds + _NOTICEABLE_SECONDS
-        )
+        one_token = probe.answer(probe.request(1))
+        whole = probe.answer(probe.request(SAMPLE_TOKENS))
+        came_at_the_end = whole.first_text_seconds > 0.9 * whole.seconds
+        # A long prefill delays the first text too, but then a one-token answer is as slow.
+        came_late = whole.first_text_seconds > 2 * one_token.seconds + _NOTICEABLE_SECONDS
+        return came_at_the_end and came_late
 
     # Twice, since a busy machine can delay any one answer.
     expect(
@@ -38,11 +37,12 @@ def streaming(probe: Probe) -> None:
 
 
 def limits(probe: Probe) -> None:
-    short, sample = probe.answer(probe.request(2)), probe.sample
+    short = probe.answer(probe.request(2))
+    sample = probe.sample
     longer_exists = probe.repeatable and sample.finish.usage.completion_tokens > 3
+    limit_ignored = longer_exists and short.text == sample.text
     expect(
-        short.finish.usage.completion_tokens <= 2
-        and not (longer_exists and short.text == sample.text),
+        short.finish.usage.completion_tokens <= 2 and not limit_ignored,
         f"With max_tokens 2, the answer was {short.text[:80]!r}.",
         "End the answer at max_tokens. A TextEngine must yield one token at a time.",
     )
@@ -54,15 +54,19 @@ def limits(probe: Probe) -> None:
     size = probe.loaded.context_size
     request = probe.request(2, too_long_for(size))
     code = probe.refusal(lambda: probe.answer(request))
+    outcome = f"was refused as {code}" if code else "was answered"
     expect(
         code == "context_length_exceeded",
-        f"A prompt longer than the context of {size} tokens {f'was refused as {code}' if code else 'was answered'}.",
-        "Refuse it with a Failure whose code is context_length_exceeded. A TextEngine's count_tokens must count it.",
+        f"A prompt longer than the context of {size} tokens {outcome}.",
+        "Refuse it with a Failure whose code is context_length_exceeded. "
+        "A TextEngine's count_tokens must count it.",
     )
     if size <= _LARGEST_CONTEXT_TO_FILL:
         request.truncate = True
-        if not (code := probe.refusal(lambda: probe.answer(request))) or request.HasField("chat"):
-            return  # a chat of one turn has no older ones to drop
+        code = probe.refusal(lambda: probe.answer(request))
+        # A chat of one turn may be refused, since it has no older turns to drop.
+        if not code or request.HasField("chat"):
+            return
         expect(
             code == "unsupported",
             f"With truncate, a long prompt was refused as {code}.",
@@ -78,8 +82,12 @@ def stops(probe: Probe) -> None:
     text = probe.sample.whole.text
     if len(text) < 8:
         raise NotApplicableError(TOO_SHORT)
-    # Long enough to span tokens. An answer that does not repeat will still have its commonest character.
-    stop = text[len(text) // 2 :][:7] if probe.repeatable else max(text, key=text.count)
+    if probe.repeatable:
+        middle = len(text) // 2
+        stop = text[middle : middle + 7]  # long enough to span tokens
+    else:
+        # The next answer will differ, but will probably have this one's commonest character.
+        stop = max(text, key=text.count)
     request = probe.request(SAMPLE_TOKENS)
     request.stop.append(stop)
     answer = probe.answer(request)
@@ -104,6 +112,7 @@ def stops(probe: Probe) -> None:
         "An answer that a stop string ended does not say so.",
         "Finish it with FINISH_REASON_STOP, and put the string in `stop`.",
     )
+    # The answer ends with the start of this stop string, which is never completed.
     request.stop[:] = [f"{text[-2:]}\N{SNOWMAN}"]
     expect(
         probe.answer(request).whole.text == text,
@@ -113,19 +122,20 @@ def stops(probe: Probe) -> None:
 
 
 def usage(probe: Probe) -> None:
-    counts, longer = (
-        probe.sample.finish.usage,
-        probe.answer(probe.request(1, f"{probe.prompt} " * 3)).finish.usage,
-    )
+    counts = probe.sample.finish.usage
+    tripled = probe.request(1, f"{probe.prompt} " * 3)
+    longer = probe.answer(tripled).finish.usage
     expect(
         0 < counts.prompt_tokens < longer.prompt_tokens,
-        f"A prompt counts as {counts.prompt_tokens} tokens, and one three times as long as {longer.prompt_tokens}.",
+        f"A prompt counts as {counts.prompt_tokens} tokens, "
+        f"and one three times as long as {longer.prompt_tokens}.",
         "Count the whole prompt in usage.prompt_tokens. A TextEngine does that in count_tokens.",
     )
-    pieces = sum(bool(each.chunk.text) for each in probe.sample.chunks[:-1])
+    pieces = sum(1 for each in probe.sample.chunks[:-1] if each.chunk.text)
     expect(
         max(1, pieces) <= counts.completion_tokens <= SAMPLE_TOKENS,
-        f"usage.completion_tokens is {counts.completion_tokens}, for the answer {probe.sample.text[:80]!r}.",
+        f"usage.completion_tokens is {counts.completion_tokens}, "
+        f"for the answer {probe.sample.text[:80]!r}.",
         "Count each generated token once.",
     )
     expect(
@@ -145,7 +155,7 @@ def sampling(probe: Probe) -> None:
     def repeats() -> bool:
         return len({probe.answer(request).text for _ in range(3)}) == 1
 
-    probe.answer(request)  # fills any cache
+    probe.answer(request)  # fills any prefix cache, so that the compared answers round alike
     if "temperature" in fields:
         request.sampling.ClearField("seed")
         expect(

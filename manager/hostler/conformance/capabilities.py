@@ -76,27 +76,27 @@ def resume(probe: Probe) -> None:
     sample = probe.sample
     expect(
         len(sample.tokens) == sample.finish.usage.completion_tokens,
-        f"The chunks hold {len(sample.tokens)} tokens, and usage says {sample.finish.usage.completion_tokens}.",
+        f"The chunks hold {len(sample.tokens)} tokens, "
+        f"and usage says {sample.finish.usage.completion_tokens}.",
         "Put every generated token in a chunk's `tokens`.",
     )
-    # Only the last token is left to make, so that rounding has little to change.
     if len(sample.tokens) < 4:
         raise NotApplicableError(TOO_SHORT)
+    # Only the last token is left to generate, so that rounding has little chance to change it.
     rest = probe.answer(probe.request(len(sample.tokens)), sample.tokens[:-1])
     expect(
         len(rest.tokens) == 1 and rest.finish.usage.completion_tokens == len(sample.tokens),
         f"Resumed before its last token, the answer went on with {rest.text!r}.",
-        "Go on after resume_tokens, send none of them again, and count them in usage and max_tokens.",
+        "Go on after resume_tokens, send none of them again, "
+        "and count them in usage and max_tokens.",
     )
 
 
 def constraints(probe: Probe) -> None:
     request = probe.request(SAMPLE_TOKENS)
     request.constraint.regex = "(left|right) [0-9]{2}"
-    text, remedy = (
-        probe.answer(request).text,
-        "Enforce the constraint, or do not declare CAPABILITY_CONSTRAINTS.",
-    )
+    text = probe.answer(request).text
+    remedy = "Enforce the constraint, or do not declare CAPABILITY_CONSTRAINTS."
     expect(
         re.fullmatch(request.constraint.regex, text),
         f"{text!r} does not match the request's regex.",
@@ -131,19 +131,25 @@ def prompt_logprobs(probe: Probe) -> None:
     request = probe.request(1)
     request.logprobs, request.echo = 0, True
     answer = probe.answer(request)
+    scored = len(answer.whole.prompt.logprobs)
+    total = answer.finish.usage.prompt_tokens
     expect(
-        len(answer.whole.prompt.logprobs) == answer.finish.usage.prompt_tokens,
-        f"{len(answer.whole.prompt.logprobs)} of the prompt's {answer.finish.usage.prompt_tokens} tokens were scored.",
-        "Score every one. A BatchEngine calls `score` at each position if `wants_prompt_logits` is set.",
+        scored == total,
+        f"{scored} of the prompt's {total} tokens were scored.",
+        "Score every one. "
+        "A BatchEngine calls `score` at each position if `wants_prompt_logits` is set.",
     )
 
 
 def tools(probe: Probe) -> None:
     request = probe.request(200, "Switch the signal.", chat=True)
-    shape = {"type": "object", "properties": {"to": {"enum": ["red", "green"]}}, "required": ["to"]}
-    request.chat.tools.add(
-        name="switch", parameters=json.dumps({**shape, "additionalProperties": False})
-    )
+    schema = {
+        "type": "object",
+        "properties": {"to": {"enum": ["red", "green"]}},
+        "required": ["to"],
+        "additionalProperties": False,
+    }
+    request.chat.tools.add(name="switch", parameters=json.dumps(schema))
     request.chat.required_tool = "switch"
     answer = probe.answer(request)
     if answer.whole.reasoning and answer.finish.reason == pb.FINISH_REASON_LENGTH:
@@ -158,16 +164,13 @@ def tools(probe: Probe) -> None:
 
 def embed(probe: Probe) -> None:
     def vectors(*texts: str) -> list[list[float]]:
-        return [
-            list(each.values)
-            for each in probe.call("Embed", pb.EmbedRequest(inputs=texts)).embeddings
-        ]
+        response = probe.call("Embed", pb.EmbedRequest(inputs=texts))
+        return [list(each.values) for each in response.embeddings]
 
     both = vectors(*_TEXTS)
+    one_length = len(both) == 2 and len(both[0]) == len(both[1]) > 0
     expect(
-        len(both) == 2
-        and len(both[0]) == len(both[1]) > 0
-        and all(map(math.isfinite, both[0] + both[1])),
+        one_length and all(map(math.isfinite, both[0] + both[1])),
         "Two texts did not get two finite vectors of one length.",
         "Return one vector for each input.",
     )
@@ -183,18 +186,14 @@ def embed(probe: Probe) -> None:
         "`dimensions` was ignored.",
         "Keep only that many values.",
     )
-    _check_input_limit(
-        probe, "Embed", pb.EmbedRequest(inputs=[too_long_for(probe.loaded.context_size)])
-    )
+    too_long = too_long_for(probe.loaded.context_size)
+    _check_input_limit(probe, "Embed", pb.EmbedRequest(inputs=[too_long]))
 
 
 def rerank(probe: Probe) -> None:
     def scores(*documents: str) -> list[float]:
-        return list(
-            probe.call(
-                "Rerank", pb.RerankRequest(query="When did the train go?", documents=documents)
-            ).scores
-        )
+        request = pb.RerankRequest(query="When did the train go?", documents=documents)
+        return list(probe.call("Rerank", request).scores)
 
     both = scores(*_TEXTS)
     expect(
@@ -202,8 +201,9 @@ def rerank(probe: Probe) -> None:
         f"Two documents got {both}.",
         "Score each one.",
     )
+    alone = scores(_TEXTS[0])[0]
     expect(
-        abs(scores(_TEXTS[0])[0] - both[0]) < 0.1 * abs(both[0] - both[1]),
+        abs(alone - both[0]) < 0.1 * abs(both[0] - both[1]),
         "A document's score changes with the documents beside it, or is the same as another's.",
         "Keep the documents' order, and leave padding out of attention.",
     )

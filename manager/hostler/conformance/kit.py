@@ -31,7 +31,7 @@ from hostler_sdk.v1 import backend_pb2 as pb
 Check = Callable[[Probe], None]
 _CONTEXT = 1024  # small, since one check fills it
 _TAIL_LINES = 6
-_OF_GENERATORS = (
+_GENERATION_CHECKS = (
     answering.streaming,
     answering.limits,
     answering.stops,
@@ -86,9 +86,10 @@ async def run_kit(trial: Trial, report: Callable[[Result], None]) -> None:
                     report(Result("load", "ok"))
                     pending = _checks_for(probe)
                 while pending:
-                    report(result := await _run(pending.pop(0), probe, instance))
+                    result = await _run(pending.pop(0), probe, instance)
+                    report(result)
                     if result.check == "declaration" and result.outcome == "FAILED":
-                        return
+                        return  # every other check relies on what the backend declares
                     if result.outcome == "FAILED":
                         break
                 else:
@@ -101,17 +102,20 @@ async def run_kit(trial: Trial, report: Callable[[Result], None]) -> None:
 
 
 async def _plan(trial: Trial) -> pb.LoadRequest:
-    if staleness := trial.plugins.staleness(
-        trial.backend.name
-    ):  # a pass would say nothing of today's code
+    name = trial.backend.name
+    # A stale environment runs an old copy of the plugin, so a pass would prove nothing.
+    if staleness := trial.plugins.staleness(name):
         raise HostlerError("invalid_request", staleness)
-    facts, name = await Inspector(trial.plugins).facts(trial.entry), trial.backend.name
+    facts = await Inspector(trial.plugins).facts(trial.entry)
     settings = trial.entry.config.load
     size = settings.context_size or min(context_sizes(facts, settings)[0], _CONTEXT)
     settings = dataclasses.replace(settings, backends=(name,), fallback=False, context_size=size)
     plan = make_plan(facts, settings, trial.plugins, hardware.probe())
     if skip := plan.skipped.get(name):
-        message = f'{name} does not take "{trial.entry.name}" ({describe(facts)}): {skip.reason}. {skip.remedy}'
+        message = (
+            f'{name} does not take "{trial.entry.name}" ({describe(facts)}): '
+            f"{skip.reason}. {skip.remedy}"
+        )
         raise HostlerError("model_load_failed", message.strip())
     cache = cache_folder(trial.cache, facts.path) / name
     return load_request(
@@ -134,28 +138,27 @@ async def _loaded(trial: Trial, request: pb.LoadRequest) -> AsyncIterator[tuple[
         except LoadFailedError as error:
             if instance.listening:
                 raise _NotLoadedError("load", f"{error}{_last_output(instance)}") from None
-            remedy = "It must listen on $HOSTLER_SOCKET, then announce its protocol on $HOSTLER_ANNOUNCE_FD."
+            remedy = (
+                "It must listen on $HOSTLER_SOCKET, "
+                "then announce its protocol on $HOSTLER_ANNOUNCE_FD."
+            )
             advice = f"\n{remedy}" if trial.backend.command else ""
             raise _NotLoadedError("handshake", f"{error}{advice}{_last_output(instance)}") from None
         with grpc.insecure_channel(f"unix:{child.socket}", CHANNEL_OPTIONS) as channel:
             prompt = trial.prompt or DEFAULT_PROMPT
-            yield (
-                instance,
-                Probe(channel, instance.loaded, prompt, trial.patience, trial.stall_timeout),
-            )
+            probe = Probe(channel, instance.loaded, prompt, trial.patience, trial.stall_timeout)
+            yield instance, probe
     finally:
         await instance.stop(gently=False)
 
 
 def _checks_for(probe: Probe) -> list[Check]:
-    declared = [check for capability, check in _BY_CAPABILITY.items() if probe.has(capability)]
-    return [
-        capabilities.declaration,
-        working.health,
-        *_OF_GENERATORS * probe.generates,
-        working.errors,
-        *declared,
-    ]
+    checks: list[Check] = [capabilities.declaration, working.health]
+    if probe.generates:
+        checks += _GENERATION_CHECKS
+    checks.append(working.errors)
+    checks += [check for capability, check in _BY_CAPABILITY.items() if probe.has(capability)]
+    return checks
 
 
 async def _run(check: Check, probe: Probe, instance: Instance) -> Result:
@@ -168,21 +171,31 @@ async def _run(check: Check, probe: Probe, instance: Instance) -> Result:
         return Result(name, "FAILED", await _with_ending(instance, str(error)))
     except grpc.RpcError as error:
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            detail = "A call did not end in time.\nEnd each stream after `finish`, or raise --stall-timeout."
+            detail = (
+                "A call did not end in time.\n"
+                "End each stream after `finish`, or raise --stall-timeout."
+            )
         else:
-            detail = f"A valid call failed: {error_from(error).message}\nServe it, or do not declare its capability."
+            detail = (
+                f"A valid call failed: {error_from(error).message}\n"
+                "Serve it, or do not declare its capability."
+            )
         return Result(name, "FAILED", await _with_ending(instance, detail))
     return Result(name, "ok")
 
 
 async def _with_ending(instance: Instance, detail: str) -> str:
-    with anyio.move_on_after(0.2):  # a dying process drops its calls just before it can be reaped
-        return f"{detail}\nThe process {await instance.child.exited()}. No request may end it.{_last_output(instance)}"
+    """Adds how the process ended, if it has."""
+    # A dying process drops its calls just before its exit can be seen, so wait a moment for that.
+    with anyio.move_on_after(0.2):
+        ending = await instance.child.exited()
+        return f"{detail}\nThe process {ending}. No request may end it.{_last_output(instance)}"
     return detail
 
 
 def _last_output(instance: Instance) -> str:
-    return "".join(f"\n| {line[:200]}" for line in instance.child.tail.splitlines()[-_TAIL_LINES:])
+    lines = instance.child.tail.splitlines()[-_TAIL_LINES:]
+    return "".join(f"\n| {line[:200]}" for line in lines)
 
 
 async def _shutdown(instance: Instance, patience: float) -> Result:
@@ -191,11 +204,7 @@ async def _shutdown(instance: Instance, patience: float) -> Result:
         ending = await instance.child.exited()
         if instance.child.returncode in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
             return Result("shutdown", "ok")
-        return Result(
-            "shutdown", "FAILED", f"On SIGTERM it {ending}.\nExit cleanly.{_last_output(instance)}"
-        )
-    return Result(
-        "shutdown",
-        "FAILED",
-        f"It still ran {patience:g} s after SIGTERM.\nExit when that signal comes.",
-    )
+        detail = f"On SIGTERM it {ending}.\nExit cleanly.{_last_output(instance)}"
+        return Result("shutdown", "FAILED", detail)
+    detail = f"It still ran {patience:g} s after SIGTERM.\nExit when that signal comes."
+    return Result("shutdown", "FAILED", detail)

@@ -1,4 +1,7 @@
-"""How a check talks to the backend. It blocks, and hides nothing that the supervisor would smooth over."""
+"""How a check talks to the backend.
+
+Its calls block and go straight to the process, so no retry by the supervisor can hide a fault.
+"""
 
 import functools
 import time
@@ -94,7 +97,9 @@ class Probe:
         return self._stub.Generate(wrapped, timeout=self._timeout)
 
     def answer(self, request: pb.GenerateRequest, resume: Sequence[int] = ()) -> Answer:
-        started, first_text, chunks = time.monotonic(), 0.0, []
+        started = time.monotonic()
+        first_text = 0.0
+        chunks = []
         for each in self.start(request, resume):
             chunks.append(each)
             if not first_text and (each.chunk.text or each.chunk.reasoning):
@@ -114,7 +119,11 @@ class Probe:
 
     @functools.cached_property
     def sample(self) -> Answer:
-        """The usual answer. It is the second, since a cached prompt can round otherwise than a new one."""
+        """The answer that others are compared with.
+
+        It is the second of two, since a prompt in the prefix cache can round differently from a
+        new one, and later requests will find it cached.
+        """
         self.answer(self.request(SAMPLE_TOKENS))
         return self.answer(self.request(SAMPLE_TOKENS))
 
@@ -126,11 +135,15 @@ class Probe:
         return getattr(self._stub, method)(request, timeout=self._timeout)
 
     def refusal(self, work: Callable[[], object]) -> str:
-        """The error code that `work` is refused with, or "" if it succeeds. Other failures are raised."""
+        """The error code that `work` is refused with, or "" if it succeeds.
+
+        A failure of the backend itself is not a refusal, and is raised.
+        """
         try:
             work()
         except grpc.RpcError as error:
-            if (code := error_from(error).code) in ("internal", "backend_failed"):
+            code = error_from(error).code
+            if code in ("internal", "backend_failed"):
                 raise
             return code
         return ""
@@ -144,7 +157,8 @@ class Probe:
             expect(
                 error.code() != grpc.StatusCode.DEADLINE_EXCEEDED,
                 f"Health or Status gave no answer within {self.patience:g} s.",
-                "Compute away from the thread that serves calls. In Python, native code must release the GIL.",
+                "Compute away from the thread that serves calls. "
+                "In Python, native code must release the GIL.",
             )
             raise
         expect(

@@ -52,6 +52,7 @@ def cancellation(probe: Probe) -> None:
     )
 
     def progress_of(work: Callable[[], object]) -> int:
+        """How far Status.progress moves from the start of `work` until the backend is idle."""
         before = probe.status().progress
         work()
         deadline = time.monotonic() + probe.patience
@@ -72,6 +73,7 @@ def cancellation(probe: Probe) -> None:
     started = time.monotonic()
     whole = progress_of(lambda: probe.answer(request))
     seconds = time.monotonic() - started
+    # The better of two, since on a busy machine a cancellation can arrive late.
     cancelled = min(progress_of(leave_early) for _ in range(2))
     probe.answer(probe.request(1))  # it must still serve
     if seconds < _LONG_ENOUGH_SECONDS or whole < 8:
@@ -80,17 +82,18 @@ def cancellation(probe: Probe) -> None:
 
 
 def concurrency(probe: Probe) -> None:
-    if (places := probe.loaded.concurrency) < 2:
+    places = probe.loaded.concurrency
+    if places < 2:
         raise NotApplicableError("it takes one request at a time")
     work = partial(_work, probe, amount=6)
     for prompts in _OPENINGS:
         alone = list(map(work, prompts))
         with ThreadPoolExecutor(min(places, len(prompts))) as pool:
             together = list(pool.map(work, prompts))
-        changed = [
-            each for each in zip(prompts, alone, together, strict=True) if each[1] != each[2]
-        ]
-        # Rounding in a batch may change a close choice, but not half of all answers, three times over.
+        answers = zip(prompts, alone, together, strict=True)
+        changed = [(prompt, own, mixed) for prompt, own, mixed in answers if own != mixed]
+        # Batching changes rounding, which may flip a close choice of token. It does not change
+        # half of the answers in every one of the sets, as state shared between requests does.
         if len(changed) < len(prompts) / 2 or not probe.repeatable:
             return
     prompt, own, mixed = changed[0]
@@ -107,6 +110,7 @@ def errors(probe: Probe) -> None:
         except grpc.RpcError as error:
             raise BreachError(
                 f"The input {text!r} failed with: {error_from(error).message}\n"
-                'Answer it, or refuse it with INVALID_ARGUMENT; in Python, raise HostlerError("invalid_request", ...).'
+                "Answer it, or refuse it with INVALID_ARGUMENT; "
+                'in Python, raise HostlerError("invalid_request", ...).'
             ) from None
     _work(probe, probe.prompt, 1)  # it must still serve
