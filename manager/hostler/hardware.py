@@ -23,7 +23,7 @@ _FEATURES = (
     "amx_int8",
 )
 _ARM_FEATURES = ("asimd", "asimddp", "i8mm", "sve")
-# The files of cgroup v2 and v1: the limit, the use, and the key for file cache in memory.stat.
+# For cgroup v2 and v1: the limit's file, the usage's file, and the prefix of keys in memory.stat.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -34,19 +34,23 @@ def probe(root: Path = Path("/")) -> Hardware:
     memory = psutil.virtual_memory()
     total, free = memory.total, memory.available
     for limit, used in _memory_limits(root):
-        total, free = min(total, limit), min(free, max(0, limit - used))
-    # Rounded down: a thread that the kernel throttles makes all the others wait for it.
-    threads = min([_cores(root), *(max(1, int(quota)) for quota in _cpu_quotas(root))])
+        total = min(total, limit)
+        free = min(free, max(0, limit - used))
+    threads = _cores(root)
+    for quota in _cpu_quotas(root):
+        # Rounded down: a thread that the kernel throttles makes all the others wait for it.
+        threads = min(threads, max(1, int(quota)))
     return Hardware(
         threads=threads, total_ram_bytes=total, free_ram_bytes=free, gpus=_gpus(total, free)
     )
 
 
 def cpu_description() -> str:
-    lines = dict(_pairs(_read(Path("/proc/cpuinfo")).splitlines()))
-    flags = (lines.get("flags") or lines.get("Features", "")).split()
+    info = dict(_pairs(_read(Path("/proc/cpuinfo")).splitlines()))
+    name = info.get("model name", platform.machine())
+    flags = (info.get("flags") or info.get("Features", "")).split()
     features = " ".join(feature for feature in (*_FEATURES, *_ARM_FEATURES) if feature in flags)
-    return lines.get("model name", platform.machine()) + (f" ({features})" if features else "")
+    return f"{name} ({features})" if features else name
 
 
 def _pairs(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -66,44 +70,55 @@ def _cores(root: Path) -> int:
     """Physical cores only: a second thread on a core adds no memory bandwidth."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    folder = root / "sys/devices/system/cpu"
-    return len(
-        {
-            _read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu
-            for cpu in os.sched_getaffinity(0)
-        }
-    )
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        # The logical CPUs of one core list the same siblings, so that list identifies the core.
+        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.add(siblings or str(cpu))  # where the topology is hidden, each CPU counts as a core
+    return len(cores)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, since the tightest limit may be on any of them."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-            own = Path(path.lstrip("/"))
-            yield from (mount / each for each in (own, *own.parents))
+        if not controllers:  # cgroup v2 has one hierarchy for all controllers
+            mount = root / "sys/fs/cgroup"
+        elif controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / controller
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            yield mount / group
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:
+    """Each cgroup's CPU limit, in cores."""
     for group in _cgroups(root, "cpu"):
-        words = _read(group / "cpu.max").split() or [
-            _read(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")
-        ]
+        words = _read(group / "cpu.max").split()
+        if not words:  # cgroup v1
+            words = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        # With no limit, the quota is "max" or -1.
         if len(words) == 2 and all(word.isdigit() for word in words):
-            yield int(words[0]) / int(words[1])
+            quota, period = words
+            yield int(quota) / int(period)
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Each cgroup's memory limit and how much of it is used, in bytes."""
     for group in _cgroups(root, "memory"):
-        for limit_file, use_file, prefix in _MEMORY_FILES:
-            if (limit := _read(group / limit_file)).isdigit():
-                stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-                # The kernel drops file cache to make room, so it is not use.
-                cache = sum(
-                    int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("inactive", "active")
-                )
-                yield int(limit), int(_read(group / use_file) or 0) - cache
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            limit = _read(group / limit_file)
+            if not limit.isdigit():
+                continue
+            usage = int(_read(group / usage_file) or 0)
+            stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            # The usage includes the page cache, which the kernel reclaims on demand. Counting it
+            # would make a container look full once it has read a large model.
+            active_cache = int(stat.get(f"{prefix}active_file", 0))
+            inactive_cache = int(stat.get(f"{prefix}inactive_file", 0))
+            yield int(limit), usage - active_cache - inactive_cache
 
 
 def _gpus(total_ram: int, free_ram: int) -> tuple[Gpu, ...]:
@@ -130,17 +145,23 @@ def _gpus(total_ram: int, free_ram: int) -> tuple[Gpu, ...]:
 
 
 def visible_gpus(by_uuid: dict[str, Gpu], setting: str | None) -> tuple[Gpu, ...]:
-    """NVML lists every device, but CUDA sees only those in CUDA_VISIBLE_DEVICES, up to the first unknown."""
+    """NVML lists every device, but CUDA sees only those that CUDA_VISIBLE_DEVICES names."""
     if setting is None:
         return tuple(by_uuid.values())
     visible = []
-    for word in map(str.strip, setting.split(",")):
-        named = (
-            gpu
-            for n, (uuid, gpu) in enumerate(by_uuid.items())
-            if word == str(n) or uuid.startswith(word)
-        )
-        if not word or (gpu := next(named, None)) is None:
-            break
+    for word in setting.split(","):
+        gpu = _gpu_named(word.strip(), by_uuid)
+        if gpu is None:
+            break  # CUDA ignores everything after an entry that names no device
         visible.append(gpu)
     return tuple(visible)
+
+
+def _gpu_named(word: str, by_uuid: dict[str, Gpu]) -> Gpu | None:
+    """A device is named by its index, or by the start of its UUID."""
+    if not word:
+        return None
+    for index, (uuid, gpu) in enumerate(by_uuid.items()):
+        if word == str(index) or uuid.startswith(word):
+            return gpu
+    return None

@@ -39,7 +39,8 @@ class _Forward(logging.Handler):
     """Libraries' messages, without their tracebacks: those can quote a request."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        kind = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else None
+        error_type = record.exc_info[0] if record.exc_info else None
+        error = error_type.__name__ if error_type else None
         structlog.get_logger().warning(
-            "library message", source=record.name, text=record.getMessage(), error=kind
+            "library message", source=record.name, text=record.getMessage(), error=error
         )

@@ -25,32 +25,28 @@ def attempt_lines(report: pb.LoadReport) -> list[str]:
     lines = []
     for attempt in report.attempts:
         first, *rest = _attempt_text(attempt)
-        lines += [
-            f"  {attempt.backend:<{width}}  {first}",
-            *(f"  {'':<{width}}  {line}" for line in rest),
-        ]
+        lines.append(f"  {attempt.backend:<{width}}  {first}")
+        lines += [f"  {'':<{width}}  {line}" for line in rest]
     return lines
 
 
 def _attempt_text(attempt: pb.AttemptRecord) -> list[str]:
     if attempt.outcome == pb.OUTCOME_LOADED:
         return [f"loaded in {attempt.seconds:.1f} s", *attempt.notes]
-    verb = (
-        "skipped"
-        if attempt.outcome == pb.OUTCOME_SKIPPED
-        else f"failed after {attempt.seconds:.1f} s"
-    )
+    if attempt.outcome == pb.OUTCOME_SKIPPED:
+        verb = "skipped"
+    else:
+        verb = f"failed after {attempt.seconds:.1f} s"
     lines = f"{verb}: {attempt.reason}".splitlines()
-    # An engine that reported its own failure has said what matters.
+    # An engine that reports its failure gives the cause in `reason`. When the process died
+    # instead, the only clue is its last output, shown here without a traceback's frames.
     if attempt.signal or attempt.HasField("exit_code"):
-        # Indented lines are a traceback's frames.
-        tail = [
-            line
-            for line in attempt.stderr_tail.splitlines()
-            if not line.startswith((" ", "Traceback"))
-        ]
-        lines += [line[:_LINE_CHARACTERS] for line in tail[-_TAIL_LINES:]]
-    return [*lines, attempt.remedy] if attempt.remedy else lines
+        output = attempt.stderr_tail.splitlines()
+        messages = [line for line in output if not line.startswith((" ", "Traceback"))]
+        lines += [line[:_LINE_CHARACTERS] for line in messages[-_TAIL_LINES:]]
+    if attempt.remedy:
+        lines.append(attempt.remedy)
+    return lines
 
 
 def fallback_summary(report: pb.LoadReport) -> str:
@@ -79,7 +75,7 @@ def to_json(message: Message) -> dict[str, Any]:
             ]
         elif field.message_type is not None:
             if field.message_type.file.package != "hostler.v1":
-                continue
+                continue  # well-known types, such as Struct, keep their own JSON form
             items = [to_json(item) for item in items]
         result[field.name] = items if repeated else items[0]
     return result

@@ -15,8 +15,10 @@ def format_bytes(count: float) -> str:
 
 
 def parse_duration(text: str) -> float:
-    if (match := _DURATION.fullmatch(text.strip())) is None:
+    match = _DURATION.fullmatch(text.strip())
+    if match is None:
         raise ValueError(
             f"{text!r} is not a duration. Write seconds, or a number with a unit, as in 90s or 5m."
         )
-    return float(match[1]) * _SECONDS[match[2]]
+    number, unit = match.groups()
+    return float(number) * _SECONDS[unit]

@@ -23,18 +23,19 @@ def backend_statuses(
             status.environment = str(environment.folder)
         try:
             if skip := backend.check(hardware):
-                status.state, status.reason, status.remedy = "unavailable", skip.reason, skip.remedy
+                status.state = "unavailable"
+                status.reason = skip.reason
+                status.remedy = skip.remedy
             elif why := start_failures.get(backend.name):
-                status.state, status.reason, status.remedy = (
-                    "broken",
-                    why,
-                    remedy_for(backend.name, why),
-                )
+                status.state = "broken"
+                status.reason = why
+                status.remedy = remedy_for(backend.name, why)
+            elif staleness := plugins.staleness(backend.name):
+                status.remedy = staleness
             else:
-                status.remedy = plugins.staleness(backend.name) or plugins.with_its_pip(
-                    backend.name, backend.advice(hardware)
-                )
+                status.remedy = plugins.with_its_pip(backend.name, backend.advice(hardware))
         except Exception as error:
-            status.state, status.reason = "broken", describe_exception(error)
+            status.state = "broken"
+            status.reason = describe_exception(error)
         statuses.append(status)
     return pb.ListBackendsResponse(backends=sorted(statuses, key=lambda status: status.name))

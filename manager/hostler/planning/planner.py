@@ -9,6 +9,7 @@ from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Ski
 
 _DEFAULT_CONTEXT = 8192
 _SMALLER_CONTEXTS = (4096, 2048)
+_NO_FALLBACK = Skip("the config sets fallback: false")
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,19 @@ def make_plan(
     plan = Plan(settings.threads or hardware.threads, sizes[0])
     if 0 < model.trained_context < sizes[0]:
         plan.warnings.append(
-            f"context_size is {sizes[0]}, but the model was trained on {model.trained_context} tokens. "
-            "Answers past that length degrade."
+            f"context_size is {sizes[0]}, but the model was trained on "
+            f"{model.trained_context} tokens. Answers past that length degrade."
         )
     if settings.threads > hardware.threads:
         plan.warnings.append(
-            f"threads is {settings.threads}, but this process has {hardware.threads} cores. More threads are slower."
+            f"threads is {settings.threads}, but this process has {hardware.threads} cores. "
+            "More threads are slower."
         )
     preferred = _preferred(settings, plugins, plan)
+    only_preferred = settings.backends and not settings.fallback
     for backend in plugins.backends:
-        if settings.backends and not settings.fallback and backend.name not in preferred:
-            outcome: Candidate | Skip = Skip("the config sets fallback: false")
+        if only_preferred and backend.name not in preferred:
+            outcome: Candidate | Skip = _NO_FALLBACK
         else:
             options = settings.options.get(backend.name, {})
             request = PlanRequest(
@@ -57,16 +60,18 @@ def make_plan(
             plan.skipped[backend.name] = outcome
         else:
             plan.candidates.append(outcome)
-    plan.skipped.update(
-        {name: Skip(f"its plugin is broken: {why}") for name, why in plugins.broken.items()}
-    )
+    for name, why in plugins.broken.items():
+        plan.skipped[name] = Skip(f"its plugin is broken: {why}")
 
+    # The config's backends come first, in its order, and then the rest by priority.
     rank = {name: position for position, name in enumerate(preferred)}
     plan.candidates.sort(
         key=lambda each: (rank.get(each.backend.name, len(rank)), -each.attempts[0].priority)
     )
-    while not settings.fallback and not settings.backends and len(plan.candidates) > 1:
-        plan.skipped[plan.candidates.pop().backend.name] = Skip("the config sets fallback: false")
+    if not settings.fallback and not settings.backends:
+        while len(plan.candidates) > 1:
+            dropped = plan.candidates.pop()
+            plan.skipped[dropped.backend.name] = _NO_FALLBACK
     for name in preferred:
         if name in plan.skipped and plan.candidates:
             plan.warnings.append(
@@ -76,18 +81,17 @@ def make_plan(
 
 
 def context_sizes(model: ModelFacts, settings: LoadSettings) -> tuple[int, ...]:
+    """The context sizes to try, largest first."""
     trained = model.trained_context or _DEFAULT_CONTEXT
-    if (
-        model.task != "generate"
-    ):  # positions end at the trained length, and there is no cache to shrink
-        return (
-            min(
-                model.trained_context or _DEFAULT_CONTEXT,
-                settings.context_size if settings.context_size > 0 else _DEFAULT_CONTEXT,
-            ),
-        )
-    if settings.context_size:
-        return (settings.context_size if settings.context_size > 0 else trained,)
+    if model.task != "generate":
+        # An encoder has no positions past its trained length, and no KV cache that a smaller
+        # context would shrink.
+        wanted = settings.context_size if settings.context_size > 0 else _DEFAULT_CONTEXT
+        return (min(trained, wanted),)
+    if settings.context_size > 0:
+        return (settings.context_size,)
+    if settings.context_size < 0:
+        return (trained,)
     first = min(trained, _DEFAULT_CONTEXT)
     return (first, *(size for size in _SMALLER_CONTEXTS if size < first))
 
@@ -119,23 +123,18 @@ def _ask(
         attempts = backend.check(request.hardware) or backend.plan(request)
         if isinstance(attempts, Skip):
             return attempts
-        fitting = [
-            each
-            for each in attempts
-            if not settings.check_memory or not _shortfall(each, request.hardware)
-        ]
+        fitting = []
+        for attempt in attempts:
+            if settings.check_memory and _shortfall(attempt, request.hardware):
+                continue
+            advice = tuple(plugins.with_its_pip(backend.name, text) for text in attempt.warnings)
+            fitting.append(replace(attempt, warnings=advice))
         if not fitting:
             return Skip(
                 _shortfall(attempts[-1], request.hardware),
-                "Lower context_size or use a smaller quantisation. check_memory: false tries it anyway.",
+                "Lower context_size or use a smaller quantisation. "
+                "check_memory: false tries it anyway.",
             )
-        fitting = [
-            replace(
-                each,
-                warnings=tuple(plugins.with_its_pip(backend.name, text) for text in each.warnings),
-            )
-            for each in fitting
-        ]
     except Exception as error:
         return Skip(f"its plugin failed: {describe_exception(error)}")
     ignored = sorted(settings.shared_options - request.options.keys())
@@ -144,6 +143,7 @@ def _ask(
 
 
 def _shortfall(attempt: Attempt, hardware: Hardware) -> str:
+    """Why the attempt does not fit in free memory; empty if it does."""
     free_vram = sum(gpu.free_bytes for gpu in hardware.gpus)
     for kind, need, free in (
         ("RAM", attempt.ram_bytes, hardware.free_ram_bytes),
@@ -151,7 +151,8 @@ def _shortfall(attempt: Attempt, hardware: Hardware) -> str:
     ):
         if need > free:
             return (
-                f"needs about {format_bytes(need)} of {kind}, with {format_bytes(attempt.kv_cache_bytes)} of KV cache "
+                f"needs about {format_bytes(need)} of {kind}, "
+                f"with {format_bytes(attempt.kv_cache_bytes)} of KV cache "
                 f"for a context_size of {attempt.context_size}, and {format_bytes(free)} is free"
             )
     return ""

@@ -1,4 +1,7 @@
-"""hostler on Ray Serve: `serve run hostler.ray:app`. Ray places, scales and replaces the replicas."""
+"""hostler on Ray Serve: `serve run hostler.ray:app`.
+
+Ray places, scales and replaces the replicas.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +24,11 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
 
 
 def app(arguments: Mapping[str, Any]) -> Any:
-    """Takes `replicas`; `pull`, models for each to fetch as it starts; and `http` and `grpc`, each one's own ports."""
+    """Builds the application.
+
+    `replicas` is how many servers to run, `pull` the models that each fetches as it starts, and
+    `http` and `grpc` the addresses that each listens on.
+    """
     chosen = _Arguments.model_validate(arguments)
     replicas = serve.deployment(
         Replica,

@@ -1,4 +1,7 @@
-"""A replica: one `hostler serve`, and a relay to it. So the routes, checks and flags are the server's own."""
+"""A replica: one `hostler serve`, and a relay to it.
+
+Relaying keeps the routes, checks and flags under Ray the same as the server's own.
+"""
 
 import asyncio
 import json
@@ -17,7 +20,8 @@ from hostler.supervisor.process import Child
 
 _HOSTLER = (sys.executable, "-P", "-m", "hostler")
 _REMEMBERED_MODELS = 16
-_OF_ONE_CONNECTION = (
+# Headers that each hop sets for itself, so the relay does not pass them on.
+_HOP_HEADERS = (
     "connection",
     "content-length",
     "date",
@@ -44,23 +48,22 @@ class Head(NamedTuple):
 
 
 def _end_to_end(headers: Headers) -> Headers:
-    return [
-        (name.lower(), value) for name, value in headers if name.lower() not in _OF_ONE_CONNECTION
-    ]
+    return [(name.lower(), value) for name, value in headers if name.lower() not in _HOP_HEADERS]
 
 
 def _server_variables(http: str, grpc: str) -> dict[str, str]:
-    """The server listens on loopback, so it cannot see that Ray opens it to others."""
-    if not os.environ.get("HOSTLER_API_KEY") and os.environ.get(
-        "HOSTLER_ALLOW_UNAUTHENTICATED"
-    ) not in ("1", "true"):
+    """The server's environment. Raises if it is unsafe or unusable under Ray."""
+    # The server listens on loopback, so its own check cannot see that Ray opens it to others.
+    open_on_purpose = os.environ.get("HOSTLER_ALLOW_UNAUTHENTICATED") in ("1", "true")
+    if not os.environ.get("HOSTLER_API_KEY") and not open_on_purpose:
         raise RuntimeError(
             "Anyone who can reach Ray's HTTP port could use this server. "
-            "Set HOSTLER_API_KEY, or HOSTLER_ALLOW_UNAUTHENTICATED=true, on every node or in runtime_env."
+            "Set HOSTLER_API_KEY, or HOSTLER_ALLOW_UNAUTHENTICATED=true, "
+            "on every node or in runtime_env."
         )
-    if os.environ.get("HOSTLER_LOG_LEVEL") not in (None, "debug", "info") or os.environ.get(
-        "HOSTLER_TLS_CERT"
-    ):
+    # The replica learns the server's address from a log line at level info.
+    logs_address = os.environ.get("HOSTLER_LOG_LEVEL") in (None, "debug", "info")
+    if not logs_address or os.environ.get("HOSTLER_TLS_CERT"):
         raise RuntimeError(
             "Under Ray, leave HOSTLER_LOG_LEVEL at info or debug, and set up TLS in Ray's proxy."
         )
@@ -70,12 +73,14 @@ def _server_variables(http: str, grpc: str) -> dict[str, str]:
 
 
 class Replica:
-    async def __init__(self, pull: Sequence[str], http: str, grpc: str) -> None:  # type: ignore[misc]  # Ray awaits it
+    # Ray awaits an async constructor, which mypy does not allow for.
+    async def __init__(self, pull: Sequence[str], http: str, grpc: str) -> None:  # type: ignore[misc]
         variables = _server_variables(http, grpc)
         for model in pull:
             await asyncio.to_thread(_pull, model)
         self._address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        # As a Child, the server dies with this process however that ends, and its backends die with the server.
+        # A Child dies with this process however that ends, and the server's backends die with it,
+        # so a killed replica leaves no model in memory.
         self._server = await Child.spawn([*_HOSTLER, "serve"], variables)
         self._server.listen(self._pass_on_log)
         outcome = await first_of(lambda: self._address, self._server.exited)
@@ -106,7 +111,8 @@ class Replica:
             data=call.body or None,
             allow_redirects=False,
         ) as response:
-            # Only now is it known that the name is a model's, that the caller may use it, and that it has loaded.
+            # Ray is told of the model only after a successful reply. Until then the name may be no
+            # model's, or the caller may have no key, and it would displace a loaded model's name.
             loaded = "X-Hostler-Backend" in response.headers or call.target == "/admin/load"
             if response.ok and loaded and call.model:
                 await self._note_loaded(call.model)
@@ -115,14 +121,13 @@ class Replica:
                 yield data
 
     async def check_health(self) -> None:
-        async with self._session.get(
-            f"{self._address.result()}/healthz", headers={"Host": "localhost"}
-        ) as response:
+        url = f"{self._address.result()}/healthz"
+        async with self._session.get(url, headers={"Host": "localhost"}) as response:
             response.raise_for_status()
 
     async def __del__(self) -> None:
         """Ray calls this once the replica's requests have ended."""
-        if hasattr(self, "_session"):
+        if hasattr(self, "_session"):  # the constructor may have failed before it got that far
             await self._session.close()
             await self._server.stop()
 
