@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hostler_llama_cpp.passes import PassSizes, pass_sizes
 from hostler_llama_cpp.scheduler import FILLER, Scheduler
 from hostler_sdk import Sequence, common_length
-from hostler_sdk._runtime.decoding.lookup import PromptLookup
+from hostler_sdk._runtime.decoding.drafts import PromptLookup
 
 
 def next_token(tokens):

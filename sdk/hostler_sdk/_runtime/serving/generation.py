@@ -17,7 +17,7 @@ from hostler_sdk._engine import (
     TextRequest,
 )
 from hostler_sdk._plugin import ToolFormat
-from hostler_sdk._runtime.decoding.lookup import PromptLookup
+from hostler_sdk._runtime.decoding.drafts import PromptLookup
 from hostler_sdk._runtime.parsing.parsers import (
     THINKING_TAGS,
     AnswerParser,

@@ -15,9 +15,9 @@ from google.protobuf.json_format import MessageToDict
 from hostler_sdk._engine import BatchEngine, EncoderEngine, Engine, LoadSpec, TextEngine
 from hostler_sdk._runtime.serving.driver import Driver
 from hostler_sdk._runtime.serving.encoding import EncoderDriver, EncodingJob
+from hostler_sdk._runtime.serving.engine_thread import Worker
 from hostler_sdk._runtime.serving.generation import BatchDriver, TextDriver
 from hostler_sdk._runtime.serving.outbox import Outbox, Stream
-from hostler_sdk._runtime.serving.worker import Worker
 from hostler_sdk._shared.errors import HostlerError, LoadError
 from hostler_sdk._shared.protocol import RECEIPT, request_id_in
 from hostler_sdk._shared.status import abort

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hostler_sdk._engine import Sampling, Sequence, Tokenizer
-from hostler_sdk._runtime.decoding.lookup import PromptLookup
+from hostler_sdk._runtime.decoding.drafts import PromptLookup
 from hostler_sdk._runtime.decoding.sampler import Sampler
 from hostler_sdk._runtime.parsing.parsers import AnswerParser
 from hostler_sdk._runtime.parsing.text import Detokenizer, decode
