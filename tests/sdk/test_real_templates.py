@@ -1,18 +1,13 @@
-"""Real models' chat templates against transformers. LLAMA_CPP_SOURCE names a copy of llama.cpp, which has them."""
+"""Real models' chat templates against transformers."""
 
 import json
-import os
-from pathlib import Path
-
-import pytest
 
 from hostler_sdk._runtime.parsing.tool_formats import GENERIC
 from hostler_sdk._runtime.prompting.chats import ChatRenderer
 from hostler_sdk.v1 import backend_pb2 as pb
+from tests.support.llama_source import chat_templates
 
-TEMPLATES = sorted(
-    Path(os.environ.get("LLAMA_CPP_SOURCE", os.devnull), "models/templates").glob("*.jinja")
-)
+FEWEST_TEMPLATES = 60
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 PARAMETERS = {
     "type": "object",
@@ -65,8 +60,18 @@ def as_chat(messages, tools):
     )
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_the_text_is_that_of_transformers(path):
+def test_the_text_is_that_of_transformers(subtests):
+    rendered = set()
+    for path in chat_templates():
+        with subtests.test(path.stem):
+            if compare_with_transformers(path):
+                rendered.add(path.stem)
+    assert len(rendered) >= FEWEST_TEMPLATES
+    assert rendered >= KNOWN_FORMATS.keys()
+
+
+def compare_with_transformers(path):
+    """How many conversations were compared. Those that transformers cannot render are left out."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     source, compared = path.read_text(), 0
@@ -92,5 +97,4 @@ def test_the_text_is_that_of_transformers(path):
         else:
             assert found == expected
         compared += 1
-    if not compared:
-        pytest.skip("transformers does not render it")
+    return compared
