@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 
 from hostler_llama_cpp import sizes
-from hostler_llama_cpp.native import Batch, load_model, placement
+from hostler_llama_cpp.native import Batch, Span, load_model, placement
 from hostler_llama_cpp.native_log import LOG
 from hostler_llama_cpp.tokenizer import GgufTokenizer
 from hostler_sdk import EncoderEngine, EncoderInput, HuggingFaceTokenizer, LoadError, LoadSpec
@@ -59,8 +59,8 @@ class LlamaCppEmbedder(EncoderEngine):
     def _pass(self, inputs: list[EncoderInput]) -> list[list[float]]:
         if memory := llama_cpp.llama_get_memory(self._context):
             llama_cpp.llama_memory_clear(memory, False)
-        runs = [(slot, 0, each.tokens, len(each.tokens)) for slot, each in enumerate(inputs)]
-        if not self._batch.decode(self._context, runs):
+        spans = [Span(slot, 0, each.tokens, len(each.tokens)) for slot, each in enumerate(inputs)]
+        if not self._batch.decode(self._context, spans):
             raise RuntimeError("llama.cpp has no room for one batch of inputs")
         rows = (
             llama_cpp.llama_get_embeddings_seq(self._context, slot) for slot in range(len(inputs))

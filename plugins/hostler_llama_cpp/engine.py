@@ -6,10 +6,10 @@ from pathlib import Path
 import llama_cpp
 
 from hostler_llama_cpp import sizes
+from hostler_llama_cpp.batching import pass_sizes
 from hostler_llama_cpp.embedder import LlamaCppEmbedder
 from hostler_llama_cpp.native import Context, is_k_quantized, load_model, placement
 from hostler_llama_cpp.native_log import LOG
-from hostler_llama_cpp.passes import pass_sizes
 from hostler_llama_cpp.scheduler import Scheduler
 from hostler_llama_cpp.tokenizer import GgufTokenizer
 from hostler_sdk import BatchEngine, HuggingFaceTokenizer, LoadError, LoadSpec, Sequence

@@ -4,15 +4,15 @@ import ctypes
 import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
 from hostler_llama_cpp import sizes
+from hostler_llama_cpp.batching import PAD_TOKEN, Work
 from hostler_llama_cpp.native_log import LOG
-from hostler_llama_cpp.scheduler import FILLER, Work
 from hostler_sdk import LoadError, LoadSpec
 
 _CACHE_TYPES = {  # enum ggml_type
@@ -88,14 +88,23 @@ def is_k_quantized(model: llama_cpp.llama_model_p) -> bool:
     return named_so and not llama_cpp.llama_model_n_embd(model) % sizes.K_QUANT_BLOCK
 
 
+class Span(NamedTuple):
+    """Consecutive tokens of one slot."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+    outputs: int  # how many of the last tokens have an output
+
+
 class Batch:
     def __init__(self, capacity: int) -> None:
         self._native: Any = llama_cpp.llama_batch_init(capacity, 0, 1)
 
-    def decode(self, context: Any, runs: list[tuple[int, int, list[int], int]]) -> bool:
-        """A run is a slot, a first position, tokens, and how many of the last have output. False: the pool is full."""
+    def decode(self, context: Any, spans: list[Span]) -> bool:
+        """False means that the pool is full."""
         native, row = self._native, 0
-        for slot, start, tokens, outputs in runs:
+        for slot, start, tokens, outputs in spans:
             for offset, token in enumerate(tokens):
                 native.token[row] = token
                 native.pos[row] = start + offset
@@ -150,21 +159,25 @@ class Context:
     def share(self, source: int, target: int, length: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
 
-    def decode(self, batch: list[Work]) -> list[NDArray[np.float32]] | None:
-        """Each work's rows of logits, valid until the next decode; or None if the pool is full."""
-        runs = [(work.slot.id, len(work.slot.tokens), work.tokens, work.outputs) for work in batch]
-        if (last := batch[-1]).padded:
-            runs.append((last.slot.id, len(last.slot.tokens) + len(last.tokens), [FILLER], 0))
-        if not self._batch.decode(self._context, runs):
+    def run(self, batch: list[Work], slots: list[int]) -> list[NDArray[np.float32]] | None:
+        """Each work's rows of logits, valid until the next run; or None if the pool is full."""
+        spans = []
+        for work, slot in zip(batch, slots, strict=True):
+            spans.append(Span(slot, work.start, work.tokens, work.outputs))
+            if work.padded:
+                spans.append(Span(slot, work.end, [PAD_TOKEN], outputs=0))
+        if not self._batch.decode(self._context, spans):
             return None
         if any(work.outputs for work in batch):
-            pointer = llama_cpp.llama_get_logits(self._context)
-            if (
-                address := ctypes.addressof(pointer.contents)
-            ) != self._logits_address:  # wrapping it is slow
-                self._logits_address = address
-                self._logits = np.ctypeslib.as_array(pointer, self._logits.shape)
+            self._view_logits()
         ends = itertools.accumulate(work.outputs for work in batch)
         return [
             self._logits[end - work.outputs : end] for work, end in zip(batch, ends, strict=True)
         ]
+
+    def _view_logits(self) -> None:
+        pointer = llama_cpp.llama_get_logits(self._context)
+        address = ctypes.addressof(pointer.contents)
+        if address != self._logits_address:  # wrapping it is slow, and it seldom moves
+            self._logits_address = address
+            self._logits = np.ctypeslib.as_array(pointer, self._logits.shape)

@@ -7,25 +7,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_llama_cpp.passes import PassSizes, pass_sizes
-from hostler_llama_cpp.scheduler import FILLER, Scheduler
+from hostler_llama_cpp.batching import PAD_TOKEN, PassSizes
+from hostler_llama_cpp.scheduler import Scheduler
 from hostler_sdk import Sequence, common_length
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
 
 
 def next_token(tokens):
-    """Repetitive enough to be guessed at times, yet dependent on every token before."""
+    """Repetitive enough to be drafted at times, yet dependent on every token before."""
     digest = zlib.crc32(bytes(tokens))
     return digest % 5 if digest % 7 == 0 or len(tokens) < 4 else tokens[-4]
 
 
 class Request(Sequence):
     def __init__(self, prompt, answer_length):
-        self.tokens, self.max_length, self.finished = (
-            list(prompt),
-            len(prompt) + answer_length,
-            False,
-        )
+        self.tokens = list(prompt)
+        self.max_length = len(prompt) + answer_length
+        self.finished = False
 
     def advance(self, logits):
         assert not self.finished
@@ -34,7 +32,7 @@ class Request(Sequence):
         return logits[0]
 
 
-class Guesser(Request):
+class Drafter(Request):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.lookup = PromptLookup()
@@ -62,15 +60,15 @@ class Pool:
         assert not self.cells[target]
         self.cells[target] = self.cells[source][:length]
 
-    def decode(self, batch):
+    def run(self, batch, slots):
         sizes = [len(work.tokens) + work.padded for work in batch]
         if len({cell for cells in self.cells for cell in cells}) + sum(sizes) > self.size:
             return None
         self.batches.append(sizes)
         rows = []
-        for work in batch:
-            cells = self.cells[work.slot.id]
-            assert [token for _, token in cells] == work.slot.tokens
+        for work, slot in zip(batch, slots, strict=True):
+            cells = self.cells[slot]
+            assert [token for _, token in cells] == work.sequence.tokens[: work.start]
             cells += [(next(self.numbers), token) for token in work.tokens]
             held = [token for _, token in cells]
             rows.append(
@@ -80,7 +78,7 @@ class Pool:
                 ]
             )
         if batch[-1].padded:
-            cells.append((next(self.numbers), FILLER))
+            cells.append((next(self.numbers), PAD_TOKEN))
         return rows
 
     @property
@@ -89,7 +87,7 @@ class Pool:
 
 
 def make(pool, **more):
-    return Scheduler(pool, PassSizes(alone=32, beside_streams=8, **more))
+    return Scheduler(pool, PassSizes(prefill_only=32, mixed=8, **more))
 
 
 def run(scheduler, *requests):
@@ -124,43 +122,41 @@ waves = st.lists(
 
 
 @given(waves, st.sampled_from([80, 120, 10_000]), st.integers(1, 8), st.booleans(), st.booleans())
-def test_sharing_guessing_pausing_and_batching_never_change_an_answer(
+def test_sharing_drafting_preempting_and_batching_never_change_an_answer(
     waves, size, slots, recurrent, shaped
 ):
     pool = Pool(size, slots, recurrent)
-    scheduler = make(pool, even=True, awkward=range(3, 6), group=2) if shaped else make(pool)
+    scheduler = (
+        make(pool, pad_to_even=True, slow_decode_sizes=range(3, 6), decode_group=2)
+        if shaped
+        else make(pool)
+    )
     for wave in waves:
-        requests = [Guesser(*each) for each in wave]
+        requests = [Drafter(*each) for each in wave]
         run(scheduler, *requests)
         assert [request.tokens for request in requests] == [uninterrupted(*each) for each in wave]
 
 
 def test_a_repetitive_answer_takes_fewer_passes_than_tokens():
     pool = Pool()
-    run(make(pool), Guesser([0, 1, 2, 3] * 2, 200))
+    run(make(pool), Drafter([0, 1, 2, 3] * 2, 200))
     assert len(pool.batches) < 170
 
 
-def test_guesses_back_off_when_they_miss():
-    lookup, tokens, guesses = PromptLookup(), [], 0
-    for number in range(
-        100
-    ):  # the same five tokens again and again, but never the same one after them
-        tokens += [1, 2, 3, 4, 5]
-        guesses += bool(lookup.guess(tokens, 8))
-        tokens.append(100 + number)
-    assert 0 < guesses < 10
+def test_a_full_pool_evicts_before_it_preempts():
+    pool = Pool(size=50)
+    scheduler = make(pool)
+    run(scheduler, Request(range(100, 130), 1))
+    run(scheduler, Request(range(10), 11), Request(range(20, 30), 11))
+    assert pool.computed == 30 + 20 + 20
 
 
-def test_a_guess_stops_where_its_source_ends_a_block():
-    tokens = [*range(100), *range(40)]
-    assert PromptLookup().guess(tokens, 15) == list(range(40, 55))
-    assert PromptLookup(lambda token: token == 50).guess(tokens, 15) == list(range(40, 51))
-
-
-def test_a_long_guess_needs_as_long_a_match():
-    lengths = [len(PromptLookup().guess([*range(100), *range(copied)], 31)) for copied in (12, 16)]
-    assert lengths == [11, 15]
+def test_the_newest_sequence_is_preempted_and_prefilled_again():
+    pool = Pool(size=30)
+    run(make(pool), older := Request(range(10), 11), newer := Request(range(20, 30), 11))
+    assert pool.batches == [[10, 10]] + [[1, 1]] * 5 + [[1]] * 5 + [[16]] + [[1]] * 4
+    assert older.tokens == uninterrupted(range(10), 11)
+    assert newer.tokens == uninterrupted(range(20, 30), 11)
 
 
 def test_concurrent_requests_share_each_decode():
@@ -176,7 +172,7 @@ def test_a_long_prompt_goes_in_chunks_beside_a_stream():
 
 
 @pytest.mark.parametrize(("length", "rows"), [(10, [1, 10, 10]), (20, [1, 7])])
-def test_a_burst_of_prompts_pauses_a_stream_only_if_one_pass_holds_them(length, rows):
+def test_a_burst_of_prompts_holds_up_a_stream_only_if_one_pass_holds_them(length, rows):
     pool = Pool()
     scheduler = make(pool)
     scheduler.add(Request([1, 2], 50))
@@ -190,16 +186,16 @@ def test_a_burst_of_prompts_pauses_a_stream_only_if_one_pass_holds_them(length, 
 @pytest.mark.parametrize(
     ("length", "recurrent", "rows"), [(11, False, 12), (12, False, 12), (11, True, 11)]
 )
-def test_an_odd_prompt_gets_a_filler_where_that_can_be_taken_back(length, recurrent, rows):
+def test_an_odd_prompt_is_padded_where_that_can_be_taken_back(length, recurrent, rows):
     pool = Pool(recurrent=recurrent)
-    run(make(pool, even=True), request := Request(range(length), 2))
+    run(make(pool, pad_to_even=True), request := Request(range(length), 2))
     assert pool.batches == [[rows], [1]]
     assert request.tokens == uninterrupted(range(length), 2)
 
 
-def test_an_awkward_number_of_streams_take_fair_turns():
+def test_a_slow_number_of_streams_take_fair_turns():
     pool = Pool()
-    scheduler = make(pool, awkward=range(5, 8), group=2)
+    scheduler = make(pool, slow_decode_sizes=range(5, 8), decode_group=2)
     requests = [Request([n, 9], 50) for n in range(5)]
     for request in requests:
         scheduler.add(request)
@@ -207,27 +203,6 @@ def test_an_awkward_number_of_streams_take_fair_turns():
         scheduler.step()
     assert pool.batches == [[2] * 5] + [[1, 1]] * 10
     assert [len(request.tokens) for request in requests] == [2 + 1 + 4] * 5
-
-
-@pytest.mark.parametrize(
-    ("change", "takes_turns"),
-    [
-        ({}, True),
-        ({"on_gpu": True}, False),
-        ({"k_quantized": False}, False),
-        ({"cpu_features": "AVX2 = 1 | AVX512 = 1"}, False),
-        ({"cpu_features": "NEON = 1"}, False),
-    ],
-)
-def test_streams_take_turns_only_where_that_was_measured_to_pay(change, takes_turns):
-    facts = {
-        "parameters": 10**9,
-        "threads": 2,
-        "on_gpu": False,
-        "k_quantized": True,
-        "cpu_features": "AVX2 = 1",
-    }
-    assert (8 in pass_sizes(**facts | change).awkward) == takes_turns
 
 
 def test_a_prefix_that_arrives_together_is_computed_once():
