@@ -45,12 +45,8 @@ def _attempt(request: PlanRequest, context_size: int) -> Attempt:
     model = request.model
     unquantised = model.format == "safetensors"
     cache_tokens = context_size + PAGE_TOKENS
-    kv_cache = int(
-        model.shape.kv_values_per_token
-        * cache_tokens
-        * _CACHE_BITS[request.options.get("cache_mode", "fp16")]
-        / 8
-    )
+    bits = _CACHE_BITS[request.options.get("cache_mode", "fp16")]
+    kv_cache = int(model.shape.kv_values_per_token * cache_tokens * bits / 8)
     embeddings = 2 * model.shape.vocab_size * model.shape.hidden_size  # they stay in RAM
     weights = 2 * model.parameters if unquantised else model.size_bytes
     return Attempt(

@@ -1,6 +1,7 @@
 """Continuous batching on exllamav2's dynamic generator. The runtime chooses the tokens."""
 
 import json
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ _CACHES = {
 
 
 class _NoText:
-    """The generator wants a tokenizer only to decode what it streams, which the runtime does instead."""
+    """The generator wants a tokenizer only to decode its stream, which the runtime does instead."""
 
     def __init__(self, vocab_size: int) -> None:
         self._pieces = [""] * vocab_size
@@ -53,18 +54,17 @@ class ExLlamaV2Engine(BatchEngine):
             max_sampling_threads=1,  # or it would call `advance` from other threads
             filter_background_eval=False,
         )
-        devices = sorted(
-            {module.device_idx for module in model.modules if (module.device_idx or 0) >= 0}
-            - {None}
-        )
+        indices = {module.device_idx for module in model.modules}
+        devices = sorted(index for index in indices if index is not None and index >= 0)
         self.placement = "all layers on " + ", ".join(f"cuda:{index}" for index in devices)
         self._jobs: dict[Sequence, Any] = {}
 
     def add(self, sequence: Sequence) -> None:
-        # A job reserves pages for all that it may write. So each only fills its last page, and another follows.
+        # A job reserves pages for all that it may write. So each only fills its last page, and
+        # another job follows.
         length = len(sequence.tokens)
-        room = min(PAGE_TOKENS - length % PAGE_TOKENS, sequence.max_length - length)
-        job = self._job_class(input_ids=torch.tensor([sequence.tokens]), max_new_tokens=room)
+        new_tokens = min(PAGE_TOKENS - length % PAGE_TOKENS, sequence.max_length - length)
+        job = self._job_class(input_ids=torch.tensor([sequence.tokens]), max_new_tokens=new_tokens)
         first = sequence not in self._jobs
 
         def receive_logits(logits: torch.Tensor) -> tuple[Any, ...]:
@@ -92,9 +92,8 @@ def _with_translated_config(source: Path, folder: Path) -> Path:
     for file in source.iterdir():
         if file.name != "config.json":
             (folder / file.name).symlink_to(file)
-    (folder / "config.json").write_text(
-        json.dumps(translated(json.loads((source / "config.json").read_bytes())))
-    )
+    config = json.loads((source / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(translated(config)))
     return folder
 
 
@@ -102,7 +101,8 @@ def _load(library: Any, spec: LoadSpec, folder: Path) -> tuple[Any, Any]:
     def progress(done: int, total: int) -> None:
         spec.progress("loading weights", done / total)
 
-    cache_tokens = -(-max(spec.context_size, _CHUNK_TOKENS) // PAGE_TOKENS) * PAGE_TOKENS
+    pages = math.ceil(max(spec.context_size, _CHUNK_TOKENS) / PAGE_TOKENS)
+    cache_tokens = pages * PAGE_TOKENS
     config = library.ExLlamaV2Config(str(folder))
     config.max_seq_len = cache_tokens
     config.max_input_len = _CHUNK_TOKENS

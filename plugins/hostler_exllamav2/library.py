@@ -17,9 +17,8 @@ from hostler_sdk import LoadError, LoadSpec
 def import_library(spec: LoadSpec) -> Any:
     prebuilt = find_spec("exllamav2_ext") is not None
     if prebuilt:
-        __import__(
-            "exllamav2_ext"
-        )  # first, so that one built for another torch fails with its own message
+        # First, so that one built for another torch fails with its own message.
+        __import__("exllamav2_ext")
     if not torch.cuda.is_available():
         raise LoadError(
             "torch finds no CUDA device. Check the driver, and install a CUDA build of torch."
@@ -44,24 +43,27 @@ def _build_extension(spec: LoadSpec) -> None:
     try:
         with (folder / "build.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            # torch's own lock is a plain file. One left by a killed build would make this wait for ever.
+            # torch's own lock is a plain file. One left by a killed build would block for ever.
             (folder / "exllamav2_ext" / "lock").unlink(missing_ok=True)
             __import__("exllamav2")
     except (OSError, RuntimeError) as error:
         cause = str(error).strip().splitlines()[-1][:300]
         raise LoadError(
-            f"cannot build its CUDA extension: {cause}. Install the CUDA toolkit (nvcc), or a prebuilt exllamav2 wheel."
+            f"cannot build its CUDA extension: {cause}. "
+            "Install the CUDA toolkit (nvcc), or a prebuilt exllamav2 wheel."
         ) from error
     finally:
         done.set()
 
 
 def _report_build(spec: LoadSpec, folder: Path, done: threading.Event) -> None:
-    # One file can take minutes, so the report goes by the clock. It stops after an hour with no new file.
+    # One file can take minutes, so the report goes by the clock. It stops after an hour with no
+    # new file.
     built, quiet_seconds = 0, 0
     while not done.wait(1) and quiet_seconds < 3600:
         now_built = len(list(folder.glob("*/*.o")))
-        built, quiet_seconds = now_built, 0 if now_built != built else quiet_seconds + 1
+        quiet_seconds = quiet_seconds + 1 if now_built == built else 0
+        built = now_built
         spec.progress(f"building the CUDA extension, once ({built} files done)", None)
 
 
@@ -74,14 +76,14 @@ def _mend_attention(spec: LoadSpec) -> None:
         return
     attn.flash_attn_with_kvcache = paged_attention
     attn.has_flash_attn = False
-    attn.has_flash_attn_with_paged = attn.has_flash_attn_with_window = (
-        attn.has_flash_attn_with_softcap
-    ) = True
+    attn.has_flash_attn_with_paged = True
+    attn.has_flash_attn_with_window = True
+    attn.has_flash_attn_with_softcap = True
     spec.note("attention runs in plain torch; installing flash-attn would make it faster")
 
 
 def _mend_yarn() -> None:
-    """The library shapes YaRN by the context that it loads with, where transformers uses the trained one."""
+    """The library shapes YaRN by the loaded context, where transformers uses the trained one."""
     from exllamav2 import rope
 
     original = rope.get_rope_params_yarn
@@ -89,9 +91,8 @@ def _mend_yarn() -> None:
     def by_trained_length(device: Any, config: Any, base: float) -> Any:
         config = copy.copy(config)
         config.max_seq_len = config.yarn_rope_original_max_position_embeddings
-        config.yarn_rope_original_max_position_embeddings = (
-            0  # or it would not scale at this length
-        )
+        # Otherwise it would not scale at this length.
+        config.yarn_rope_original_max_position_embeddings = 0
         return original(device, config, base)
 
     rope.get_rope_params_yarn = by_trained_length

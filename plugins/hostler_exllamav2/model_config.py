@@ -1,4 +1,4 @@
-"""config.json as exllamav2 needs it. Where the library would silently guess, this declines or translates."""
+"""config.json as exllamav2 needs it. What the library would misread is declined or translated."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +9,9 @@ _ARCHITECTURES = {
     *(
         f"{name}ForCausalLM"
         for name in (
-            "Llama", "Mistral", "Mixtral", "Yi", "Orion", "Qwen2", "Qwen3", "Qwen3Moe", "Gemma", "Gemma2",
-            "Starcoder2", "Gemmoe", "Cohere", "Cohere2", "Dbrx", "Phi3", "GPTBigCode", "MiniCPM", "InternLM2",
-            "Index", "Granite", "Glm4",
+            "Llama", "Mistral", "Mixtral", "Yi", "Orion", "Qwen2", "Qwen3", "Qwen3Moe", "Gemma",
+            "Gemma2", "Starcoder2", "Gemmoe", "Cohere", "Cohere2", "Dbrx", "Phi3", "GPTBigCode",
+            "MiniCPM", "InternLM2", "Index", "Granite", "Glm4",
         )
     ),
     "GPT2LMHeadModel",
@@ -40,7 +40,10 @@ def why_unsupported(config: Mapping[str, Any]) -> str | None:
 
 
 def translated(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The library ignores `rope_parameters`, where transformers 5 writes these, and the answers only look right."""
+    """Move RoPE settings out of `rope_parameters`, where transformers 5 writes them.
+
+    The library ignores that key, and its answers would only look right.
+    """
     result = dict(config)
     if isinstance(config.get("text_config"), dict):
         result["text_config"] = translated(config["text_config"])
@@ -50,8 +53,7 @@ def translated(config: Mapping[str, Any]) -> dict[str, Any]:
             result[key] = float(rope.pop(key))
     result.pop("rope_scaling", None)
     if rope["rope_type"] != "default":
-        original = config.get("original_max_position_embeddings") or config.get(
-            "max_position_embeddings"
-        )
+        trained = config.get("max_position_embeddings")
+        original = config.get("original_max_position_embeddings") or trained
         result["rope_scaling"] = {"original_max_position_embeddings": original} | rope
     return result

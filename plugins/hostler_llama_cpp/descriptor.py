@@ -11,7 +11,10 @@ from hostler_llama_cpp.convert.support import why_not_an_embedder, why_not_conve
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
 
 _REQUIREMENT = "llama-cpp-python>=0.3.38,<0.3.39"
-_GPU_BUILD = f"CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-cache-dir --no-deps '{_REQUIREMENT}'"
+_GPU_BUILD = (
+    "CMAKE_ARGS=-DGGML_CUDA=on "
+    f"pip install --force-reinstall --no-cache-dir --no-deps '{_REQUIREMENT}'"
+)
 _GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 _GPU_RUNTIME_BYTES = 512 * sizes.MIB  # the driver's own context, on each device
 _REPACKED = ("Q2_K", "Q3_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
@@ -47,18 +50,19 @@ class LlamaCppBackend(Backend):
 
     def advice(self, hardware: Hardware) -> str:
         if hardware.gpus and not has_gpu_build(self.find_module("llama_cpp")):
-            return f"This llama.cpp build cannot use the {hardware.gpus[0].name}. Rebuild it: {_GPU_BUILD}"
+            gpu = hardware.gpus[0].name
+            return f"This llama.cpp build cannot use the {gpu}. Rebuild it: {_GPU_BUILD}"
         return ""
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
         model = request.model
         if model.format != "GGUF":
             embeds = model.task == "embed"
-            if (
-                reason := why_not_an_embedder(model.metadata, model.head)
-                if embeds
-                else why_not_convertible(model.metadata)
-            ):
+            if embeds:
+                reason = why_not_an_embedder(model.metadata, model.head)
+            else:
+                reason = why_not_convertible(model.metadata)
+            if reason:
                 return Skip(f"cannot convert it to GGUF: {reason}")
             if embeds:  # they are small, and a vector shows rounding that a chosen token does not
                 request = replace(request, options={"quantization": "none", **request.options})
@@ -72,7 +76,10 @@ def has_gpu_build(package: Path | None) -> bool:
 
 
 def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt]:
-    """All layers on the GPU, then fewer, then a smaller context, then the CPU. The config's values stay."""
+    """All layers on the GPU, then fewer, then a smaller context, then the CPU.
+
+    The config's values stay.
+    """
     contexts, asked = request.context_sizes, request.options.get("gpu_layers")
     if not gpu_build:
         choices = [(0, context) for context in contexts]
@@ -118,15 +125,15 @@ def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[i
     if gpu_layers == 0 or any(gpu.kind == "metal" for gpu in gpus):  # Apple's GPUs share the RAM
         return layered + compute + process, 0
     on_gpu = layered if gpu_layers < 0 else layered * min(gpu_layers, total) // total
-    return layered - on_gpu + process, on_gpu + (compute + _GPU_RUNTIME_BYTES) * len(
-        gpus
-    ) if gpus else 0
+    ram = layered - on_gpu + process
+    if not gpus:  # a kind of GPU whose memory hostler cannot read
+        return ram, 0
+    overhead_per_gpu = compute + _GPU_RUNTIME_BYTES
+    return ram, on_gpu + overhead_per_gpu * len(gpus)
 
 
 def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build: bool) -> Attempt:
     ram, vram = _memory(request, gpu_layers, context_size)
-    # Any engine on the GPU beats this one on the CPU, but others must unpack a GGUF to many times its size.
-    leaves_gpu_idle = bool(request.hardware.gpus) and not gpu_build
     return Attempt(
         context_size=context_size,
         settings={
@@ -135,7 +142,7 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
             "gpu_layers": gpu_layers,
             **_head(request.model),
         },
-        priority=80 if request.model.format == "GGUF" else 30 if leaves_gpu_idle else 60,
+        priority=_priority(request, gpu_build),
         ram_bytes=ram,
         vram_bytes=vram,
         kv_cache_bytes=sizes.kv_cache_bytes(request.model, context_size, request.options),
@@ -143,26 +150,30 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
     )
 
 
+def _priority(request: PlanRequest, gpu_build: bool) -> int:
+    if request.model.format == "GGUF":
+        return 80  # other engines must unpack it to many times its size
+    leaves_gpu_idle = bool(request.hardware.gpus) and not gpu_build
+    return 30 if leaves_gpu_idle else 60  # any engine on the GPU beats this one on the CPU
+
+
 def _mapping(request: PlanRequest, gpu_layers: int, ram: int) -> dict[str, bool]:
-    """llama.cpp copies some types into a faster layout for the CPU. A mapped file would then be in memory twice."""
-    model = request.model
-    quantization = (
-        model.quantization if model.format == "GGUF" else request.options.get("quantization", "")
-    )
+    """llama.cpp repacks some types for the CPU. A mapped file would then be in memory twice."""
+    if request.model.format == "GGUF":
+        quantization = request.model.quantization
+    else:
+        quantization = request.options.get("quantization", "")
     repacked = quantization.upper().startswith(_REPACKED) or platform.machine() == "aarch64"
-    return (
-        {"mmap": False}
-        if repacked and gpu_layers == 0 and ram <= request.hardware.free_ram_bytes
-        else {}
-    )
+    if repacked and gpu_layers == 0 and ram <= request.hardware.free_ram_bytes:
+        return {"mmap": False}
+    return {}
 
 
 def _head(model: ModelFacts) -> dict[str, Any]:
     if model.task != "embed":
         return {}
-    pooling = {2: "cls", 3: "lasttoken"}.get(
-        model.metadata.get(f"{model.architecture}.pooling_type", 0), "mean"
-    )
+    pooling_type = model.metadata.get(f"{model.architecture}.pooling_type", 0)
+    pooling = {2: "cls", 3: "lasttoken"}.get(pooling_type, "mean")
     return {"head": model.head or {"pooling": [pooling], "normalize": True}}
 
 

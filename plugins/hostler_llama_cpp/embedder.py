@@ -47,9 +47,8 @@ class LlamaCppEmbedder(EncoderEngine):
 
     def compute(self, batch: list[EncoderInput]) -> list[list[float]]:
         # The inputs of one pass share an attention matrix, so a larger pass would only be slower.
-        together = max(
-            1, min(sizes.SLOTS, sizes.BATCH_TOKENS // max(len(each.tokens) for each in batch))
-        )
+        longest = max(len(each.tokens) for each in batch)
+        together = max(1, min(sizes.SLOTS, sizes.BATCH_TOKENS // longest))
         return [
             vector
             for start in range(0, len(batch), together)
@@ -61,7 +60,7 @@ class LlamaCppEmbedder(EncoderEngine):
             llama_cpp.llama_memory_clear(memory, False)
         spans = [Span(slot, 0, each.tokens, len(each.tokens)) for slot, each in enumerate(inputs)]
         if not self._batch.decode(self._context, spans):
-            raise RuntimeError("llama.cpp has no room for one batch of inputs")
+            raise RuntimeError("llama.cpp's KV cache is too small for one batch of inputs")
         rows = (
             llama_cpp.llama_get_embeddings_seq(self._context, slot) for slot in range(len(inputs))
         )

@@ -23,7 +23,8 @@ def open_engine(spec: LoadSpec) -> "LlamaCppEmbedder | LlamaCppEngine":
         # The folder's own tokenizer and template, so that prompts are the same on every backend.
         tokenizer = HuggingFaceTokenizer(path)
         path = converted(spec, tokenizer)
-    return (LlamaCppEmbedder if "head" in spec.settings else LlamaCppEngine)(spec, path, tokenizer)
+    engine_class = LlamaCppEmbedder if "head" in spec.settings else LlamaCppEngine
+    return engine_class(spec, path, tokenizer)
 
 
 class LlamaCppEngine(BatchEngine):
@@ -37,9 +38,8 @@ class LlamaCppEngine(BatchEngine):
         if not llama_cpp.llama_model_has_decoder(model) or llama_cpp.llama_model_has_encoder(model):
             raise LoadError("it is an encoder-decoder model, and only decoder models are supported")
         self.placement = placement(spec)
-        with ThreadPoolExecutor(
-            1
-        ) as beside:  # clearing the KV cache and reading the vocabulary each take a while
+        # Clearing the KV cache and reading the vocabulary each take a while.
+        with ThreadPoolExecutor(1) as beside:
             vocabulary = beside.submit(lambda: tokenizer or GgufTokenizer(model))
             self._context = Context(model, spec)
         self.tokenizer = vocabulary.result()

@@ -26,12 +26,8 @@ _CACHE_TYPES = {  # enum ggml_type
     "iq4_nl": 20,
     "bf16": 30,
 }
-_LOAD_MODES = {
-    (False, False): 0,
-    (True, False): 1,
-    (False, True): 2,
-    (True, True): 3,
-}  # by mmap and mlock
+# By mmap and mlock.
+_LOAD_MODES = {(False, False): 0, (True, False): 1, (False, True): 2, (True, True): 3}
 _FLASH_ATTENTION = {"auto": -1, False: 0, True: 1}
 _POOL_FULL = 1
 _RECURRENT_SLOTS = 4  # each slot of a recurrent model holds a whole state, used or not
@@ -55,12 +51,11 @@ def load_model(
     params.main_gpu = settings.get("main_gpu", 0)
     no_devices = ctypes.c_void_p(None)
     if params.n_gpu_layers == 0:
-        # With no layers offloaded llama.cpp would still compute prompts on the GPU, which may be broken.
+        # With no layers offloaded llama.cpp would still prefill on the GPU, which may be broken.
         params.devices = ctypes.addressof(no_devices)
     if split := settings.get("tensor_split"):
-        params.tensor_split = (ctypes.c_float * max(len(split), llama_cpp.llama_max_devices()))(
-            *split
-        )
+        devices = max(len(split), llama_cpp.llama_max_devices())
+        params.tensor_split = (ctypes.c_float * devices)(*split)
     if "mmap" in settings or "mmlock" in settings:
         params.load_mode = _LOAD_MODES[settings.get("mmap", True), settings.get("mmlock", False)]
     params.progress_callback = llama_cpp.llama_progress_callback(report)
@@ -77,7 +72,8 @@ def placement(spec: LoadSpec) -> str:
     offloaded, layers = LOG.gpu_layers
     if not offloaded and spec.settings.get("gpu_layers"):
         spec.warn(
-            "llama.cpp found no GPU that it can use, so the model runs at CPU speed. Check the driver."
+            "llama.cpp found no GPU that it can use, so the model runs at CPU speed. "
+            "Check the driver."
         )
     return f"{offloaded} of {layers} layers on GPU" if offloaded else "CPU"
 
@@ -123,9 +119,8 @@ class Context:
     """One KV pool that all sequences share."""
 
     def __init__(self, model: llama_cpp.llama_model_p, spec: LoadSpec) -> None:
-        self.recurrent = llama_cpp.llama_model_is_recurrent(
-            model
-        ) or llama_cpp.llama_model_is_hybrid(model)
+        hybrid = llama_cpp.llama_model_is_hybrid(model)
+        self.recurrent = hybrid or llama_cpp.llama_model_is_recurrent(model)
         self.slots = _RECURRENT_SLOTS if self.recurrent else sizes.SLOTS
         settings = spec.settings
         params = llama_cpp.llama_context_default_params()
@@ -148,7 +143,7 @@ class Context:
         self._context = context
         self._memory: Any = llama_cpp.llama_get_memory(context)
         vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        # A view of llama.cpp's buffer, once there is one. Only the rows of the latest decode may be read.
+        # A view of llama.cpp's buffer, once there is one. Only the latest run's rows may be read.
         self._logits: NDArray[np.float32] = np.empty((sizes.MAX_OUTPUTS, vocab_size), np.float32)
         self._logits_address = 0
         self._batch = Batch(sizes.BATCH_TOKENS)

@@ -76,7 +76,7 @@ def compute_bytes(model: ModelFacts, context_size: int) -> int:
 
 def process_bytes(model: ModelFacts) -> int:
     """What stays in RAM wherever the layers are: the vocabulary, and logits kept for each slot."""
-    vocabulary = (
-        600 if model.format == "GGUF" else 2000
-    )  # a folder's own tokenizer is loaded as well
-    return _PROCESS_BYTES + model.shape.vocab_size * (vocabulary + 4 * (SLOTS + MAX_OUTPUTS))
+    # For a folder, its own tokenizer is loaded as well.
+    vocabulary_per_token = 600 if model.format == "GGUF" else 2000
+    logits_per_token = 4 * (SLOTS + MAX_OUTPUTS)
+    return _PROCESS_BYTES + model.shape.vocab_size * (vocabulary_per_token + logits_per_token)

@@ -39,9 +39,8 @@ class GgufTokenizer(Tokenizer):
             "bos_token": self._spelling(start),
             "eos_token": self._spelling(end),
         }
-        self.strips_leading_space = (
-            b"".join(map(self.piece, self.encode("a", control=False))) == b" a"
-        )
+        word = self.encode("a", control=False)
+        self.strips_leading_space = b"".join(map(self.piece, word)) == b" a"
 
         templates = (
             llama_cpp.llama_model_chat_template(model, name) for name in (None, b"tool_use")

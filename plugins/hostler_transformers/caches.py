@@ -10,9 +10,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hostler_sdk import LoadError
 
-Layers = list[
-    tuple[torch.Tensor, torch.Tensor]
-]  # keys and values, each [batch, heads, tokens, size]
+# Keys and values, each [batch, heads, tokens, size].
+Layers = list[tuple[torch.Tensor, torch.Tensor]]
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by architecture and version
 
 
@@ -45,7 +44,7 @@ class Forward:
         # Plain attention caches can be cut and stacked. Recurrent and other states cannot.
         probe = State()
         self.stackable = False
-        self.read(probe, [0])
+        self.extend(probe, [0])
         self.stackable = (
             "position_ids" in self._arguments
             and type(probe.cache) is DynamicCache
@@ -64,12 +63,11 @@ class Forward:
         ids = torch.tensor(tokens, device=self._model.device)
         return self._model(input_ids=ids, use_cache=True, **{self._cache_name: cache}, **more)
 
-    def read(self, state: State, tokens: list[int], keep: int = 1) -> torch.Tensor:
+    def extend(self, state: State, tokens: list[int], keep: int = 1) -> torch.Tensor:
         """Extend one sequence, and return the logits after each of its last `keep` tokens."""
         if state.cache is None and self.stackable:
-            state.cache = (
-                DynamicCache()
-            )  # with no config it keeps every token; the mask applies any window
+            # With no config it keeps every token, and the mask applies any window.
+            state.cache = DynamicCache()
         output = self._run([tokens], state.cache, keep)
         state.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         if state.cache is None:
@@ -82,7 +80,7 @@ class Forward:
         """Extend each sequence by one token."""
         if not self.stackable:
             return torch.cat(
-                [self.read(state, [token]) for state, token in zip(states, tokens, strict=True)]
+                [self.extend(state, [token]) for state, token in zip(states, tokens, strict=True)]
             )
         if states != self._rows:
             self._stack(states)
@@ -106,12 +104,8 @@ class Forward:
         width = max(state.length for state in states)
 
         def stacked(tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            return torch.cat(
-                [
-                    torch.nn.functional.pad(each, (0, 0, width - each.shape[2], 0))
-                    for each in tensors
-                ]
-            )
+            pad = torch.nn.functional.pad
+            return torch.cat([pad(each, (0, 0, width - each.shape[2], 0)) for each in tensors])
 
         by_layer = zip(*(_layers_of(state.cache) for state in states), strict=True)
         pairs = (tuple(zip(*layer, strict=True)) for layer in by_layer)

@@ -39,15 +39,17 @@ class TransformersBackend(Backend):
     }
 
     def check(self, hardware: Hardware) -> Skip | None:
-        if missing := [
-            name for name in ("transformers", "torch", "accelerate") if not self.find_module(name)
-        ]:
-            return Skip(f"{missing[0]} is not installed", "hostler backends install transformers")
+        for name in ("transformers", "torch", "accelerate"):
+            if not self.find_module(name):
+                return Skip(f"{name} is not installed", "hostler backends install transformers")
         return None
 
     def advice(self, hardware: Hardware) -> str:
         if hardware.gpus and not _accelerator(hardware, self.find_module("torch")):
-            return "This torch is CPU-only, so the GPU is not used: pip install --force-reinstall torch"
+            return (
+                "This torch is CPU-only, so the GPU is not used: "
+                "pip install --force-reinstall torch"
+            )
         return ""
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
@@ -62,7 +64,9 @@ class TransformersBackend(Backend):
 def _accelerator(hardware: Hardware, torch: Path | None) -> str | None:
     kinds = {gpu.kind for gpu in hardware.gpus}
     has_cuda = torch is not None and (torch / "lib/libtorch_cuda.so").exists()
-    return "mps" if "metal" in kinds else "cuda" if "cuda" in kinds and has_cuda else None
+    if "metal" in kinds:
+        return "mps"
+    return "cuda" if "cuda" in kinds and has_cuda else None
 
 
 def _obstacle(model: ModelFacts, options: Mapping[str, Any]) -> Skip | None:
@@ -76,9 +80,8 @@ def _obstacle(model: ModelFacts, options: Mapping[str, Any]) -> Skip | None:
     if model.metadata.get("split.count", 0) > 1:
         return Skip("does not read a split GGUF")
     classes = model.metadata.get("architectures") or _GENERATORS
-    if model.metadata.get("is_encoder_decoder") or not any(
-        str(name).endswith(_GENERATORS) for name in classes
-    ):
+    generates = any(str(name).endswith(_GENERATORS) for name in classes)
+    if model.metadata.get("is_encoder_decoder") or not generates:
         return Skip(f"{classes[0]} is not a causal language model")
     return None
 
@@ -87,11 +90,9 @@ def plan_attempts(request: PlanRequest, accelerator: str | None) -> list[Attempt
     """The GPU, then a smaller context, then the CPU. The config's values stay."""
     options, contexts = request.options, request.context_sizes
     device = options.get("device", accelerator or "cpu")
-    choices = (
-        [(device, options.get("dtype", "auto"), size) for size in contexts]
-        if device != "cpu"
-        else []
-    )
+    choices = []
+    if device != "cpu":
+        choices += [(device, options.get("dtype", "auto"), size) for size in contexts]
     if device == "cpu" or "device" not in options:
         # Most CPUs compute bfloat16 several times slower than float32, so it is only a way to fit.
         choices += [("cpu", options.get("dtype", "float32"), contexts[0])]
@@ -107,27 +108,38 @@ def _attempt(
 ) -> Attempt:
     model = request.model
     width = 4 if dtype == "float32" or (dtype == "auto" and model.quantization == "F32") else 2
-    weights = (
-        model.parameters * width if model.format in ("safetensors", "GGUF") else model.size_bytes
-    )
-    if model.format == "pickle":
-        weights = weights * width // 2
+    weights = _weight_bytes(model, width)
     kv_cache = 2 * model.shape.kv_values_per_token * context_size * width  # growing it makes a copy
     unpacking = model.parameters * 4 if model.format == "GGUF" else 0  # a GGUF goes through float32
     encoding = {} if model.task == "generate" else {"task": model.task, "head": model.head}
     on_cuda = device == "cuda" and bool(request.hardware.gpus)
-    warnings = [
-        "transformers unpacks a GGUF: it is slower than llama-cpp and takes more memory."
-    ] * bool(unpacking)
-    warnings += ["The GPU could not take the model, so it runs at CPU speed."] * (
-        gpu_expected and device == "cpu"
-    )
+    warnings = []
+    if unpacking:
+        warnings.append(
+            "transformers unpacks a GGUF: it is slower than llama-cpp and takes more memory."
+        )
+    if gpu_expected and device == "cpu":
+        warnings.append("The GPU could not take the model, so it runs at CPU speed.")
     return Attempt(
         context_size=context_size,
         settings={**request.options, "device": device, "dtype": dtype, **encoding},
-        priority=20 if model.format == "GGUF" else 40 if device == "cpu" else 50,
+        priority=_priority(model, device),
         ram_bytes=_PROCESS_BYTES + unpacking + (0 if on_cuda else weights + kv_cache),
         vram_bytes=weights + kv_cache + _GPU_RUNTIME_BYTES if on_cuda else 0,
         kv_cache_bytes=kv_cache,
         warnings=tuple(warnings),
     )
+
+
+def _weight_bytes(model: ModelFacts, width: int) -> int:
+    if model.format in ("safetensors", "GGUF"):
+        return model.parameters * width
+    if model.format == "pickle":  # its parameters are not counted; take them for 16 bits each
+        return model.size_bytes * width // 2
+    return model.size_bytes
+
+
+def _priority(model: ModelFacts, device: str) -> int:
+    if model.format == "GGUF":
+        return 20
+    return 40 if device == "cpu" else 50

@@ -43,9 +43,8 @@ class TransformersEncoder(EncoderEngine):
     def compute(self, batch: list[EncoderInput]) -> list[list[float]]:
         def padded(rows: list[list[int]], value: int = 0) -> Tensor:
             tensors = [torch.tensor(row) for row in rows]
-            return pad_sequence(tensors, batch_first=True, padding_value=value).to(
-                self._model.device
-            )
+            stacked = pad_sequence(tensors, batch_first=True, padding_value=value)
+            return stacked.to(self._model.device)
 
         mask = padded([[1] * len(each.tokens) for each in batch])
         inputs = {
@@ -58,14 +57,12 @@ class TransformersEncoder(EncoderEngine):
             )
         output = self._model(**inputs)
         if self.reranks:
-            vectors = (
-                output.logits.float().sigmoid() if self._head["sigmoid"] else output.logits.float()
-            )
+            scores = output.logits.float()
+            vectors = scores.sigmoid() if self._head["sigmoid"] else scores
         else:
             states = output.last_hidden_state.float()
-            vectors = torch.cat(
-                [_pool(mode, states, mask[:, :, None]) for mode in self._head["pooling"]], 1
-            ).cpu()
+            pooled = [_pool(mode, states, mask[:, :, None]) for mode in self._head["pooling"]]
+            vectors = torch.cat(pooled, 1).cpu()
             for layer in self._dense:
                 vectors = layer(vectors)
             if self._head.get("normalize"):
@@ -86,11 +83,8 @@ def _pool(mode: str, states: Tensor, mask: Tensor) -> Tensor:
 
 
 def _dense_layer(folder: Path) -> Callable[[Tensor], Tensor]:
-    name = (
-        json.loads((folder / "config.json").read_bytes())
-        .get("activation_function", "Tanh")
-        .rpartition(".")[2]
-    )
+    config = json.loads((folder / "config.json").read_bytes())
+    name = config.get("activation_function", "Tanh").rpartition(".")[2]
     if name not in ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"):
         raise LoadError(f"{folder.name} has the activation {name}, which is not supported")
     activation = getattr(torch.nn, name)()

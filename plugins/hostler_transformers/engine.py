@@ -29,11 +29,11 @@ class TransformersEngine(BatchEngine):
         self.tokenizer = load_tokenizer(spec, model)
         self.placement = placement_of(model)
         # Past a table of learned positions the model would crash, not merely degrade.
-        if (
-            positions := getattr(model.config, "n_positions", None)
-        ) and positions < self.context_size:
+        positions = getattr(model.config, "n_positions", None)
+        if positions and positions < self.context_size:
             spec.warn(
-                f"The context holds {positions} tokens, which is all that this model has positions for."
+                f"The context holds {positions} tokens, "
+                "which is all that this model has positions for."
             )
             self.context_size = positions
         with torch.inference_mode():
@@ -42,7 +42,7 @@ class TransformersEngine(BatchEngine):
             spec.note(
                 "this architecture's state cannot be batched, so concurrent requests take turns"
             )
-        # Recurrent models go on from a state only one token at a time, so they read a prompt whole.
+        # Recurrent models go on from a state only one token at a time, so they prefill in one go.
         chunk = _CPU_CHUNK_TOKENS if model.device.type == "cpu" else _GPU_CHUNK_TOKENS
         self._chunk = chunk if self._forward.stackable else self.context_size
         self._waiting: deque[Sequence] = deque()
@@ -64,59 +64,68 @@ class TransformersEngine(BatchEngine):
 
     @torch.inference_mode()
     def step(self) -> None:
-        self._share_the_cache()
-        answering = {
-            each: state
-            for each, state in self._running.items()
-            if 0 < state.length == len(each.tokens) - 1
-        }
-        reading = [pair for pair in self._running.items() if pair[0] not in answering]
-        if answering:
-            logits = self._forward.decode(
-                list(answering.values()), [each.tokens[-1] for each in answering]
-            )
-            for sequence, row in zip(answering, logits.float().cpu().numpy(), strict=True):
-                sequence.advance(row)
+        self._preempt()
+        self._admit()
+        self._evict()
+        decoding, prefilling = [], []
+        for sequence, state in self._running.items():
+            if 0 < state.length == len(sequence.tokens) - 1:
+                decoding.append(sequence)
+            else:
+                prefilling.append(sequence)
+        if decoding:
+            self._decode(decoding)
+        self._prefill(prefilling)
+
+    def _decode(self, sequences: list[Sequence]) -> None:
+        states = [self._running[sequence] for sequence in sequences]
+        logits = self._forward.decode(states, [sequence.tokens[-1] for sequence in sequences])
+        for sequence, row in zip(sequences, logits.float().cpu().numpy(), strict=True):
+            sequence.advance(row)
+
+    def _prefill(self, sequences: list[Sequence]) -> None:
         budget = self._chunk
-        for sequence, state in reading:
-            piece = sequence.tokens[state.length : state.length + self._chunk]
-            if len(piece) > budget:
+        for sequence in sequences:
+            state = self._running[sequence]
+            chunk = sequence.tokens[state.length : state.length + self._chunk]
+            if len(chunk) > budget:
                 break
-            budget -= len(piece)
-            rows = (
-                self._forward.read(state, piece, len(piece) if sequence.wants_prompt_logits else 1)
-                .float()
-                .cpu()
-                .numpy()
-            )
+            budget -= len(chunk)
+            outputs = len(chunk) if sequence.wants_prompt_logits else 1
+            rows = self._forward.extend(state, chunk, outputs).float().cpu().numpy()
             for position, row in enumerate(rows, state.length - len(rows)):
                 if position == len(sequence.tokens) - 1:
                     sequence.advance(row)
                 elif sequence.wants_prompt_logits:
                     sequence.score(position, row)
 
-    def _share_the_cache(self) -> None:
-        """Keep all caches within one context's worth: drop finished ones, then pause the newest sequence."""
+    def _batch_tokens(self, *joining: Sequence) -> int:
+        """What the running sequences take of the KV cache. Each is padded to the longest."""
+        lengths = [len(sequence.tokens) for sequence in (*self._running, *joining)]
+        return len(lengths) * max(lengths, default=0)
 
-        def padded_size(*more: Sequence) -> int:
-            lengths = [len(sequence.tokens) for sequence in (*self._running, *more)]
-            return len(lengths) * max(lengths, default=0)
-
-        while len(self._running) > 1 and padded_size() > self.context_size:
+    def _preempt(self) -> None:
+        """Send the newest sequences back to the queue, until the others fit."""
+        while len(self._running) > 1 and self._batch_tokens() > self.context_size:
             self._forward.unstack()
-            self._waiting.appendleft(self._running.popitem()[0])
-        while self._waiting and (
-            not self._running or padded_size(self._waiting[0]) <= self.context_size
-        ):
+            newest, _ = self._running.popitem()
+            self._waiting.appendleft(newest)
+
+    def _admit(self) -> None:
+        while self._waiting:
+            if self._running and self._batch_tokens(self._waiting[0]) > self.context_size:
+                return
             sequence = self._waiting.popleft()
-            self._running[sequence] = state = self._cached_prefix(
-                [] if sequence.wants_prompt_logits else sequence.tokens[:-1]
-            )
+            # The last token is always computed, since it gives the logits.
+            reusable = [] if sequence.wants_prompt_logits else sequence.tokens[:-1]
+            state = self._cached_prefix(reusable)
+            self._running[sequence] = state
             sequence.cached_tokens = state.length
-        while (
-            self._finished
-            and padded_size() + sum(state.length for _, state in self._finished) > self.context_size
-        ):
+
+    def _evict(self) -> None:
+        """Drop the oldest finished conversations, until the rest fit beside the batch."""
+        free = self.context_size - self._batch_tokens()
+        while self._finished and sum(state.length for _, state in self._finished) > free:
             self._finished.popleft()
 
     def _cached_prefix(self, tokens: list[int]) -> State:

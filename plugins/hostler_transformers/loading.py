@@ -9,7 +9,10 @@ import transformers
 
 from hostler_sdk import HuggingFaceTokenizer, LoadError, LoadSpec
 
-_OWN_CODE = "it needs to run Python code from its own folder. If you trust that, set trust_remote_code: true."
+_OWN_CODE = (
+    "it needs to run Python code from its own folder. "
+    "If you trust that, set trust_remote_code: true."
+)
 
 
 def _source(spec: LoadSpec) -> tuple[Path, dict[str, Any]]:
@@ -17,11 +20,9 @@ def _source(spec: LoadSpec) -> tuple[Path, dict[str, Any]]:
         "local_files_only": True,
         "trust_remote_code": spec.settings.get("trust_remote_code", False),
     }
-    return (
-        (spec.path, options)
-        if spec.path.is_dir()
-        else (spec.path.parent, options | {"gguf_file": spec.path.name})
-    )
+    if spec.path.is_dir():
+        return spec.path, options
+    return spec.path.parent, options | {"gguf_file": spec.path.name}
 
 
 def load_model(spec: LoadSpec, auto_class: Any) -> Any:
@@ -44,7 +45,7 @@ def load_model(spec: LoadSpec, auto_class: Any) -> Any:
         if "trust_remote_code" in str(error):
             raise LoadError(_OWN_CODE) from None
         raise
-    # transformers fills in what is missing with random numbers, and the model would answer nonsense.
+    # transformers fills in missing weights at random, and the model would answer nonsense.
     if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
         raise LoadError(
             f"{len(missing)} of its weights are missing from its files, such as {missing[0]}"
@@ -55,7 +56,7 @@ def load_model(spec: LoadSpec, auto_class: Any) -> Any:
 def load_tokenizer(spec: LoadSpec, model: Any) -> HuggingFaceTokenizer:
     if (spec.path / "tokenizer.json").is_file():
         return HuggingFaceTokenizer(spec.path)
-    # A GGUF's vocabulary, or an older kind of tokenizer: transformers can write it as tokenizer.json.
+    # A GGUF's vocabulary, or an older tokenizer: transformers can write it as tokenizer.json.
     spec.progress("converting the tokenizer", None)
     folder, options = _source(spec)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)

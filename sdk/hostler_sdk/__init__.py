@@ -1,4 +1,7 @@
-"""The interface between hostler, its plugins and its gRPC clients. Only `__all__` and `hostler_sdk.v1` are public."""
+"""The interface between hostler, its plugins and its gRPC clients.
+
+Only `__all__` and `hostler_sdk.v1` are public.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,8 @@
 """Typed clients of the Manager service, blocking and asyncio.
 
-A failure that the server reports raises HostlerError, with `report` set after a failed load. A server that
-cannot be reached raises ConnectionError, and a call that outlasts `timeout` raises TimeoutError.
+A failure that the server reports raises HostlerError, with `report` set after a failed load. A
+server that cannot be reached raises ConnectionError, and a call that outlasts `timeout` raises
+TimeoutError.
 """
 
 import contextlib
@@ -64,7 +65,10 @@ class _Connection:
         credentials: grpc.ChannelCredentials | None = None,
         timeout: float | None = None,
     ) -> None:
-        """`credentials` turns on TLS: pass grpc.ssl_channel_credentials(). `timeout` limits each whole call."""
+        """`timeout` limits each whole call.
+
+        `credentials` turns on TLS: pass grpc.ssl_channel_credentials().
+        """
         self._address = address
         self._options = {
             "metadata": (("authorization", f"Bearer {api_key}"),) if api_key else (),
@@ -90,9 +94,8 @@ class _Connection:
             return error_from(error)
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return TimeoutError(f"The call took longer than {self._options['timeout']} s.")
-        if (
-            error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-        ):  # gRPC itself refuses a message past the limit
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            # gRPC itself refuses a message past the limit.
             return HostlerError("request_too_large", error.details())
         return ConnectionError(
             f"No answer from hostler's gRPC port at {self._address}: {error.details()}"
@@ -116,11 +119,8 @@ class Client(_Connection):
         return [list(each.values) for each in reply.embeddings]
 
     def rerank(self, model: str, query: str, documents: Iterable[str]) -> list[float]:
-        return list(
-            self._ask(
-                "Rerank", pb.RerankRequest(model=model, query=query, documents=_texts(documents))
-            ).scores
-        )
+        request = pb.RerankRequest(model=model, query=query, documents=_texts(documents))
+        return list(self._ask("Rerank", request).scores)
 
     def tokenize(self, model: str, text: str) -> list[int]:
         return list(self._ask("Tokenize", pb.TokenizeRequest(model=model, text=text)).tokens)
@@ -186,14 +186,12 @@ class AsyncClient(_Connection):
         return list((await self._ask("Rerank", request)).scores)
 
     async def tokenize(self, model: str, text: str) -> list[int]:
-        return list(
-            (await self._ask("Tokenize", pb.TokenizeRequest(model=model, text=text))).tokens
-        )
+        reply = await self._ask("Tokenize", pb.TokenizeRequest(model=model, text=text))
+        return list(reply.tokens)
 
     async def detokenize(self, model: str, tokens: Iterable[int]) -> str:
-        return str(
-            (await self._ask("Detokenize", pb.DetokenizeRequest(model=model, tokens=tokens))).text
-        )
+        reply = await self._ask("Detokenize", pb.DetokenizeRequest(model=model, tokens=tokens))
+        return str(reply.text)
 
     async def models(self) -> list[admin.ModelStatus]:
         return list((await self._ask("ListModels", admin.ListModelsRequest())).models)

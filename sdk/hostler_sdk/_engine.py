@@ -50,7 +50,7 @@ class LoadSpec:
 
 
 class Tokenizer(ABC):
-    """A model's vocabulary and its conventions for text. Unlike an engine, it is used from any thread."""
+    """A model's vocabulary and conventions for text. Unlike an engine, any thread may use it."""
 
     vocab_size: int
     control_tokens: Mapping[str, int]  # by spelling; never shown in an answer
@@ -65,7 +65,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str, *, control: bool) -> list[int]:
-        """The ids of `text`, with nothing added. Control tokens count as such only with `control`."""
+        """The ids of `text`, with nothing added. Control tokens count only with `control`."""
 
     @abstractmethod
     def piece(self, token: int) -> bytes:
@@ -100,12 +100,14 @@ class TextRequest:
 
 
 class TextEngine(Engine, ABC):
-    """The small engine: a generator of text. The runtime adds stops, limits, usage and cancellation."""
+    """The small engine: a generator of text.
+
+    The runtime adds stops, limits, usage and cancellation.
+    """
 
     chat_template: str | None = None  # Jinja; without one, only plain prompts are served
-    sampling_fields: frozenset[str] = (
-        frozenset()
-    )  # those it honours; a request for another is refused
+    # Those that it honours. A request for another is refused.
+    sampling_fields: frozenset[str] = frozenset()
 
     @abstractmethod
     def count_tokens(self, text: str) -> int:
@@ -122,9 +124,8 @@ class Sequence(ABC):
     tokens: list[int]  # the prompt and the answer so far; read only
     max_length: int  # `tokens` never grows past this
     finished: bool
-    cached_tokens: int = (
-        0  # for the engine to set: how many of the prompt's tokens it did not compute
-    )
+    # For the engine to set: how many of the prompt's tokens it did not compute.
+    cached_tokens: int = 0
     # If set, compute the whole prompt even where it is cached, and pass its logits to `score`.
     wants_prompt_logits: bool = False
 
@@ -132,9 +133,9 @@ class Sequence(ABC):
         """Take the logits after `tokens[position]`, for a position before the prompt's last."""
 
     def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
-        """Up to `limit` tokens that probably come next, for an engine that can compute several in one pass.
+        """A draft: up to `limit` tokens that probably come next, to compute in the same pass.
 
-        Call `advance` with each row of logits for as long as it returns the token that was guessed.
+        To verify it, call `advance` with each row of logits while that returns the drafted token.
         `forced_only` leaves out all but those that a constraint makes certain.
         """
         return []
@@ -167,7 +168,7 @@ class BatchEngine(Engine, ABC):
 
     @abstractmethod
     def add(self, sequence: Sequence) -> None:
-        """Take on a sequence. If there is no room for it yet, keep it waiting."""
+        """Take on a sequence. If it does not fit yet, keep it waiting."""
 
     @abstractmethod
     def cancel(self, sequence: Sequence) -> None:
@@ -194,8 +195,14 @@ class EncoderEngine(Engine, ABC):
 
     @abstractmethod
     def tokenize(self, text: str, second: str | None, limit: int | None) -> EncoderInput:
-        """One input, with the model's special tokens, cut to `limit` if that is given. Called from any thread."""
+        """One input, with the model's special tokens, cut to `limit` if that is given.
+
+        Called from any thread.
+        """
 
     @abstractmethod
     def compute(self, batch: list[EncoderInput]) -> list[list[float]]:
-        """Each input's vector, or its score as a vector of one. A batch is one input, or under 2048 tokens padded."""
+        """Each input's vector, or its score as a vector of one.
+
+        A batch is one input, or under 2048 tokens with padding.
+        """

@@ -22,9 +22,8 @@ def _byte_level_alphabet() -> dict[str, bytes]:
     """Byte-level BPE writes printable bytes as themselves and the others, in order, from U+0100."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = sorted(set(range(256)) - set(printable))
-    letters = {chr(byte): byte for byte in printable} | {
-        chr(256 + n): byte for n, byte in enumerate(others)
-    }
+    letters = {chr(byte): byte for byte in printable}
+    letters |= {chr(256 + n): byte for n, byte in enumerate(others)}
     return {letter: bytes([byte]) for letter, byte in letters.items()}
 
 
@@ -46,9 +45,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self._parsing.no_padding()
         self._plain: Any = None
 
-        settings = _read_json(folder / "special_tokens_map.json") | _read_json(
-            folder / "tokenizer_config.json"
-        )
+        settings = _read_json(folder / "special_tokens_map.json")
+        settings |= _read_json(folder / "tokenizer_config.json")
         generation = _read_json(folder / "generation_config.json")
         self.template_tokens = _named_tokens(settings)
         self.chat_template = _template(folder / "chat_template.jinja", settings, "default")
@@ -63,15 +61,15 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = self._parsing.get_vocab_size()
         self.end_tokens = self._end_tokens(generation, _read_json(folder / "config.json"))
         probe = self._parsing.encode("a")
-        self.start_tokens = tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
+        first_of_text = [*probe.special_tokens_mask, 0].index(0)
+        self.start_tokens = tuple(probe.ids[:first_of_text])
 
         decoder = str(self._parsing.decoder)
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
         word = self.encode("a", control=True)
-        self.strips_leading_space = (
-            b"".join(map(self.piece, word)) == b" " + self._parsing.decode(word).encode()
-        )
+        spelled = b"".join(map(self.piece, word))
+        self.strips_leading_space = spelled == b" " + self._parsing.decode(word).encode()
 
     def _end_tokens(self, *configs: dict[str, Any]) -> frozenset[int]:
         found = [self._parsing.token_to_id(self.template_tokens.get("eos_token", ""))]
@@ -87,16 +85,15 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def encoder_input(self, text: str, second: str | None, limit: int | None) -> EncoderInput:
         """As `EncoderEngine.tokenize`. Of a pair, the longer text is cut first."""
-        parts = self._plain_tokenizer().encode_batch(
-            [text, *([] if second is None else [second])], add_special_tokens=False
-        )
+        texts = [text] if second is None else [text, second]
+        parts = self._plain_tokenizer().encode_batch(texts, add_special_tokens=False)
         if limit is not None:
-            room = max(0, limit - self._parsing.num_special_tokens_to_add(second is not None))
+            budget = max(0, limit - self._parsing.num_special_tokens_to_add(second is not None))
             shorter, longer = min(parts, key=len), max(reversed(parts), key=len)
             if shorter is not longer:
-                shorter.truncate(room // 2)
-                room -= len(shorter)
-            longer.truncate(room)
+                shorter.truncate(budget // 2)
+                budget -= len(shorter)
+            longer.truncate(budget)
         whole = self._parsing.post_process(*parts)
         return EncoderInput(whole.ids, None if second is None else whole.type_ids)
 
@@ -140,12 +137,12 @@ def _template(file: Path, settings: dict[str, Any], name: str) -> str | None:
     if file.exists():
         return file.read_text(encoding="utf-8-sig", errors="replace")
     listed = settings.get("chat_template")
-    by_name = (
-        {each.get("name"): each.get("template") for each in listed}
-        if isinstance(listed, list)
-        else {"default": listed}
-    )
-    return template if isinstance(template := by_name.get(name), str) else None
+    if isinstance(listed, list):
+        by_name = {each.get("name"): each.get("template") for each in listed}
+    else:
+        by_name = {"default": listed}
+    template = by_name.get(name)
+    return template if isinstance(template, str) else None
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> Sampling:

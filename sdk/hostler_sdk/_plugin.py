@@ -1,4 +1,4 @@
-"""A plugin's descriptor half. It runs in the supervisor, so it must be light and import no engine."""
+"""A plugin's descriptor half. It runs in the supervisor, so it is light and imports no engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class Gpu:
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """What a new model may use: within cgroup and affinity limits, and after evicting what can go."""
+    """What a new model may use: within cgroup and affinity limits, after evicting what can go."""
 
     threads: int
     total_ram_bytes: int
@@ -64,11 +64,10 @@ class ModelFacts:
     trained_context: int = 0
     has_chat_template: bool = True
     shape: Shape = Shape()
-    metadata: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # config.json, or the GGUF header's scalars
-    # For a folder that embeds or reranks: `pooling` (a list of modes), `normalize`, `dense` (a list of
-    # folders), `prefix`, `lower_case` and `sigmoid`, as its sentence-transformers files set them.
+    # config.json, or the GGUF header's scalars.
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    # For a folder that embeds or reranks, as its sentence-transformers files set them: `pooling` (a
+    # list of modes), `normalize`, `dense` (a list of folders), `prefix`, `lower_case`, `sigmoid`.
     head: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -89,9 +88,8 @@ class Attempt:
     """One way to load a model."""
 
     context_size: int
-    settings: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # JSON values, for `LoadSpec.settings`
+    # JSON values, for `LoadSpec.settings`.
+    settings: Mapping[str, Any] = field(default_factory=dict)
     # Backends are tried from the highest priority down. The built-in ones use 10 to 90.
     priority: int = 50
     ram_bytes: int = 0  # estimated peak, KV cache included
@@ -112,17 +110,15 @@ class Backend(ABC):
     """Describes one engine."""
 
     name: ClassVar[str]
-    engine: ClassVar[str] = (
-        ""  # "module:name" of the engine's class or a factory, imported only in its process
-    )
-    command: ClassVar[
-        tuple[str, ...]
-    ] = ()  # in place of `engine`: any program that speaks the process protocol
+    # "module:name" of the engine's class or a factory, imported only in its process.
+    engine: ClassVar[str] = ""
+    # In place of `engine`: any program that speaks the process protocol.
+    command: ClassVar[tuple[str, ...]] = ()
     formats: ClassVar[tuple[str, ...]]  # the values of `ModelFacts.format` that it reads
     tasks: ClassVar[tuple[str, ...]] = ("generate",)  # the values of `ModelFacts.task` that it does
     description: ClassVar[str] = ""
     aliases: ClassVar[tuple[str, ...]] = ()
-    # Config keys that it takes, each with a type such as `int`, `list[float]` or `Literal["a", "b"]`.
+    # Its config keys, each with a type such as `int`, `list[float]` or `Literal["a", "b"]`.
     options: ClassVar[Mapping[str, Any]] = {}
     # What `hostler backends install` gives the engine beside the SDK, in pip's notation.
     requirements: ClassVar[tuple[str, ...]] = ()
@@ -132,11 +128,11 @@ class Backend(ABC):
     def find_module(self, name: str) -> Path | None:
         """A top-level package's folder or module's file, where the engine would import it from."""
         site = self._site_packages
-        if (
-            spec := find_spec(name) if site is None else PathFinder.find_spec(name, [str(site)])
-        ) is None:
+        spec = find_spec(name) if site is None else PathFinder.find_spec(name, [str(site)])
+        if spec is None:
             return None
-        return Path(next(iter(spec.submodule_search_locations or ()), spec.origin or name))
+        folders = spec.submodule_search_locations or ()
+        return Path(next(iter(folders), spec.origin or name))
 
     def recognise(self, path: Path) -> ModelFacts | None:
         """Claim a file or folder in a format of this plugin's own. Called often, so read little."""
@@ -180,13 +176,14 @@ class ToolFormat:
     def __post_init__(self) -> None:
         if not self.trigger or not self.opening.startswith(self.trigger) or not self.middle.strip():
             raise ValueError(
-                f"In the tool format {self.name}, opening must start with trigger, and middle have text."
+                f"In the tool format {self.name}, opening must start with trigger, "
+                "and middle have text."
             )
 
 
 @hookspec
 def hostler_tool_formats() -> Sequence[ToolFormat]:
-    """Return more tool formats. They serve every backend, and are tried before the built-in ones."""
+    """Return more tool formats. They serve every backend, and go before the built-in ones."""
     raise NotImplementedError
 
 

@@ -39,7 +39,7 @@ class Drafter(Request):
 
     def guess(self, limit, *, forced_only=False):
         limit = min(limit, self.max_length - len(self.tokens) - 1)
-        return [] if forced_only or limit < 1 else self.lookup.guess(self.tokens, limit)
+        return [] if forced_only or limit < 1 else self.lookup.draft(self.tokens, limit)
 
 
 class Pool:

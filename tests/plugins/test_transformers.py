@@ -28,7 +28,7 @@ def load(folder, **settings):
         ("mamba", {}),
     ],
 )
-def test_batched_paused_and_cached_logits_equal_a_plain_pass(tmp_path, kind, changes):
+def test_batched_preempted_and_cached_logits_equal_a_plain_pass(tmp_path, kind, changes):
     model = models.tiny_model(tmp_path, kind, **changes)
     engine = load(tmp_path)
     shapes = ((7, 290, 5), (11, 40, 30), (13, 190, 60), (7, 150, 40), (5, 2, 1))

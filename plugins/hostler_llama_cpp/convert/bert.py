@@ -30,7 +30,8 @@ def write_settings(
 
 class WordPieces:
     rules = ("default",)
-    # llama.cpp's WordPiece loses the vowels of Hangul. That is no reason to decline: the engine uses tokenizer.json.
+    # llama.cpp's WordPiece loses the vowels of Hangul. That is no reason to decline, since the
+    # engine uses tokenizer.json.
     probes = tuple(re.sub("[가-힣]", "", probe) for probe in Vocabulary.probes)
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, size: int) -> None:
@@ -48,13 +49,10 @@ class WordPieces:
     def write(self, writer: gguf.GGUFWriter, rule: str) -> None:
         def spelled(text: str) -> str:
             # WordPiece marks the pieces that continue a word; llama.cpp marks those that start one.
-            return (
-                text
-                if text in self._control
-                else text[2:]
-                if text.startswith("##") and text[2:]
-                else f"▁{text}"
-            )
+            if text in self._control:
+                return text
+            continues_word = text.startswith("##") and len(text) > 2
+            return text[2:] if continues_word else f"▁{text}"
 
         writer.add_tokenizer_model("bert")
         writer.add_tokenizer_pre(rule)

@@ -23,7 +23,8 @@ def converted(spec: LoadSpec, tokenizer: HuggingFaceTokenizer) -> Path:
     window = sliding_window_of(config)
     if window is not None and window < spec.context_size:
         raise LoadError(
-            f"llama.cpp would ignore this model's sliding window. Set context_size to {window} or less."
+            "llama.cpp would ignore this model's sliding window. "
+            f"Set context_size to {window} or less."
         )
     quantization = spec.settings.get("quantization", DEFAULT_QUANTIZATION)
     target = spec.cache_dir / f"{quantization}-{_fingerprint(spec.path)}.gguf"

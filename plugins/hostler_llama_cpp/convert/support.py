@@ -26,9 +26,8 @@ def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def sliding_window_of(config: Mapping[str, Any]) -> int | None:
     window: int | None = config.get("sliding_window")
-    return (
-        window if config.get("use_sliding_window", config.get("model_type") == "mistral") else None
-    )
+    on_by_default = config.get("model_type") == "mistral"
+    return window if config.get("use_sliding_window", on_by_default) else None
 
 
 def why_not_convertible(config: Mapping[str, Any]) -> str | None:

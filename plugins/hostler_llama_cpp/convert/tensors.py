@@ -47,7 +47,8 @@ class Tensor:
                 )
             result[start : start + step] = gguf.quantize(values, self.type).view(np.uint8)
         if self.rotary_heads:
-            # transformers rotates value n of a head with value n + half; llama.cpp rotates neighbours.
+            # transformers rotates value n of a head with value n + half, and llama.cpp rotates
+            # neighbours.
             halves = result.reshape(self.rotary_heads, 2, shape[0] // self.rotary_heads // 2, -1)
             result = np.ascontiguousarray(halves.swapaxes(1, 2))
         return result.reshape(self.byte_shape)
@@ -72,19 +73,10 @@ def plan_tensors(
                 f"cannot convert it to GGUF: the tensor {theirs} ({source.dtype}) would be lost"
             )
         rotary_heads = rotary.get(name.split(".")[-2], 0) if architecture == "llama" else 0
-        tensors.append(
-            Tensor(
-                name,
-                source,
-                Type.F32 if name in _ALWAYS_F32 else _type_for(source, wanted),
-                rotary_heads,
-            )
-        )
-    if (
-        architecture != "bert"
-        and not _tied(config)
-        and not any(tensor.name == "output.weight" for tensor in tensors)
-    ):
+        kind = Type.F32 if name in _ALWAYS_F32 else _type_for(source, wanted)
+        tensors.append(Tensor(name, source, kind, rotary_heads))
+    needs_output = architecture != "bert" and not _tied(config)
+    if needs_output and not any(tensor.name == "output.weight" for tensor in tensors):
         raise LoadError(
             "it has no lm_head.weight, and config.json does not set tie_word_embeddings"
         )
@@ -98,9 +90,8 @@ def _tied(config: Mapping[str, Any]) -> bool:
 def _sources(folder: Path) -> dict[str, LocalTensor]:
     index = folder / "model.safetensors.index.json"
     if index.exists():
-        files = sorted(
-            {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
-        )
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        files = sorted({folder / name for name in weight_map.values()})
     else:
         files = list(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors"))
     return {

@@ -37,9 +37,8 @@ class Vocabulary:
         source = json.loads((folder / "tokenizer.json").read_bytes())
         model = source["model"]
         self._byte_level = "ByteLevel" in json.dumps(source.get("decoder"))
-        if model.get("type", "BPE") != "BPE" or not (
-            self._byte_level or model.get("byte_fallback")
-        ):
+        covers_bytes = self._byte_level or model.get("byte_fallback")
+        if model.get("type", "BPE") != "BPE" or not covers_bytes:
             raise LoadError(
                 "cannot convert it to GGUF: its tokenizer is not byte-level or byte-fallback BPE"
             )
@@ -63,11 +62,8 @@ class Vocabulary:
         ]
 
     def _kind(self, text: str) -> TokenType:
-        return (
-            TokenType.BYTE
-            if not self._byte_level and _BYTE_TOKEN.fullmatch(text)
-            else TokenType.NORMAL
-        )
+        is_byte = not self._byte_level and _BYTE_TOKEN.fullmatch(text)
+        return TokenType.BYTE if is_byte else TokenType.NORMAL
 
     def write(self, writer: GGUFWriter, rule: str) -> None:
         tokenizer = self._tokenizer
@@ -78,7 +74,7 @@ class Vocabulary:
         if self._byte_level:
             writer.add_token_merges([" ".join(merge) for merge in self._merges])
         else:
-            # This kind of vocabulary has no merge list: the pair with the highest score merges first.
+            # This kind of vocabulary has no merge list: the pair with the best score merges first.
             ranks = {
                 "".join(merge): rank for rank, merge in reversed(list(enumerate(self._merges)))
             }

@@ -45,17 +45,15 @@ def convert(
     architecture = "bert" if is_bert else ARCHITECTURES[config["model_type"]]
     wanted = _DIRECT_TYPES.get(quantization)
     tensors = plan_tensors(spec.path, config, architecture, wanted)
-    vocabulary = (bert.WordPieces if is_bert else Vocabulary)(
-        spec.path, tokenizer, config["vocab_size"]
-    )
+    vocabulary_class = bert.WordPieces if is_bert else Vocabulary
+    vocabulary = vocabulary_class(spec.path, tokenizer, config["vocab_size"])
     rule = _matching_rule(vocabulary, tokenizer, architecture, scratch)
 
     path = scratch / "model.gguf"
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(spec.name)
-    writer.add_file_type(
-        _file_type(max(tensors, key=lambda tensor: math.prod(tensor.byte_shape)).type.name)
-    )
+    largest = max(tensors, key=lambda tensor: math.prod(tensor.byte_shape))
+    writer.add_file_type(_file_type(largest.type.name))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _write_shape(writer, config)
     if is_bert:
@@ -145,7 +143,7 @@ def _write_decoder_settings(writer: gguf.GGUFWriter, config: Mapping[str, Any]) 
 
 
 def _rope_factors(config: Mapping[str, Any]) -> NDArray[np.float32] | None:
-    """Llama 3 slows its long wavelengths by `factor`, keeps its short ones, and blends those between."""
+    """Llama 3 slows long wavelengths by `factor`, keeps short ones, and blends those between."""
     rope = rope_of(config)
     if rope["rope_type"] != "llama3":
         return None

@@ -31,7 +31,7 @@ STATUSES = {
 
 
 class HostlerError(Exception):
-    """A failure that a user can read. `code` is one of those listed at `Failure` in backend.proto."""
+    """A failure that a user can read. `code` is among those at `Failure` in backend.proto."""
 
     def __init__(
         self,

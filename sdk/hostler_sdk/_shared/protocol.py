@@ -6,7 +6,8 @@ PROTOCOL_VERSION = 1
 SOCKET_VARIABLE = "HOSTLER_SOCKET"
 ANNOUNCE_VARIABLE = "HOSTLER_ANNOUNCE_FD"
 REQUEST_ID_KEY = "x-request-id"
-# The runtime writes this and the id for every request. It is routine, so the supervisor only keeps it.
+# The runtime writes this and the id for every request. It is routine, so the supervisor only
+# keeps it.
 RECEIPT = "received request "
 
 # The supervisor limits what comes in, so the private channel needs no limit of its own.

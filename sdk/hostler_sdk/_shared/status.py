@@ -55,14 +55,16 @@ def _status(error: HostlerError, code: grpc.StatusCode, limit: int) -> Any:
 
 def _shorten(text: str, limit: int) -> str:
     text = text.encode(errors="replace").decode()
-    return (
-        text if len(text) <= limit else f"{text[: limit // 2]} … {text[len(text) - limit // 2 :]}"
-    )
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} … {text[len(text) - half :]}"
 
 
 def error_from(rpc_error: Any) -> HostlerError:
     """Takes the error of a call, blocking or not."""
-    failure, report = Failure(code=_CODES_WITHOUT_DETAILS.get(rpc_error.code(), "internal")), None
+    failure = Failure(code=_CODES_WITHOUT_DETAILS.get(rpc_error.code(), "internal"))
+    report = None
     for detail in details_of(rpc_error):
         if detail.Is(Failure.DESCRIPTOR):
             detail.Unpack(failure)

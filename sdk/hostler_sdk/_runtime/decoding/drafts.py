@@ -1,19 +1,21 @@
-"""Guesses that an answer will go on as its last few tokens did before."""
+"""Drafts by prompt lookup: an answer tends to go on as its last few tokens did before."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import cycle, islice
 
-# How many right tokens a guess of each length must bring to pay for itself on a CPU. The first extra token in a
-# pass costs the most, and the kernels take rows in pairs, so the lengths between these save little.
-# Fixed rather than measured, since the size of a pass changes its rounding, and answers must repeat.
+# How many accepted tokens a draft of each length must bring to pay for itself on a CPU. The first
+# extra token in a pass costs the most, and the kernels take rows in pairs, so the lengths between
+# these save little. Fixed rather than measured, since the size of a pass changes its rounding, and
+# answers must repeat.
 _BREAK_EVEN = {1: 0.8, 3: 1.4, 5: 2.0, 7: 2.6, 11: 3.9, 15: 4.9, 23: 7.8, 31: 10.3}
-# How often a match predicts the next token, by its length, until the answer itself has shown better.
+# How often a match predicts the next token, by its length, until the answer has shown better.
 _PRIOR = (0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85, 0.85, 0.9, 0.9, 0.9, 0.9, 0.9, 0.9, 0.95)
 _PRIOR_WEIGHT = 10
 _LONGEST = len(_PRIOR) - 1
-_LONGEST_GUESS = max(_BREAK_EVEN)
-_SHORT_GUESS = 7
+_LONGEST_DRAFT = max(_BREAK_EVEN)
+_SHORT_DRAFT = 7
+_TOKENS_JUDGED = 32  # at most, between two drafts
 _PLACES_CHECKED = 8
 _CHANCE_PAST_BOUNDARY = 0.3
 _HOPELESS = 0.2  # no token this unlikely repays its row
@@ -29,41 +31,55 @@ class PromptLookup:
         self._hits = [chance * _PRIOR_WEIGHT for chance in _PRIOR]
         self._tries = [float(_PRIOR_WEIGHT)] * len(_PRIOR)
 
-    def guess(self, tokens: list[int], limit: int) -> list[int]:
-        # Every new token shows whether a guess would have hit, so learning needs no guess to be tried.
-        for end in range(max(self._judged or len(tokens), len(tokens) - 32), len(tokens)):
+    def draft(self, tokens: list[int], limit: int) -> list[int]:
+        self._learn(tokens)
+        start, match_length = self._match(tokens, len(tokens))
+        if not match_length:
+            return []
+        # An edited copy breaks off again and again, so a long draft needs as long a match.
+        limit = min(limit, max(match_length, _SHORT_DRAFT))
+        # A match close to the end is a loop, and goes round again.
+        candidate = list(islice(cycle(tokens[start : start + limit]), limit))
+        return candidate[: self._best_length(candidate, match_length)]
+
+    def _learn(self, tokens: list[int]) -> None:
+        """Each new token shows whether a draft would have been accepted, even if none was made."""
+        first_unjudged = self._judged or len(tokens)  # the prompt says nothing of the model
+        for end in range(max(first_unjudged, len(tokens) - _TOKENS_JUDGED), len(tokens)):
             start, length = self._match(tokens, end)
             length = min(length, _LONGEST)
             self._tries[length] += 1
-            self._hits[length] += length > 0 and tokens[start] == tokens[end]
+            if length and tokens[start] == tokens[end]:
+                self._hits[length] += 1
         self._judged = len(tokens)
 
-        start, length = self._match(tokens, len(tokens))
-        # An edited copy breaks off again and again, so a long guess needs as long a match behind it.
-        limit = min(limit, max(length, _SHORT_GUESS))
-        # A match close to the end is a loop, and goes round again.
-        source = list(islice(cycle(tokens[start : start + limit]), limit)) if length else []
-        chance, expected, best = 1.0, 0.0, (0.0, 0)
-        for count, token in enumerate(source, 1):
-            matched = min(length + count - 1, _LONGEST)
+    def _best_length(self, candidate: list[int], match_length: int) -> int:
+        """How much of `candidate` is expected to gain the most over its cost."""
+        chance = 1.0  # that all its tokens so far are accepted
+        expected_accepted = 0.0
+        best_gain, best_length = 0.0, 0
+        for length, token in enumerate(candidate, 1):
+            matched = min(match_length + length - 1, _LONGEST)
             chance *= self._hits[matched] / self._tries[matched]
             if chance < _HOPELESS:
                 break
-            expected += chance
-            if count in _BREAK_EVEN:
-                best = max(best, (expected - _BREAK_EVEN[count], count))
+            expected_accepted += chance
+            if length in _BREAK_EVEN:
+                gain = expected_accepted - _BREAK_EVEN[length]
+                if gain >= best_gain:
+                    best_gain, best_length = gain, length
             if self._is_boundary(token):
                 chance *= _CHANCE_PAST_BOUNDARY
-        return source[: best[1]]
+        return best_length
 
     def _match(self, tokens: list[int], end: int) -> tuple[int, int]:
-        """Where the text before `end` went on the last time that it best matched, and how far back it matched."""
+        """The latest best match for the tokens before `end`: where it goes on, and its length."""
         for position in range(self._indexed, end):
             self._followers[tokens[position - 1]].append(position)
         self._indexed = max(self._indexed, end)
         best = (0, 0)
         for start in self._followers.get(tokens[end - 1], ())[-_PLACES_CHECKED:]:
-            length, reach = 1, min(start, _LONGEST_GUESS)
+            length, reach = 1, min(start, _LONGEST_DRAFT)
             while length < reach and tokens[start - 1 - length] == tokens[end - 1 - length]:
                 length += 1
             if length >= best[1]:

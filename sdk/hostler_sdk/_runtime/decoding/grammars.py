@@ -1,4 +1,4 @@
-"""Builds llguidance grammars for a request's constraint and tools, and refuses what cannot be enforced."""
+"""llguidance grammars for a request's constraint and tools. Refuses what cannot be enforced."""
 
 import json
 import re
@@ -61,9 +61,8 @@ class CallGrammar:
         self._control = {
             text: token for text, token in control_tokens.items() if text in style_text(style)
         }
-        self._parallel = (
-            bool(style.separator) and not chat.single_tool_call and not chat.required_tool
-        )
+        only_one_call = chat.single_tool_call or chat.required_tool
+        self._parallel = bool(style.separator) and not only_one_call
         tools = [tool for tool in offered_tools(chat) if chat.required_tool in ("", tool.name)]
         self.arguments = {
             tool.name: _arguments_rule(tool, strict=tool.strict or must_call(chat))
@@ -71,21 +70,21 @@ class CallGrammar:
         }
 
     def after(self, markup: str = "", *, or_answer: pb.Constraint | None = None) -> str | None:
-        """The grammar of all that may follow `markup`, the start of a first call. None if nothing may."""
+        """The grammar of all that may follow `markup`, the start of a first call, if any may."""
         style = self._style
         rules, first, later = [], [], []
         for number, (name, arguments) in enumerate(self.arguments.items()):
             rules.append(f"arguments{number}: {arguments}")
-            later.append(
-                f"{self._literal(style.separator + name + style.middle)} arguments{number}"
-            )
-            if (rest := _remainder(style.opening + name + style.middle, markup)) is not None:
+            later_heading = style.separator + name + style.middle
+            later.append(f"{self._literal(later_heading)} arguments{number}")
+            rest = _remainder(style.opening + name + style.middle, markup)
+            if rest is not None:
                 first.append(f"{self._literal(rest)} arguments{number}")
         if not first:
             return None
-        start = f"start: ({' | '.join(first)}) " + (
-            f"({' | '.join(later)})* " if self._parallel else ""
-        )
+        start = f"start: ({' | '.join(first)}) "
+        if self._parallel:
+            start += f"({' | '.join(later)})* "
         start += self._literal(style.closing)
         if or_answer is not None:
             start += " | answer"
@@ -93,11 +92,10 @@ class CallGrammar:
         return "\n".join([start, *rules])
 
     def _literal(self, text: str) -> str:
-        parts = (
-            re.split(f"({'|'.join(map(re.escape, self._control))})", text)
-            if self._control
-            else [text]
-        )
+        parts = [text]
+        if self._control:
+            any_control = "|".join(map(re.escape, self._control))
+            parts = re.split(f"({any_control})", text)
         return " ".join(
             f"<[{self._control[part]}]>" if part in self._control else json.dumps(part)
             for part in parts

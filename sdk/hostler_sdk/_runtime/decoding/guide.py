@@ -1,7 +1,6 @@
 """Holds an answer to a grammar, by ruling out the tokens that would break it."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,7 +37,8 @@ class _Adapter:
             raise TypeError("only text")  # how llguidance learns not to send bytes
         if not self._tokenizer.strips_leading_space:
             return self._tokenizer.encode(text, control=False)
-        # Such a tokenizer puts a space before a text. Behind a character that merges with nothing, it does not.
+        # Such a tokenizer puts a space before a text, unless that follows a character that merges
+        # with nothing.
         lead = self._tokenizer.encode("\x02", control=False)
         return self._tokenizer.encode(f"\x02{text}", control=False)[len(lead) :]
 
@@ -49,7 +49,7 @@ def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
         raise HostlerError(
             "unsupported", "The model has no end token, so a constrained answer could not end."
         )
-    with _lock:
+    with _lock:  # requests are prepared side by side, and each would build its own
         if tokenizer not in _vocabularies:
             wrapper = TokenizerWrapper(_Adapter(tokenizer))
             _vocabularies[tokenizer] = LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
@@ -57,7 +57,7 @@ def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
 
 
 class Guide:
-    """A required form applies from the first token after any thinking. An optional call, from its trigger."""
+    """A required form applies once any thinking ends; an optional call, from its trigger."""
 
     def __init__(
         self,
@@ -70,9 +70,7 @@ class Guide:
         self._end_tokens = list(tokenizer.end_tokens)
         self._parser = parser
         self._required = self._compile(required) if required else None
-        self._after_markup: Callable[[str], str | None] | None = (
-            calls.after if calls and not required else None
-        )
+        self._optional_calls = None if required else calls
         self._matcher: LLMatcher | None = None
         self._engage()
 
@@ -86,10 +84,10 @@ class Guide:
             return
         if self._required is not None:
             self._matcher = self._required
-        elif (
-            self._after_markup and self._parser and self._parser.tools and self._parser.tools.markup
-        ):
-            grammar = self._after_markup(self._parser.tools.markup)
+            return
+        call_parser = self._parser.tools if self._parser else None
+        if self._optional_calls and call_parser and call_parser.markup:
+            grammar = self._optional_calls.after(call_parser.markup)
             self._matcher = self._compile(grammar) if grammar else None
 
     def restrict(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:

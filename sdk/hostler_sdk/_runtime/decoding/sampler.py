@@ -32,13 +32,14 @@ class Sampler:
         if not np.isfinite(logits[best]):
             raise HostlerError(
                 "internal",
-                "The model gave no usable next token. Its weights may be damaged, or overflow at this precision.",
+                "The model gave no usable next token. "
+                "Its weights may be damaged, or overflow at this precision.",
             )
         if settings.temperature < 1e-6:
             return best
         candidates, scores = self._candidates(logits, best)
-        # The Gumbel trick, with noise that depends only on seed, position and token. So a resumed answer
-        # makes the same choices, and a rounding difference in the logits rarely changes one.
+        # The Gumbel trick, with noise that depends only on seed, position and token. So a resumed
+        # answer makes the same choices, and a rounding difference in the logits rarely changes one.
         noise = _gumbel_noise(self._seed, len(tokens) - self._prompt_length, candidates)
         return int(candidates[(scores + noise).argmax()])
 
@@ -58,9 +59,8 @@ class Sampler:
             self._answer_counts.update(tokens[self._counted :])
             self._counted = len(tokens)
             counts = np.fromiter(self._answer_counts.values(), np.float32)
-            logits[list(self._answer_counts)] -= (
-                counts * settings.frequency_penalty + settings.presence_penalty
-            )
+            penalties = counts * settings.frequency_penalty + settings.presence_penalty
+            logits[list(self._answer_counts)] -= penalties
         return logits
 
     def _candidates(
@@ -69,7 +69,7 @@ class Sampler:
         """The tokens that survive the filters, and their log-probabilities relative to the best."""
         settings = self._settings
         if 0 < settings.top_k < len(logits):
-            # Picking among those near the best is several times quicker, and nearly always they are enough.
+            # Picking among those near the best is several times quicker, and nearly always enough.
             near = np.flatnonzero(logits >= logits[best] - _NEAR)
             near = near if len(near) >= settings.top_k else np.arange(len(logits))
             candidates = near[np.argpartition(logits[near], -settings.top_k)[-settings.top_k :]]

@@ -1,4 +1,4 @@
-"""Splits an answer into thinking, text and tool calls. How the input is cut into pieces changes nothing."""
+"""Splits an answer into thinking, text and tool calls, the same however it is cut into pieces."""
 
 import secrets
 from collections.abc import Collection
@@ -17,11 +17,8 @@ def open_thinking_tag(prompt_end: str) -> str | None:
 
 def _safe_length(text: str, marker: str) -> int:
     """How much of `text` is neither the start of `marker` nor white space before that."""
-    start = next(
-        n
-        for n in range(max(0, len(text) - len(marker) + 1), len(text) + 1)
-        if marker.startswith(text[n:])
-    )
+    earliest = max(0, len(text) - len(marker) + 1)
+    start = next(n for n in range(earliest, len(text) + 1) if marker.startswith(text[n:]))
     return len(text[:start].rstrip())
 
 
@@ -40,11 +37,14 @@ class ThinkingParser:
 
     def feed(self, text: str) -> tuple[str, str]:
         """New reasoning, and new text after it."""
-        text, self._held, reasoning = self._held + text, "", ""
+        text = self._held + text
+        self._held = reasoning = ""
         if self._undecided:
             start = text.lstrip()
             if tag := next((tag for tag in THINKING_TAGS if start.startswith(tag)), None):
-                text, self._closing, self._skip_space = start[len(tag) :], THINKING_TAGS[tag], True
+                text = start.removeprefix(tag)
+                self._closing = THINKING_TAGS[tag]
+                self._skip_space = True
             elif any(tag.startswith(start) for tag in THINKING_TAGS):
                 self._held = text
                 return "", ""
@@ -56,7 +56,9 @@ class ThinkingParser:
                 safe = _safe_length(text, self._closing)
                 self._held = text[safe:]
                 return text[:safe], ""
-            text, self._closing, self._skip_space = rest, "", True
+            text = rest
+            self._closing = ""
+            self._skip_space = True
         return reasoning.rstrip(), self._without_first_space(text)
 
     def _without_first_space(self, text: str) -> str:
@@ -77,9 +79,8 @@ class ToolCallParser:
         self, style: ToolFormat, names: Collection[str], *, only_at_start: bool = False
     ) -> None:
         self.calls = 0
-        self.markup: str | None = (
-            None  # what has been read of a call's heading, from the trigger on
-        )
+        # What has been read of a call's heading, from the trigger on.
+        self.markup: str | None = None
         self._style = style
         self._names = names
         self._only_at_start = only_at_start or style.only_at_start
@@ -127,10 +128,12 @@ class ToolCallParser:
                 index=self.calls, id=f"call_{secrets.token_hex(12)}", name=headings[read]
             )
             self.calls += 1
-            self._in_arguments, self._held, self.markup = True, "", ""
+            self._in_arguments = True
+            self._held = self.markup = ""
         elif not self.calls and not any(heading.startswith(read) for heading in headings):
             chunk.text += self._held + markup[0]
-            self._held, self.markup, self._watching = "", None, not self._only_at_start
+            self._held, self.markup = "", None
+            self._watching = not self._only_at_start
             self.feed(markup[1:], chunk)
 
     def _read_arguments(self, character: str, chunk: GenerateChunk) -> None:

@@ -45,7 +45,7 @@ class StopFilter:
         if self.matched is not None:
             return ""
         text = self._held + text
-        # The stop that ends first wins, so that the result does not depend on how the text was split.
+        # The stop that ends first wins, so that how the text was split does not matter.
         found = [
             (start + len(stop), start, stop)
             for stop in self._stops

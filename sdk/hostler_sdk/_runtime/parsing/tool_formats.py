@@ -33,7 +33,8 @@ MISTRAL = ToolFormat(
     opening="[TOOL_CALLS]",
     middle="[ARGS]",
     separator="[TOOL_CALLS]",
-    recognised_by="[ARGS]",  # some versions write a call's id into the history, though not into an answer
+    # Some versions write a call's id into the history, though not into an answer.
+    recognised_by="[ARGS]",
     id_length=9,
 )
 FAMILIES = (HERMES, MISTRAL, MISTRAL_LIST, LLAMA3)
@@ -50,11 +51,8 @@ GENERIC = ToolFormat(
 
 
 def write_calls(style: ToolFormat, calls: list[tuple[str, str]]) -> str:
-    return (
-        style.opening
-        + style.separator.join(name + style.middle + arguments for name, arguments in calls)
-        + style.closing
-    )
+    written = (name + style.middle + arguments for name, arguments in calls)
+    return style.opening + style.separator.join(written) + style.closing
 
 
 def squeeze(text: str) -> str:

@@ -65,12 +65,13 @@ class ChatRenderer:
 
     @functools.cached_property
     def tool_format(self) -> ToolFormat:
-        """The model's own, if its template both shows tools and writes calls in a way that we know."""
+        """The model's own, if its template shows tools and writes calls in a way that we know."""
         try:
-            written = squeeze(
-                self._tool_template.render(_messages(_SAMPLE, 0), tools=_tools(_SAMPLE))
-            )
+            rendered = self._tool_template.render(_messages(_SAMPLE, 0), tools=_tools(_SAMPLE))
         except HostlerError:
+            return GENERIC
+        written = squeeze(rendered)
+        if squeeze(_SAMPLE.tools[0].description) not in written:
             return GENERIC
 
         def is_used(style: ToolFormat) -> bool:
@@ -80,15 +81,12 @@ class ChatRenderer:
             sample = squeeze(f'{style.opening}probe{style.middle}{{"a": 1}}')
             return sample in written and not (style.only_at_start and f"[{sample}" in written)
 
-        return (
-            next(filter(is_used, self._formats), GENERIC) if "Asampletool." in written else GENERIC
-        )
+        return next(filter(is_used, self._formats), GENERIC)
 
     def _shows(self, role: str, tools: list[Any] | None) -> bool:
-        messages = [
-            {"role": role, "content": "A sample."},
-            *([{"role": "user", "content": "Hi"}] if role != "user" else []),
-        ]
+        messages = [{"role": role, "content": "A sample."}]
+        if role != "user":
+            messages.append({"role": "user", "content": "Hi"})
         try:
             return "A sample." in self._template.render(messages, tools=tools)
         except HostlerError:
@@ -97,13 +95,9 @@ class ChatRenderer:
     @functools.cached_property
     def _no_tools(self) -> list[Any] | None:
         """None, as in transformers; but a template made only for tools needs a list."""
-        return (
-            []
-            if "tools" in self._tool_source
-            and not self._shows("user", None)
-            and self._shows("user", [])
-            else None
-        )
+        if "tools" not in self._tool_source or self._shows("user", None):
+            return None
+        return [] if self._shows("user", []) else None
 
     @functools.cached_property
     def _takes_system(self) -> bool:
@@ -116,10 +110,9 @@ class ChatRenderer:
         )
         messages = _messages(chat, self.tool_format.id_length if involves_tools else 0)
         if involves_tools and self.tool_format is GENERIC:
-            messages, tools = (
-                _taught(messages, tools, "system" if self._takes_system else "user"),
-                [],
-            )
+            teaching_role = "system" if self._takes_system else "user"
+            messages = _taught(messages, tools, teaching_role)
+            tools = []
         variables = {
             **json.loads(chat.template_variables or "{}"),
             "messages": messages,
@@ -167,9 +160,8 @@ def _messages(chat: pb.Chat, id_length: int) -> Messages:
             "tool_calls": calls,
             "tool_call_id": message.role == "tool" and fitted(message.tool_call_id),
         }
-        return {"role": message.role, "content": message.content} | {
-            key: value for key, value in optional.items() if value
-        }
+        present = {key: value for key, value in optional.items() if value}
+        return {"role": message.role, "content": message.content, **present}
 
     return list(map(one, chat.messages))
 
@@ -185,28 +177,26 @@ def _taught(messages: Messages, tools: list[dict[str, Any]], teaching_role: str)
     for message in messages:
         role, text = message["role"], message["content"]
         if role == "tool":
-            role, text = (
-                "user",
-                f"Result of {names.get(message['tool_call_id'], 'the call')}: {text}",
-            )
-        elif calls := [each["function"] for each in message.get("tool_calls", ())]:
-            written = write_calls(
-                GENERIC,
-                [
-                    (each["name"], json.dumps(each["arguments"], ensure_ascii=False))
-                    for each in calls
-                ],
-            )
+            name = names.get(message["tool_call_id"], "the call")
+            role, text = "user", f"Result of {name}: {text}"
+        elif functions := [call["function"] for call in message.get("tool_calls", ())]:
+            calls = [
+                (function["name"], json.dumps(function["arguments"], ensure_ascii=False))
+                for function in functions
+            ]
+            written = write_calls(GENERIC, calls)
             text = f"{text}\n{written}".lstrip()
         turns.append((role, text))
     if tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = write_calls(GENERIC, [("TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
-        lesson = f"You can call these tools:\n{listing}\nTo call one or more, reply with only this JSON:\n{example}"
-        turns.insert(
-            int(turns[0][0] == "system"),
-            (teaching_role, f"{lesson}\nIf you need no tool, answer as usual."),
+        lesson = (
+            f"You can call these tools:\n{listing}\n"
+            f"To call one or more, reply with only this JSON:\n{example}\n"
+            "If you need no tool, answer as usual."
         )
+        first_role, _ = turns[0]
+        turns.insert(1 if first_role == "system" else 0, (teaching_role, lesson))
     # Many templates insist that the roles alternate.
     merged = itertools.groupby(turns, key=lambda turn: turn[0])
     return [

@@ -37,7 +37,7 @@ class PromptEncoder:
         return tokens if tokens[: len(start)] == start else start + tokens
 
     def chat(self, render: Callable[[Any], str], conversation: Any) -> list[int]:
-        """The template's control tokens count as such; those that the conversation spells stay text."""
+        """The template's control tokens count. Those that the conversation spells stay text."""
         written = json.dumps(conversation, ensure_ascii=False)
         self._check_size(written)
         if not any(self._control.search(text) for text in _strings(conversation)):
@@ -96,8 +96,9 @@ def _strings(value: Any) -> Iterable[str]:
 def too_long(size: str, context_size: int) -> HostlerError:
     return HostlerError(
         "context_length_exceeded",
-        f"The prompt has {size}, but the model's context holds {context_size} tokens, answer included. "
-        "Shorten the prompt, ask for truncate, or raise context_size in the model's config.",
+        f"The prompt has {size}, but the model's context holds {context_size} tokens, "
+        "answer included. Shorten the prompt, ask for truncate, or raise context_size in the "
+        "model's config.",
     )
 
 
@@ -120,4 +121,6 @@ def drop_old_turns(messages: Messages, fits: Callable[[Messages], bool]) -> Mess
 
     if not starts or fits_from(0):
         return messages
-    return kept_from(starts[min(bisect.bisect_left(starts, True, key=fits_from), len(starts) - 1)])
+    first_fitting = bisect.bisect_left(starts, True, key=fits_from)
+    last_turn = len(starts) - 1
+    return kept_from(starts[min(first_fitting, last_turn)])

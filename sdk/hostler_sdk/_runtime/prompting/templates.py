@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers renders them, but within limits: a template is foreign code."""
+"""Chat templates, rendered as transformers does, but within limits: a template is foreign code."""
 
 import json
 import threading
@@ -56,7 +56,8 @@ class ChatTemplate:
         except HostlerError:
             raise
         except Exception as error:
-            message = f"The model's chat template failed: {type(error).__name__}: {error}. {TEMPLATE_REMEDY}"
+            cause = f"{type(error).__name__}: {error}"
+            message = f"The model's chat template failed: {cause}. {TEMPLATE_REMEDY}"
             raise HostlerError("invalid_request", message, param="messages") from error
         return "".join(parts)
 

@@ -26,17 +26,17 @@ class EncodingJob(Job):
 
     def compute_batch(self, engine: EncoderEngine) -> None:
         rest = self._longest_first[self.generated :]
-        batch = rest[: max(1, _BATCH_TOKENS // len(self._inputs[rest[0]].tokens))]
-        for index, vector in zip(
-            batch, engine.compute([self._inputs[index] for index in batch]), strict=True
-        ):
+        padded_length = len(self._inputs[rest[0]].tokens)
+        batch = rest[: max(1, _BATCH_TOKENS // padded_length)]
+        vectors = engine.compute([self._inputs[index] for index in batch])
+        for index, vector in zip(batch, vectors, strict=True):
             if not all(map(math.isfinite, vector)):
                 raise HostlerError(
                     "internal", "The model's output is not a number. Its weights may be damaged."
                 )
-            self.vectors[index] = (
-                _shortened(vector, self._dimensions) if self._dimensions else vector
-            )
+            if self._dimensions:
+                vector = _shortened(vector, self._dimensions)
+            self.vectors[index] = vector
         self.generated += len(batch)
         if self.generated == len(self._inputs):
             self.finished = True
@@ -48,7 +48,8 @@ def _shortened(vector: list[float], dimensions: int) -> list[float]:
         message = f"dimensions is {dimensions}, but this model's vectors have {len(vector)}."
         raise HostlerError("invalid_request", message, param="dimensions")
     kept = vector[:dimensions]
-    length = math.hypot(*kept) if math.isclose(math.hypot(*vector), 1, abs_tol=0.01) else 1
+    was_normalised = math.isclose(math.hypot(*vector), 1, abs_tol=0.01)
+    length = math.hypot(*kept) if was_normalised else 1
     return [value / (length or 1) for value in kept]
 
 
@@ -57,9 +58,8 @@ class EncoderDriver(Driver):
 
     def __init__(self, engine: EncoderEngine) -> None:
         super().__init__(engine)
-        engine.concurrency = max(
-            engine.concurrency, 8
-        )  # they take turns, so a large request holds up no small one
+        # Requests take turns, so a large one holds up no small one.
+        engine.concurrency = max(engine.concurrency, 8)
         self._jobs: list[EncodingJob] = []
 
     def describe(self, loaded: pb.Loaded) -> None:
@@ -117,5 +117,8 @@ class EncoderDriver(Driver):
 
 
 def _too_long(param: str, size: str, limit: int) -> HostlerError:
-    message = f"{param} has {size}, but the model takes at most {limit} tokens. Split it, or set truncate to true."
+    message = (
+        f"{param} has {size}, but the model takes at most {limit} tokens. "
+        "Split it, or set truncate to true."
+    )
     return HostlerError("context_length_exceeded", message, param=param)

@@ -61,22 +61,12 @@ class _GeneratingDriver(Driver):
         super().__init__(engine)
         self._renderer: ChatRenderer | None = None
         self._no_chat_reason = f"The model has no chat template. {TEMPLATE_REMEDY}"
-        self._source, for_tools = (
-            (load.chat_template, None) if load.chat_template else (own, own_for_tools)
-        )
-        formats = [
-            ToolFormat(
-                **{
-                    field.name: getattr(each, field.name)
-                    for field in dataclasses.fields(ToolFormat)
-                }
-            )
-            for each in load.tool_formats
-        ]
+        self._source = load.chat_template or own
+        for_tools = None if load.chat_template else own_for_tools
+        formats = [_tool_format(each) for each in load.tool_formats]
         try:
-            self._renderer = (
-                ChatRenderer(self._source, for_tools, variables, formats) if self._source else None
-            )
+            if self._source:
+                self._renderer = ChatRenderer(self._source, for_tools, variables, formats)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = getattr(error, "lineno", "?")
             self._no_chat_reason = (
@@ -114,22 +104,24 @@ class _GeneratingDriver(Driver):
             return self._chats.conversation(chat)
 
         limit = self._truncated_length(request)
-        return with_messages(
-            drop_old_turns(
-                list(request.chat.messages), lambda kept: length(with_messages(kept)) <= limit
-            )
-        )
+
+        def fits(messages: list[pb.Message]) -> bool:
+            return length(with_messages(messages)) <= limit
+
+        return with_messages(drop_old_turns(list(request.chat.messages), fits))
 
     def _truncated_length(self, request: pb.GenerateRequest) -> int:
-        """How long a prompt may stay when it is cut, so that the answer has room."""
+        """How long a prompt may stay when it is cut, so that the answer fits too."""
         size = self.engine.context_size
-        return size - max(1, min(request.max_tokens or size // 4, size // 2))
+        wanted = request.max_tokens or size // 4
+        reserved = max(1, min(wanted, size // 2))
+        return size - reserved
 
     def _max_tokens(self, request: pb.GenerateRequest, prompt_tokens: int) -> int:
-        room = self.engine.context_size - prompt_tokens
-        if room < 1:
+        left = self.engine.context_size - prompt_tokens
+        if left < 1:
             raise too_long(f"{prompt_tokens} tokens", self.engine.context_size)
-        return min(room, request.max_tokens) if request.HasField("max_tokens") else room
+        return min(left, request.max_tokens) if request.HasField("max_tokens") else left
 
 
 class BatchDriver(_GeneratingDriver):
@@ -197,10 +189,8 @@ class BatchDriver(_GeneratingDriver):
         parser, markup, calls = None, "", None
         if request.HasField("chat"):
             opened = open_thinking_tag(decode(self._tokenizer, prompt[-16:]))
-            parser, markup = (
-                AnswerParser(ThinkingParser(opened, may_open=not constrained)),
-                _THINKING_MARKUP,
-            )
+            parser = AnswerParser(ThinkingParser(opened, may_open=not constrained))
+            markup = _THINKING_MARKUP
         if not constrained and not offered_tools(chat):
             return parser, markup, None
         # Imported only now, since llguidance would slow down every start.
@@ -212,18 +202,16 @@ class BatchDriver(_GeneratingDriver):
             calls = CallGrammar(chat, style, self._tokenizer.control_tokens)
             parser.tools = ToolCallParser(style, calls.arguments.keys(), only_at_start=constrained)
             markup += style_text(style)
-        return (
-            parser,
-            markup,
-            guide_for(request, self._tokenizer, parser, calls, must_call=must_call(chat)),
-        )
+        guide = guide_for(request, self._tokenizer, parser, calls, must_call=must_call(chat))
+        return parser, markup, guide
 
     def _encode(self, conversation: Conversation) -> list[int]:
         return self._encoder.chat(self._chats.render, conversation)
 
     def _prompt(self, request: pb.GenerateRequest) -> list[int]:
         if request.HasField("chat"):
-            return self._encode(self._conversation(request, lambda each: len(self._encode(each))))
+            conversation = self._conversation(request, lambda each: len(self._encode(each)))
+            return self._encode(conversation)
         if request.HasField("prompt_tokens"):
             tokens = list(request.prompt_tokens.ids)
             self._check_ids(tokens, "prompt")
@@ -232,13 +220,17 @@ class BatchDriver(_GeneratingDriver):
             tokens = self._encoder.plain(text[-most:] if request.truncate else text)
         if request.truncate and len(tokens) > (limit := self._truncated_length(request)):
             kept = len(self._tokenizer.start_tokens)
-            del tokens[kept : kept + len(tokens) - limit]
+            excess = len(tokens) - limit
+            del tokens[kept : kept + excess]
         return tokens
 
     def _check_ids(self, tokens: Iterable[int], param: str) -> None:
         size = self._tokenizer.vocab_size
         if (highest := max(tokens, default=0)) >= size:
-            message = f"{param} has the token id {highest}, but this model's ids run from 0 to {size - 1}."
+            message = (
+                f"{param} has the token id {highest}, "
+                f"but this model's ids run from 0 to {size - 1}."
+            )
             raise HostlerError("invalid_request", message, param=param)
 
     def add(self, job: TokenJob) -> None:
@@ -278,15 +270,14 @@ class TextDriver(_GeneratingDriver):
         prompt, messages, parser = request.prompt, [], None
         if request.HasField("chat"):
             conversation = self._conversation(request, lambda each: count(self._chats.render(each)))
-            prompt, messages = (
-                self._chats.render(conversation),
-                conversation["variables"]["messages"],
-            )
+            prompt = self._chats.render(conversation)
+            messages = conversation["variables"]["messages"]
             parser = AnswerParser(ThinkingParser(open_thinking_tag(prompt)))
         elif request.truncate:
             limit = self._truncated_length(request)
             while prompt and (length := count(prompt)) > limit:
-                prompt = prompt[max(1, len(prompt) * (length - limit) // length) :]
+                excess_characters = len(prompt) * (length - limit) // length
+                prompt = prompt[max(1, excess_characters) :]
         prompt_tokens = count(prompt)
         text_request = TextRequest(
             prompt=prompt,
@@ -322,7 +313,11 @@ class TextDriver(_GeneratingDriver):
                 )
 
 
+def _tool_format(message: pb.ToolFormat) -> ToolFormat:
+    names = [field.name for field in dataclasses.fields(ToolFormat)]
+    return ToolFormat(**{name: getattr(message, name) for name in names})
+
+
 def _sampling(request: pb.GenerateRequest, defaults: Sampling) -> Sampling:
-    return dataclasses.replace(
-        defaults, **{field.name: value for field, value in request.sampling.ListFields()}
-    )
+    given = {field.name: value for field, value in request.sampling.ListFields()}
+    return dataclasses.replace(defaults, **given)

@@ -74,34 +74,27 @@ class AnswerJob(Job):
         logprob: pb.TokenLogprob | None = None,
     ) -> None:
         self.finished = True
-        chunk = self._chunk(
-            text + self._stops.feed(self._undecoded()) + self._stops.flush(), logprob, last=True
-        )
-        called = (
-            self._parser is not None
-            and self._parser.tools is not None
-            and self._parser.tools.complete
-        )
-        finish, now = chunk.finish, time.monotonic()
-        finish.reason = (
-            pb.FINISH_REASON_TOOL_CALLS if called and reason == pb.FINISH_REASON_STOP else reason
-        )
+        text += self._stops.feed(self._undecoded())
+        text += self._stops.flush()
+        # The parser sees the last text here, and that may complete a call.
+        chunk = self._chunk(text, logprob, last=True)
+        calls = self._parser.tools if self._parser is not None else None
+        if reason == pb.FINISH_REASON_STOP and calls is not None and calls.complete:
+            reason = pb.FINISH_REASON_TOOL_CALLS
+
+        finish = chunk.finish
+        finish.reason = reason
         finish.stop = self._stops.matched or ""
-        finish.usage.prompt_tokens, finish.usage.completion_tokens = (
-            self._prompt_tokens,
-            self.generated,
-        )
+        finish.usage.prompt_tokens = self._prompt_tokens
+        finish.usage.completion_tokens = self.generated
         finish.usage.cached_tokens = min(self.cached_tokens, self._prompt_tokens)
         finish.usage.reasoning_tokens = self._reasoning_tokens
-        finish.usage.draft_tokens, finish.usage.accepted_draft_tokens = (
-            self._drafted,
-            self._drafts_accepted,
-        )
+        finish.usage.draft_tokens = self._drafted
+        finish.usage.accepted_draft_tokens = self._drafts_accepted
+        now = time.monotonic()
         first_token = self._first_token or now
-        finish.timings.prompt_seconds, finish.timings.generation_seconds = (
-            first_token - self._arrived,
-            now - first_token,
-        )
+        finish.timings.prompt_seconds = first_token - self._arrived
+        finish.timings.generation_seconds = now - first_token
         self._stream.write(chunk, token)
 
     def _parse(self, text: str, *, last: bool = False) -> pb.GenerateChunk:
@@ -124,10 +117,8 @@ class AnswerJob(Job):
         return chunk
 
     def _describe_prompt(self, prompt: pb.Prompt) -> None:
-        prompt.tokens, prompt.cached_tokens = (
-            self._prompt_tokens,
-            min(self.cached_tokens, self._prompt_tokens),
-        )
+        prompt.tokens = self._prompt_tokens
+        prompt.cached_tokens = min(self.cached_tokens, self._prompt_tokens)
 
     def _undecoded(self) -> str:
         return ""

@@ -1,7 +1,8 @@
 """Carries answers from the engine thread to the event loop, in few wake-ups.
 
-Each chunk wakes this loop, the supervisor and the client, and on a small machine that stalls a compute
-thread. So all streams share one timer, and only an answer's first text and its end go out at once.
+Each chunk wakes this loop, the supervisor and the client, and on a small machine that stalls a
+compute thread. So all streams share one timer, and only an answer's first text and its end go out
+at once.
 """
 
 from __future__ import annotations
@@ -21,10 +22,11 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 0.08, 0.15
 
 class Outbox:
     def __init__(self) -> None:
+        # Guards all that both threads touch: `_pending`, `_flush_due`, and what streams hold.
         self.lock = threading.Lock()
         self._pending: set[Stream] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self._flush_due = False
+        self._flush_due = False  # whether a flush is queued on the loop, or its timer is set
 
     def open(self) -> Stream:
         self._loop = asyncio.get_running_loop()
@@ -38,10 +40,14 @@ class Outbox:
             self._loop.call_soon_threadsafe(self._flush)
 
     def _flush(self) -> None:
+        # An urgent flush comes ahead of the timer. Left set, that would start a second round of
+        # timers beside the one set below.
         if self._timer is not None:
             self._timer.cancel()
         with self.lock:
             streams, self._pending = self._pending, set()
+            # Under the same lock as the swap: a stream marked after it must either find a flush
+            # due or queue one, or its text would wait for ever.
             self._flush_due = bool(streams)
         for stream in streams:
             stream.ready.set()
@@ -54,12 +60,14 @@ class Stream:
     """One answer on its way out. What its reader has not taken yet merges into a single chunk."""
 
     def __init__(self, outbox: Outbox) -> None:
+        # Set by the loop and read by the engine thread. It needs no lock: it changes only once,
+        # and seeing it late costs one step.
         self.abandoned = False
         self.ready = asyncio.Event()
         self._outbox = outbox
         self._unsent = pb.BackendGenerateChunk()
         self._error: HostlerError | None = None
-        self._spoken = False
+        self._has_sent_text = False
 
     def write(self, chunk: pb.GenerateChunk, token: int | None = None) -> None:
         # A token and its text must leave in the same chunk, or a resumed answer would be wrong.
@@ -69,8 +77,8 @@ class Stream:
                 self._unsent.tokens.append(token)
             finished = chunk.HasField("finish")
             if finished or chunk.text or chunk.reasoning or chunk.tool_calls:
-                self._outbox.mark(self, urgent=finished or not self._spoken)
-                self._spoken = True
+                self._outbox.mark(self, urgent=finished or not self._has_sent_text)
+                self._has_sent_text = True
 
     def fail(self, error: HostlerError) -> None:
         with self._outbox.lock:
@@ -80,9 +88,12 @@ class Stream:
     async def chunks(self) -> AsyncIterator[pb.BackendGenerateChunk]:
         while True:
             await self.ready.wait()
+            # Cleared before taking, so that no news is lost. A flush may then announce what has
+            # been taken already, and the next round finds nothing.
             self.ready.clear()
             with self._outbox.lock:
-                unsent, self._unsent, error = self._unsent, pb.BackendGenerateChunk(), self._error
+                unsent, self._unsent = self._unsent, pb.BackendGenerateChunk()
+                error = self._error
             if error is not None:
                 raise error
             if unsent.HasField("chunk"):

@@ -15,7 +15,7 @@ from google.protobuf.json_format import MessageToDict
 from hostler_sdk._engine import BatchEngine, EncoderEngine, Engine, LoadSpec, TextEngine
 from hostler_sdk._runtime.serving.driver import Driver
 from hostler_sdk._runtime.serving.encoding import EncoderDriver, EncodingJob
-from hostler_sdk._runtime.serving.engine_thread import Worker
+from hostler_sdk._runtime.serving.engine_thread import EngineThread
 from hostler_sdk._runtime.serving.generation import BatchDriver, TextDriver
 from hostler_sdk._runtime.serving.outbox import Outbox, Stream
 from hostler_sdk._shared.errors import HostlerError, LoadError
@@ -31,12 +31,12 @@ _PROGRESS_SECONDS = 0.1  # engines report each tensor, and every report wakes tw
 class BackendService(BackendServicer):
     def __init__(self, make_engine: Callable[[LoadSpec], Engine]) -> None:
         self._make_engine = make_engine
-        self._worker = Worker()
+        self._engine_thread = EngineThread()
         self._outbox = Outbox()
         self._driver: Driver | None = None
 
     def close(self) -> None:
-        self._worker.stop()
+        self._engine_thread.stop()
 
     async def Load(self, request: pb.LoadRequest, context: Context) -> AsyncIterator[pb.LoadEvent]:
         loop = asyncio.get_running_loop()
@@ -44,14 +44,16 @@ class BackendService(BackendServicer):
         loaded = pb.Loaded()
         last_stage, last_time = "", 0.0
 
+        def post(event: pb.LoadProgress | BaseException | None) -> None:
+            # The load runs on the engine thread, and an asyncio queue is not thread-safe.
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
         def progress(stage: str, fraction: float | None = None) -> None:
             nonlocal last_stage, last_time
             if stage == last_stage and time.monotonic() - last_time < _PROGRESS_SECONDS:
                 return
             last_stage, last_time = stage, time.monotonic()
-            loop.call_soon_threadsafe(
-                events.put_nowait, pb.LoadProgress(stage=stage, fraction=fraction)
-            )
+            post(pb.LoadProgress(stage=stage, fraction=fraction))
 
         spec = LoadSpec(
             name=request.name,
@@ -72,13 +74,14 @@ class BackendService(BackendServicer):
             except BaseException as error:
                 if not isinstance(error, HostlerError):
                     traceback.print_exc()
-                loop.call_soon_threadsafe(events.put_nowait, error)
+                post(error)
                 return None
+            # Before the load is announced, since the first request may follow at once.
             self._driver = driver
-            loop.call_soon_threadsafe(events.put_nowait, None)
+            post(None)
             return driver
 
-        self._worker.start(load)
+        self._engine_thread.start(load)
         while isinstance(event := await events.get(), pb.LoadProgress):
             yield pb.LoadEvent(progress=event)
         if event is not None:
@@ -117,29 +120,31 @@ class BackendService(BackendServicer):
     ) -> AsyncIterator[tuple[Any, Stream]]:
         stream = self._outbox.open()
         try:
+            # Templates, tokenizing and grammars can take seconds. On the loop they would hold up
+            # Status and every stream; on the engine thread, every other answer.
             job = await asyncio.to_thread(prepare, request, stream)
-            self._worker.submit(job)
+            self._engine_thread.submit(job)
             yield job, stream
         finally:
+            # However the call ends. A cancelled call cannot wait for the engine thread, so it
+            # leaves this flag, and the thread drops the job after its current step.
             stream.abandoned = True
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _serving(context):
-            return pb.TokenizeResponse(
-                tokens=await asyncio.to_thread(self._loaded().tokenize, request)
-            )
+            tokens = await asyncio.to_thread(self._loaded().tokenize, request)
+            return pb.TokenizeResponse(tokens=tokens)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
         async with _serving(context):
-            return pb.DetokenizeResponse(
-                text=await asyncio.to_thread(self._loaded().detokenize, list(request.tokens))
-            )
+            text = await asyncio.to_thread(self._loaded().detokenize, list(request.tokens))
+            return pb.DetokenizeResponse(text=text)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         return pb.StatusResponse(
-            progress=self._worker.steps, active_requests=len(self._worker.active)
+            progress=self._engine_thread.steps, active_requests=len(self._engine_thread.active)
         )
 
     def _loaded(self) -> Driver:
@@ -153,6 +158,7 @@ async def _serving(context: Context) -> AsyncIterator[None]:
     """Names the request in this process's output, and turns its errors into statuses."""
     request_id = request_id_in(context.invocation_metadata())
     if request_id:
+        # Before any work, so that the output names the request even if that crashes the process.
         _say(f"{RECEIPT}{request_id}")
     try:
         yield
@@ -174,7 +180,8 @@ def _driver_for(engine: Engine, request: pb.LoadRequest) -> Driver:
     if isinstance(engine, EncoderEngine):
         return EncoderDriver(engine)
     raise LoadError(
-        f"{type(engine).__name__} must extend TextEngine, BatchEngine or EncoderEngine of hostler_sdk."
+        f"{type(engine).__name__} must extend TextEngine, BatchEngine or EncoderEngine "
+        "of hostler_sdk."
     )
 
 

@@ -39,7 +39,7 @@ class TokenJob(AnswerJob, Sequence):
         guide: Guide | None,
         lookup: PromptLookup,
     ) -> None:
-        """The control tokens that `markup` spells are passed on to the parser. All others leave no text."""
+        """Control tokens that `markup` spells are passed to the parser. Others leave no text."""
         super().__init__(stream, len(prompt), max_tokens, request.stop, parser)
         self.tokens = prompt
         self.max_length = len(prompt) + max(1, max_tokens)
@@ -48,23 +48,19 @@ class TokenJob(AnswerJob, Sequence):
         self._guide = guide
         self._sampler = Sampler(sampling, len(prompt))
         self._lookup = lookup
-        self._draft: list[int] = []  # the part of the latest guess that may still be right
+        self._draft: list[int] = []  # the part of the latest draft that is yet to be verified
         self._top = request.logprobs if request.HasField("logprobs") else None
         self.wants_prompt_logits = request.echo and self._top is not None
         self._prompt_logprobs = [self._entry(prompt[0])]
-        # An answer that continues a text keeps its first space, and so does one whose every byte a grammar chose.
-        fresh = (
-            request.HasField("chat")
-            and not request.chat.answer_prefix
-            and not request.constraint.WhichOneof("form")
-        )
-        self._detokenizer = Detokenizer(tokenizer, starts_text=fresh)
+        # An answer keeps its first space if it continues a text, or if a grammar chose every byte.
+        continues_text = not request.HasField("chat") or request.chat.answer_prefix
+        constrained = request.constraint.WhichOneof("form")
+        self._detokenizer = Detokenizer(tokenizer, starts_text=not (continues_text or constrained))
         control = tokenizer.control_tokens
         self._hidden = frozenset(token for text, token in control.items() if text not in markup)
         # A stop string that spells a control token stops at its id.
-        self._end_tokens = tokenizer.end_tokens | {
-            control[stop] for stop in request.stop if stop in control
-        }
+        stop_tokens = {control[stop] for stop in request.stop if stop in control}
+        self._end_tokens = tokenizer.end_tokens | stop_tokens
 
     def resume(self, tokens: Iterable[int]) -> None:
         """Reach the state that an earlier process had after these tokens, sending nothing."""
@@ -77,17 +73,18 @@ class TokenJob(AnswerJob, Sequence):
                 self._guide.accept(token)
 
     def score(self, position: int, logits: Logits) -> None:
-        if (
-            position + 1 == len(self._prompt_logprobs) < self._prompt_tokens
-        ):  # a paused prompt comes twice
-            self._prompt_logprobs.append(self._logprob(logits, self.tokens[position + 1]))
+        following = position + 1
+        # A preempted prompt is prefilled again, so a position can come twice.
+        is_new = following == len(self._prompt_logprobs)
+        if is_new and following < self._prompt_tokens:
+            self._prompt_logprobs.append(self._logprob(logits, self.tokens[following]))
 
     def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
         limit = min(limit, self.max_length - len(self.tokens) - 1)
         if limit <= 0:
             return []
         forced = self._guide.forced_tokens()[:limit] if self._guide is not None else []
-        self._draft = forced if forced or forced_only else self._lookup.guess(self.tokens, limit)
+        self._draft = forced if forced or forced_only else self._lookup.draft(self.tokens, limit)
         self._drafted += len(self._draft)
         return self._draft
 
@@ -107,19 +104,20 @@ class TokenJob(AnswerJob, Sequence):
 
     def _take(self, logits: Logits) -> None:
         guide = self._guide
-        token = self._sampler.choose(
-            guide.restrict(logits) if guide is not None else logits, self.tokens
-        )
+        allowed = guide.restrict(logits) if guide is not None else logits
+        token = self._sampler.choose(allowed, self.tokens)
         self.tokens.append(token)
-        foreseen = self._draft[:1] == [token]
-        self._draft = self._draft[1:] if foreseen else []
-        self._drafts_accepted += foreseen
+        if self._draft and self._draft[0] == token:
+            self._draft = self._draft[1:]
+            self._drafts_accepted += 1
+        else:
+            self._draft = []
         if token in self._end_tokens:
             self.emit("", token, ends=True)
             return
-        self.emit(
-            self._text_of(token), token, None if self._top is None else self._logprob(logits, token)
-        )
+        logprob = None if self._top is None else self._logprob(logits, token)
+        self.emit(self._text_of(token), token, logprob)
+        # After `emit`, since the guide asks the parser whether thinking or a call has begun.
         if guide is not None and not self.finished:
             guide.accept(token)
 
@@ -131,24 +129,22 @@ class TokenJob(AnswerJob, Sequence):
         logprobs = np.fmax(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
         entry = self._entry(token, logprobs[token])
         if count := min(self._top or 0, len(logits)):
-            best = sorted(
-                np.argpartition(logprobs, -count)[-count:].tolist(),
-                key=lambda each: -logprobs[each],
-            )
+            best = np.argpartition(logprobs, -count)[-count:].tolist()
+            best.sort(key=lambda each: -logprobs[each])
             entry.top.extend(self._entry(each, logprobs[each]) for each in best)
         return entry
 
     def _describe_prompt(self, prompt: pb.Prompt) -> None:
         super()._describe_prompt(prompt)
         request = self._request
-        if request.echo:
-            as_given = request.HasField("prompt") and not request.truncate
-            prompt.text = (
-                request.prompt
-                if as_given
-                else decode(self._tokenizer, self.tokens[: self._prompt_tokens])
-            )
-            prompt.logprobs.extend(self._prompt_logprobs if self._top is not None else ())
+        if not request.echo:
+            return
+        if request.HasField("prompt") and not request.truncate:
+            prompt.text = request.prompt
+        else:
+            prompt.text = decode(self._tokenizer, self.tokens[: self._prompt_tokens])
+        if self._top is not None:
+            prompt.logprobs.extend(self._prompt_logprobs)
 
     def _text_of(self, token: int) -> str:
         return "" if token in self._hidden else self._detokenizer.feed(token)
