@@ -1,6 +1,9 @@
 """The vocabulary inside a GGUF file."""
 
 import ctypes
+import itertools
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import llama_cpp
@@ -8,6 +11,7 @@ import llama_cpp
 from hostler_sdk import EncoderInput, Sampling, Tokenizer
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_ADDED = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 _SAMPLING_KEYS: dict[str, tuple[str, Any]] = {
     "temperature": ("temp", float),
     "top_k": ("top_k", int),
@@ -15,6 +19,14 @@ _SAMPLING_KEYS: dict[str, tuple[str, Any]] = {
     "min_p": ("min_p", float),
     "repeat_penalty": ("penalty_repeat", float),
 }
+
+# llama.cpp splits text for most BPE vocabularies with std::regex, which takes 330 bytes of stack
+# for each character of a match. No long match has both white space and letters or digits, so only
+# a run without the one or without the other can be too deep. Such a run is tokenized in parts.
+_RUN_CHARACTERS = 2**16
+_RUN = re.compile(r"[^ \n]+|[\W_]+")
+# Between a letter and punctuation a word ends anyway, so a cut there changes no token.
+_WORD_END = re.compile(r"(?<=[^\W_])[,.:;!?\"\u3001\u3002\uff0c]")
 
 
 class GgufTokenizer(Tokenizer):
@@ -26,8 +38,11 @@ class GgufTokenizer(Tokenizer):
         self.vocab_size = llama_cpp.llama_vocab_n_tokens(vocab)
 
         attributes = llama_cpp.llama_vocab_get_attr
-        special = [token for token in range(self.vocab_size) if attributes(vocab, token) & _SPECIAL]
+        added = [token for token in range(self.vocab_size) if attributes(vocab, token) & _ADDED]
+        special = [token for token in added if attributes(vocab, token) & _SPECIAL]
+        self._added_spellings = [self._spelling(token) for token in added]
         self.control_tokens = {self._spelling(token): token for token in special}
+        self._is_bpe = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
         start, end = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
         candidates = {*special, end, llama_cpp.llama_vocab_eot(vocab)}
         self.end_tokens = frozenset(
@@ -69,6 +84,34 @@ class GgufTokenizer(Tokenizer):
         return EncoderInput(tokens)
 
     def _tokenize(self, text: str, *, control: bool, framed: bool) -> list[int]:
+        cuts = list(self._cuts(text)) if self._is_bpe else []
+        if not cuts:
+            return self._tokenize_whole(text, control=control, framed=framed)
+        frame = self._tokenize_whole("", control=control, framed=framed)
+        opening = len(self.start_tokens)
+        tokens = frame[:opening]
+        for start, end in itertools.pairwise([0, *cuts, len(text)]):
+            tokens += self._tokenize_whole(text[start:end], control=control, framed=False)
+        return tokens + frame[opening:]
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        """A place in each block of `text` that is all one run. Ordinary text fails at once."""
+        for end in range(_RUN_CHARACTERS, len(text) + 1, _RUN_CHARACTERS):
+            if _RUN.fullmatch(text, end - _RUN_CHARACTERS, end):
+                middle = end - _RUN_CHARACTERS // 2
+                word_end = _WORD_END.search(text, middle, end)
+                yield self._outside_added_tokens(text, word_end.start() if word_end else middle)
+
+    def _outside_added_tokens(self, text: str, cut: int) -> int:
+        """`cut`, or the start of an added token that it would split."""
+        for spelling in self._added_spellings:
+            reach = len(spelling) - 1
+            start = text.find(spelling, cut - reach, cut + reach)
+            if start >= 0:
+                return start
+        return cut
+
+    def _tokenize_whole(self, text: str, *, control: bool, framed: bool) -> list[int]:
         data = text.encode()
         capacity = len(data) + 8
         while True:

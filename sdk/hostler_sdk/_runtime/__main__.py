@@ -20,6 +20,11 @@ from hostler_sdk._shared.protocol import (
 )
 from hostler_sdk.v1.backend_pb2_grpc import add_BackendServicer_to_server
 
+# llguidance and llama.cpp's tokenizers recurse as deep as a request's text makes them, and the
+# usual 8 MB end at 2,000 $refs or 25,000 letters. This is twice what the deepest request within
+# the limits needs. It is only address space until a thread goes that deep.
+_STACK_BYTES = 512 * 2**20
+
 
 def _exit_when_stdin_ends(lifeline: int) -> None:
     while os.read(lifeline, 1024):
@@ -54,6 +59,7 @@ def main() -> None:
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=_exit_when_stdin_ends, args=(lifeline,), daemon=True).start()
+    threading.stack_size(_STACK_BYTES)  # for the engine thread, and those that prepare requests
     asyncio.run(_serve(BackendService(pkgutil.resolve_name(sys.argv[1])), announce))
 
 

@@ -5,9 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from hostler_sdk._plugin import ToolFormat
+from hostler_sdk._runtime.decoding import limits
 from hostler_sdk._runtime.parsing.tool_formats import squeeze
 from hostler_sdk._runtime.prompting.chats import must_call, offered_tools, parameters_of
 from hostler_sdk._shared.errors import HostlerError
@@ -16,6 +18,7 @@ from hostler_sdk.v1 import backend_pb2 as pb
 # With free white space a model can pad an answer for ever. A fixed layout also forces more tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_GBNF_ROOT = re.compile(r"(?m)^[^\S\n]*root\s*::=")
 
 
 def _problem(grammar: str) -> str:
@@ -34,17 +37,22 @@ def _schema_problem(rule: str) -> str:
 def answer_grammar(constraint: pb.Constraint) -> str:
     """Raises invalid_request, with llguidance's reason, which names the keyword or the place."""
     if constraint.HasField("json_schema"):
-        param, rule = "json_schema", _json_rule(json.loads(constraint.json_schema))
+        param = "json_schema"
+        limits.check_schemas([constraint.json_schema], param)
+        rule = _json_rule(json.loads(constraint.json_schema))
         grammar, problem = f"start: {rule}", _schema_problem(rule)
     elif constraint.HasField("regex"):
-        param, grammar = "regex", LLMatcher.grammar_from_regex(constraint.regex)
+        param = "regex"
+        limits.check_regex(constraint.regex, param)
+        grammar = LLMatcher.grammar_from_regex(constraint.regex)
         problem = _problem(grammar)
     else:
         param, grammar = "grammar", constraint.grammar
+        gbnf = bool(_GBNF_ROOT.search(grammar))
+        limits.check_grammar(grammar, gbnf=gbnf)
         try:
-            grammar = grammar_from(
-                "gbnf" if re.search(r"(?m)^\s*root\s*::=", grammar) else "lark", grammar
-            )
+            # Not through grammar_from, whose own test for GBNF is quadratic in blank lines.
+            grammar = LLMatcher.grammar_from_lark(gbnf_to_lark(grammar) if gbnf else grammar)
             problem = _problem(grammar)
         except Exception as error:  # the GBNF reader raises plain Exception
             problem = str(error)[:400]
@@ -64,6 +72,7 @@ class CallGrammar:
         only_one_call = chat.single_tool_call or chat.required_tool
         self._parallel = bool(style.separator) and not only_one_call
         tools = [tool for tool in offered_tools(chat) if chat.required_tool in ("", tool.name)]
+        limits.check_schemas([tool.parameters for tool in tools], "tools")
         self.arguments = {
             tool.name: _arguments_rule(tool, strict=tool.strict or must_call(chat))
             for tool in tools
