@@ -43,6 +43,7 @@ class ExLlamaV2Engine(BatchEngine):
         with tempfile.TemporaryDirectory() as folder:
             model, cache = _load(library, spec, _with_translated_config(spec.path, Path(folder)))
         self._vocab_size = model.config.vocab_size
+        self.tokenizer.vocab_size = min(self.tokenizer.vocab_size, self._vocab_size)
         self._job_class = generator.ExLlamaV2DynamicJob
         self._generator = generator.ExLlamaV2DynamicGenerator(
             model,

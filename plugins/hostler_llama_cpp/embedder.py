@@ -24,6 +24,8 @@ class LlamaCppEmbedder(EncoderEngine):
         )
         self.placement = placement(spec)
         self._tokenizer = tokenizer or GgufTokenizer(model)
+        embeddings = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._tokenizer.vocab_size = min(self._tokenizer.vocab_size, embeddings)
         self._size = llama_cpp.llama_model_n_embd_out(model)
         # An input must go through whole, since each of its tokens attends to all the others.
         self._capacity = max(spec.context_size, sizes.BATCH_TOKENS)

@@ -1,5 +1,6 @@
 """Loads a model and its tokenizer with transformers, from local files only."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,15 @@ def load_model(spec: LoadSpec, auto_class: Any) -> Any:
 
 
 def load_tokenizer(spec: LoadSpec, model: Any) -> HuggingFaceTokenizer:
+    tokenizer = _read_tokenizer(spec, model)
+    # An id past the embedding table would fail the whole batch, and on a GPU the process.
+    with contextlib.suppress(NotImplementedError, AttributeError):  # a model with no such table
+        embeddings = model.get_input_embeddings().num_embeddings
+        tokenizer.vocab_size = min(tokenizer.vocab_size, embeddings)
+    return tokenizer
+
+
+def _read_tokenizer(spec: LoadSpec, model: Any) -> HuggingFaceTokenizer:
     if (spec.path / "tokenizer.json").is_file():
         return HuggingFaceTokenizer(spec.path)
     # A GGUF's vocabulary, or an older tokenizer: transformers can write it as tokenizer.json.

@@ -52,7 +52,7 @@ class LoadSpec:
 class Tokenizer(ABC):
     """A model's vocabulary and conventions for text. Unlike an engine, any thread may use it."""
 
-    vocab_size: int
+    vocab_size: int  # an engine lowers it if its model has fewer; ids from here on are refused
     control_tokens: Mapping[str, int]  # by spelling; never shown in an answer
     end_tokens: frozenset[int]  # each ends the turn
     start_tokens: tuple[int, ...] = ()  # what the model expects before a plain prompt

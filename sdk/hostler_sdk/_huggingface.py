@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hostler_sdk._engine import EncoderInput, Sampling, Tokenizer
-from hostler_sdk._shared.errors import LoadError
+from hostler_sdk._shared.errors import HostlerError, LoadError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SAMPLING_NAMES = {
@@ -58,7 +58,7 @@ class HuggingFaceTokenizer(Tokenizer):
         added = self._parsing.get_added_tokens_decoder()
         self._added = {token: each.content for token, each in added.items()}
         self.control_tokens = {each.content: token for token, each in added.items() if each.special}
-        self.vocab_size = self._parsing.get_vocab_size()
+        self.vocab_size = self._highest_id() + 1
         self.end_tokens = self._end_tokens(generation, _read_json(folder / "config.json"))
         probe = self._parsing.encode("a")
         first_of_text = [*probe.special_tokens_mask, 0].index(0)
@@ -70,6 +70,12 @@ class HuggingFaceTokenizer(Tokenizer):
         word = self.encode("a", control=True)
         spelled = b"".join(map(self.piece, word))
         self.strips_leading_space = spelled == b" " + self._parsing.decode(word).encode()
+
+    def _highest_id(self) -> int:
+        count: int = self._parsing.get_vocab_size()
+        has_gaps = max(self._added, default=0) >= count or self._parsing.id_to_token(count)
+        # Listing the vocabulary would slow down every load.
+        return max(self._parsing.get_vocab().values()) if has_gaps else count - 1
 
     def _end_tokens(self, *configs: dict[str, Any]) -> frozenset[int]:
         found = [self._parsing.token_to_id(self.template_tokens.get("eos_token", ""))]
@@ -95,6 +101,10 @@ class HuggingFaceTokenizer(Tokenizer):
                 budget -= len(shorter)
             longer.truncate(budget)
         whole = self._parsing.post_process(*parts)
+        if (highest := max(whole.ids, default=0)) >= self.vocab_size:
+            spelling = self._parsing.id_to_token(highest)
+            message = f"An input has the token {spelling!r}, which the model lacks. Leave it out."
+            raise HostlerError("invalid_request", message)
         return EncoderInput(whole.ids, None if second is None else whole.type_ids)
 
     def _plain_tokenizer(self) -> Any:

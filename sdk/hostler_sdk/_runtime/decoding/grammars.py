@@ -31,7 +31,11 @@ def _json_rule(schema: Any, **options: bool) -> str:
 
 
 def _schema_problem(rule: str) -> str:
-    return _problem(LLMatcher.grammar_from_json_schema(rule.removeprefix("%json ")))
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(rule.removeprefix("%json "))
+    except ValueError as error:  # JSON that Python reads and llguidance does not, such as 1e999
+        return str(error)[:400]
+    return _problem(grammar)
 
 
 def answer_grammar(constraint: pb.Constraint) -> str:
@@ -125,17 +129,18 @@ def _remainder(text: str, read: str) -> str | None:
     return text.lstrip() if read[-1:].isspace() else text
 
 
+def _names_all_its_arguments(schema: dict[str, Any]) -> bool:
+    named, required = schema.get("properties"), schema.get("required") or []
+    if not isinstance(named, dict) or not isinstance(required, list):
+        return False
+    open_ended = _OPEN_ENDED & schema.keys()
+    return not open_ended and all(isinstance(key, str) and key in named for key in required)
+
+
 def _arguments_rule(tool: pb.Tool, *, strict: bool) -> str:
     schema = {"type": "object"} | parameters_of(tool)
-    named = schema.get("properties")
-    if (
-        isinstance(named, dict)
-        and not _OPEN_ENDED & schema.keys()
-        and all(key in named for key in schema.get("required") or ())
-    ):
-        schema["additionalProperties"] = (
-            False  # a function has no use for arguments that it does not name
-        )
+    if _names_all_its_arguments(schema):
+        schema["additionalProperties"] = False  # a function has no use for any others
     rule = _json_rule(schema)
     if (problem := _schema_problem(rule)) and not strict:
         rule = _json_rule(schema, lenient=True, coerce_one_of=True)

@@ -25,7 +25,7 @@ class _Adapter:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.eos_token_id = min(tokenizer.end_tokens)
+        self.eos_token_id = min(_end_tokens(tokenizer))
         special = {*tokenizer.control_tokens.values(), *tokenizer.end_tokens}
         self.tokens = [
             _SPECIAL * (token in special) + tokenizer.piece(token)
@@ -43,16 +43,21 @@ class _Adapter:
         return self._tokenizer.encode(f"\x02{text}", control=False)[len(lead) :]
 
 
+def _end_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Those that the model has. A config can name others."""
+    return sorted(token for token in tokenizer.end_tokens if token < tokenizer.vocab_size)
+
+
 def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
     """Takes most of a second, so it is made once, and only when a request needs it."""
-    if not tokenizer.end_tokens:
+    if not _end_tokens(tokenizer):
         raise HostlerError(
             "unsupported", "The model has no end token, so a constrained answer could not end."
         )
     with _lock:  # requests are prepared side by side, and each would build its own
         if tokenizer not in _vocabularies:
             wrapper = TokenizerWrapper(_Adapter(tokenizer))
-            _vocabularies[tokenizer] = LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
+            _vocabularies[tokenizer] = LLTokenizer(wrapper, eos_token=_end_tokens(tokenizer))
         return _vocabularies[tokenizer]
 
 
@@ -67,7 +72,7 @@ class Guide:
         calls: CallGrammar | None,
     ) -> None:
         self._vocabulary = _vocabulary(tokenizer)
-        self._end_tokens = list(tokenizer.end_tokens)
+        self._end_tokens = _end_tokens(tokenizer)
         self._parser = parser
         self._required = self._compile(required) if required else None
         self._optional_calls = None if required else calls
@@ -94,7 +99,7 @@ class Guide:
         if self._matcher is None:
             if self._required is not None:  # still thinking, and the answer is yet to come
                 logits = logits.copy()
-                logits[self._end_tokens] = -np.inf
+                logits[[token for token in self._end_tokens if token < len(logits)]] = -np.inf
             return logits
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         _check(self._matcher)

@@ -22,8 +22,9 @@ class Sampler:
         self._prompt_length = prompt_length
         self._answer_counts: Counter[int] = Counter()
         self._counted = prompt_length
-        self._biased = list(settings.logit_bias)
-        self._biases = [-np.inf if bias <= _BAN else bias for bias in settings.logit_bias.values()]
+        biases = [-np.inf if bias <= _BAN else bias for bias in settings.logit_bias.values()]
+        self._biased = np.array(list(settings.logit_bias), np.intp)
+        self._biases = np.array(biases)
 
     def choose(self, logits: NDArray[np.float32], tokens: list[int]) -> int:
         settings = self._settings
@@ -46,13 +47,15 @@ class Sampler:
     def _adjusted(self, logits: NDArray[np.float32], tokens: list[int]) -> NDArray[np.float32]:
         settings = self._settings
         counts_matter = settings.frequency_penalty or settings.presence_penalty
-        if not (self._biased or counts_matter or settings.repeat_penalty != 1):
+        if not (settings.logit_bias or counts_matter or settings.repeat_penalty != 1):
             return logits
         logits = logits.copy()
-        if self._biased:
-            logits[self._biased] += self._biases
+        # A model can read ids that it cannot write. Those have no logit to adjust.
+        if settings.logit_bias:
+            has_logit = self._biased < len(logits)
+            logits[self._biased[has_logit]] += self._biases[has_logit]
         if settings.repeat_penalty != 1:
-            recent = list(set(tokens[-_REPEAT_WINDOW:]))
+            recent = list({token for token in tokens[-_REPEAT_WINDOW:] if token < len(logits)})
             values, penalty = logits[recent], settings.repeat_penalty
             logits[recent] = np.where(values > 0, values / penalty, values * penalty)
         if counts_matter:

@@ -1,7 +1,6 @@
 """Drives both sizes of generating engine: turns a request into a job, and steps the engine."""
 
 import dataclasses
-import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
@@ -162,6 +161,8 @@ class BatchDriver(_GeneratingDriver):
                 "invalid_request", "The prompt is empty. Send some text.", param="prompt"
             )
         max_tokens = self._max_tokens(request, len(prompt))
+        # Text too can give such ids, where tokens were added to the tokenizer but not to the model.
+        self._check_ids(prompt, "messages" if request.HasField("chat") else "prompt")
         parser, markup, guide = self._form(request, prompt)
         job = TokenJob(
             stream,
@@ -300,17 +301,11 @@ class TextDriver(_GeneratingDriver):
 
     def step(self) -> None:
         for job, pieces in self._generators.items():
-            try:
-                job.emit(next(pieces))
-            except StopIteration:
-                job.finish(pb.FINISH_REASON_STOP)
-            except HostlerError as error:
-                job.fail(error)
-            except Exception as error:
-                traceback.print_exc()
-                job.fail(
-                    HostlerError("internal", f"The engine failed: {type(error).__name__}: {error}")
-                )
+            with job.isolated("The engine"):
+                try:
+                    job.emit(next(pieces))
+                except StopIteration:
+                    job.finish(pb.FINISH_REASON_STOP)
 
 
 def _tool_format(message: pb.ToolFormat) -> ToolFormat:

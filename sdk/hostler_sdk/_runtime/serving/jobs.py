@@ -1,7 +1,9 @@
 """One request's progress: limits, stops, usage and timings."""
 
+import contextlib
 import time
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
 
 from hostler_sdk._engine import TextRequest
 from hostler_sdk._runtime.parsing.parsers import AnswerParser
@@ -24,6 +26,20 @@ class Job:
     def fail(self, error: HostlerError) -> None:
         self.finished = True
         self._stream.fail(error)
+
+    @contextlib.contextmanager
+    def isolated(self, culprit: str = "The runtime") -> Iterator[None]:
+        """For code that touches only this job's state, whose failure need not end the process."""
+        try:
+            yield
+        except HostlerError as error:
+            self.fail(error)
+        except SystemExit:
+            raise
+        except BaseException as error:  # a panic in a Rust library is not an Exception
+            traceback.print_exc()
+            cause = f"{type(error).__name__}: {error}"
+            self.fail(HostlerError("internal", f"{culprit} failed: {cause}"))
 
 
 class AnswerJob(Job):

@@ -14,7 +14,6 @@ from hostler_sdk._runtime.parsing.parsers import AnswerParser
 from hostler_sdk._runtime.parsing.text import Detokenizer, decode
 from hostler_sdk._runtime.serving.jobs import AnswerJob
 from hostler_sdk._runtime.serving.outbox import Stream
-from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 if TYPE_CHECKING:
@@ -77,27 +76,32 @@ class TokenJob(AnswerJob, Sequence):
         # A preempted prompt is prefilled again, so a position can come twice.
         is_new = following == len(self._prompt_logprobs)
         if is_new and following < self._prompt_tokens:
-            self._prompt_logprobs.append(self._logprob(logits, self.tokens[following]))
+            with self.isolated():
+                self._prompt_logprobs.append(self._logprob(logits, self.tokens[following]))
 
     def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
         limit = min(limit, self.max_length - len(self.tokens) - 1)
         if limit <= 0:
             return []
-        forced = self._guide.forced_tokens()[:limit] if self._guide is not None else []
-        self._draft = forced if forced or forced_only else self._lookup.draft(self.tokens, limit)
+        self._draft = []
+        with self.isolated():
+            if self._guide is not None:
+                self._draft = self._guide.forced_tokens()[:limit]
+            if not self._draft and not forced_only:
+                self._draft = self._lookup.draft(self.tokens, limit)
         self._drafted += len(self._draft)
         return self._draft
 
     def advance(self, logits: Logits) -> int:
         self.wants_prompt_logits = False
         length = len(self.tokens)
-        try:
-            if self._max_tokens:
-                self._take(logits)
-            else:
-                self.finish(pb.FINISH_REASON_LENGTH)
-        except HostlerError as error:
-            self.fail(error)
+        # `score` or `guess` may have failed the job since the engine put it in this batch.
+        if not self.finished:
+            with self.isolated():
+                if self._max_tokens:
+                    self._take(logits)
+                else:
+                    self.finish(pb.FINISH_REASON_LENGTH)
         if len(self.tokens) == length:
             self.tokens.append(0)  # engines count on a token, though nobody will see this one
         return self.tokens[-1]
@@ -127,7 +131,8 @@ class TokenJob(AnswerJob, Sequence):
     def _logprob(self, logits: Logits, token: int) -> pb.TokenLogprob:
         shifted = logits - logits.max()
         logprobs = np.fmax(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
-        entry = self._entry(token, logprobs[token])
+        has_logit = token < len(logits)  # a model can read ids that it cannot write
+        entry = self._entry(token, logprobs[token] if has_logit else _LOWEST_LOGPROB)
         if count := min(self._top or 0, len(logits)):
             best = np.argpartition(logprobs, -count)[-count:].tolist()
             best.sort(key=lambda each: -logprobs[each])
