@@ -1,6 +1,7 @@
 """What transformers would try for a model. Imports no engine."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -9,6 +10,8 @@ from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Ski
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _PROCESS_BYTES = 700 * 2**20  # torch, transformers, and the activations of one piece of a prompt
 _GPU_RUNTIME_BYTES = 2**30
+_MAX_EXTRA_CONTEXTS = 3
+_EXTRA_KV_SHARE = 0.25  # of the memory that the model leaves free
 
 
 class TransformersBackend(Backend):
@@ -97,10 +100,35 @@ def plan_attempts(request: PlanRequest, accelerator: str | None) -> list[Attempt
         # Most CPUs compute bfloat16 several times slower than float32, so it is only a way to fit.
         choices += [("cpu", options.get("dtype", "float32"), contexts[0])]
         choices += [("cpu", options.get("dtype", "bfloat16"), size) for size in contexts]
-    return [
+    best, *fallbacks = (
         _attempt(request, *choice, gpu_expected=device != "cpu")
         for choice in dict.fromkeys(choices)
-    ]
+    )
+    # A fallback is tried when memory is short, so it gets nothing extra.
+    return [_with_larger_kv_cache(request, best), *fallbacks]
+
+
+def _with_larger_kv_cache(request: PlanRequest, attempt: Attempt) -> Attempt:
+    """A KV cache of several contexts lets long requests share passes."""
+    context_bytes = attempt.kv_cache_bytes
+    if request.model.task != "generate" or not context_bytes:
+        return attempt
+    if attempt.vram_bytes:
+        spare = sum(gpu.free_bytes for gpu in request.hardware.gpus) - attempt.vram_bytes
+    else:
+        spare = request.hardware.free_ram_bytes - attempt.ram_bytes
+    extra_contexts = min(_MAX_EXTRA_CONTEXTS, int(spare * _EXTRA_KV_SHARE) // context_bytes)
+    if extra_contexts < 1:
+        return attempt
+    extra_bytes = extra_contexts * context_bytes
+    attempt = replace(
+        attempt,
+        settings={**attempt.settings, "kv_contexts": 1 + extra_contexts},
+        kv_cache_bytes=context_bytes + extra_bytes,
+    )
+    if attempt.vram_bytes:
+        return replace(attempt, vram_bytes=attempt.vram_bytes + extra_bytes)
+    return replace(attempt, ram_bytes=attempt.ram_bytes + extra_bytes)
 
 
 def _attempt(

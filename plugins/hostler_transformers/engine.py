@@ -36,6 +36,7 @@ class TransformersEngine(BatchEngine):
                 "which is all that this model has positions for."
             )
             self.context_size = positions
+        self._pool_tokens = self.context_size * spec.settings.get("kv_contexts", 1)
         with torch.inference_mode():
             self._forward = Forward(model)
         if not self._forward.stackable:
@@ -106,14 +107,14 @@ class TransformersEngine(BatchEngine):
 
     def _preempt(self) -> None:
         """Send the newest sequences back to the queue, until the others fit."""
-        while len(self._running) > 1 and self._batch_tokens() > self.context_size:
+        while len(self._running) > 1 and self._batch_tokens() > self._pool_tokens:
             self._forward.unstack()
             newest, _ = self._running.popitem()
             self._waiting.appendleft(newest)
 
     def _admit(self) -> None:
         while self._waiting:
-            if self._running and self._batch_tokens(self._waiting[0]) > self.context_size:
+            if self._running and self._batch_tokens(self._waiting[0]) > self._pool_tokens:
                 return
             sequence = self._waiting.popleft()
             # The last token is always computed, since it gives the logits.
@@ -124,7 +125,7 @@ class TransformersEngine(BatchEngine):
 
     def _evict(self) -> None:
         """Drop the oldest finished conversations, until the rest fit beside the batch."""
-        free = self.context_size - self._batch_tokens()
+        free = self._pool_tokens - self._batch_tokens()
         while self._finished and sum(state.length for _, state in self._finished) > free:
             self._finished.popleft()
 

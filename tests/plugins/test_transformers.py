@@ -1,11 +1,13 @@
 """The transformers engine's batching, against one plain forward pass."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from hostler_sdk import LoadError
+from hostler_sdk import Gpu, Hardware, LoadError, ModelFacts, PlanRequest, Shape
+from hostler_transformers.descriptor import plan_attempts
 from tests.support import models
 from tests.support.engines import Dictated, load_spec, reference_logits, run_together
 
@@ -38,6 +40,28 @@ def test_batched_preempted_and_cached_logits_equal_a_plain_pass(tmp_path, kind, 
     run_together(engine, sequences := [Dictated(*prompt) for prompt in prompts])
     for sequence, prompt in zip(sequences, prompts, strict=True):
         assert np.abs(np.array(sequence.logits) - reference_logits(model, *prompt)).max() < 2e-3
+
+
+@pytest.mark.parametrize("accelerator", [None, "cuda"])
+def test_the_kv_cache_grows_into_a_share_of_spare_memory(accelerator):
+    shape = Shape(layers=32, kv_heads=8, head_size=128)
+    model = ModelFacts(path=Path("m"), format="safetensors", parameters=10**9, shape=shape)
+
+    def plan(free):
+        gpus = (Gpu(name="G", kind="cuda", total_bytes=free, free_bytes=free),)
+        hardware = Hardware(threads=2, total_ram_bytes=free, free_ram_bytes=free, gpus=gpus)
+        request = PlanRequest(model=model, hardware=hardware, context_sizes=(8192, 4096))
+        return plan_attempts(request, accelerator)
+
+    def estimate(attempt):
+        return attempt.vram_bytes if accelerator else attempt.ram_bytes
+
+    least, *fallbacks = plan(0)
+    for spare_contexts, extra in ((3, 0), (4, 1), (100, 3)):
+        best, *others = plan(estimate(least) + spare_contexts * least.kv_cache_bytes)
+        assert best.settings.get("kv_contexts", 1) == 1 + extra
+        assert estimate(best) == estimate(least) + extra * least.kv_cache_bytes
+        assert others == fallbacks
 
 
 def test_remote_code_runs_only_when_the_config_allows_it(tmp_path, monkeypatch):
