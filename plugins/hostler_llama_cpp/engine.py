@@ -7,6 +7,7 @@ import llama_cpp
 
 from hostler_llama_cpp import sizes
 from hostler_llama_cpp.batching import pass_sizes
+from hostler_llama_cpp.convert.cache import load_converted
 from hostler_llama_cpp.embedder import LlamaCppEmbedder
 from hostler_llama_cpp.native import Context, is_k_quantized, load_model, placement
 from hostler_llama_cpp.native_log import LOG
@@ -16,15 +17,12 @@ from hostler_sdk import BatchEngine, HuggingFaceTokenizer, LoadError, LoadSpec, 
 
 
 def open_engine(spec: LoadSpec) -> "LlamaCppEmbedder | LlamaCppEngine":
-    path, tokenizer = spec.path, None
-    if path.is_dir():
-        from hostler_llama_cpp.convert.cache import converted
-
-        # The folder's own tokenizer and template, so that prompts are the same on every backend.
-        tokenizer = HuggingFaceTokenizer(path)
-        path = converted(spec, tokenizer)
     engine_class = LlamaCppEmbedder if "head" in spec.settings else LlamaCppEngine
-    return engine_class(spec, path, tokenizer)
+    if not spec.path.is_dir():
+        return engine_class(spec, spec.path, None)
+    # The folder's own tokenizer and template, so that prompts are the same on every backend.
+    tokenizer = HuggingFaceTokenizer(spec.path)
+    return load_converted(spec, tokenizer, lambda path: engine_class(spec, path, tokenizer))
 
 
 class LlamaCppEngine(BatchEngine):

@@ -92,6 +92,20 @@ def test_it_converts_once_and_again_when_the_weights_change(tmp_path):
     assert first != second
 
 
+def test_a_whole_conversion_is_kept_when_the_load_runs_out_of_memory(tmp_path, monkeypatch):
+    def out_of_memory(*_):
+        raise LoadError("unable to allocate CPU buffer")
+
+    models.tiny_model(tmp_path / "model")
+    load(tmp_path / "model", tmp_path / "cache")
+    (file,) = (tmp_path / "cache").glob("*.gguf")
+    written = file.stat().st_mtime_ns
+    monkeypatch.setattr("hostler_llama_cpp.engine.load_model", out_of_memory)
+    with pytest.raises(LoadError, match="allocate"):
+        load(tmp_path / "model", tmp_path / "cache")
+    assert file.stat().st_mtime_ns == written
+
+
 def test_a_tokenizer_that_llama_cpp_cannot_match_is_declined(tmp_path):
     models.tiny_model(tmp_path / "model")
     file = tmp_path / "model/tokenizer.json"
