@@ -81,9 +81,8 @@ def test_concurrent_requests_each_get_their_own_answer(served):
     answers = [reference.tokens_of(call) for call in calls]
     for request, answer in zip(requests, answers, strict=True):
         assert reference.shortfall(served, request, answer) < reference.EXACT
-    assert (
-        reference.shortfall(served, requests[0], answers[1]) > reference.QUANTISED
-    )  # a mix-up would show
+    # A mix-up would show.
+    assert reference.shortfall(served, requests[0], answers[1]) > reference.QUANTISED
 
 
 def test_a_short_request_overtakes_a_long_one_which_then_is_cancelled(served):
