@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import signal
+import sys
 from collections.abc import AsyncIterator, Sequence
 
 import anyio
@@ -20,6 +21,8 @@ from hostler_sdk import HostlerError
 
 # Once no request is left, this is for the last bytes to go out, and for log followers.
 _FRONT_GRACE_SECONDS = 0.25
+# While a thread works on a large request, the event loop waits this long after each system call.
+_GIL_TURN_SECONDS = 0.0005
 
 log = structlog.get_logger()
 
@@ -35,7 +38,8 @@ def check_exposure(fronts: FrontSettings) -> None:
         ):
             raise HostlerError(
                 "invalid_request",
-                f"Anyone who can reach {address} could use this server. Set --api-key, or --allow-unauthenticated.",
+                f"Anyone who can reach {address} could use this server. "
+                "Set --api-key, or --allow-unauthenticated.",
             )
 
 
@@ -46,6 +50,7 @@ async def serve(
     fronts: FrontSettings,
     preload: Sequence[str],
 ) -> None:
+    sys.setswitchinterval(_GIL_TURN_SECONDS)
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (
             supervise(catalog, plugins, settings) as supervisor,
@@ -98,7 +103,7 @@ async def _listening(supervisor: Supervisor, fronts: FrontSettings) -> AsyncIter
 async def _prepare(supervisor: Supervisor, plugins: Plugins, preload: Sequence[str]) -> None:
     for name, why in plugins.broken.items():
         log.warning("plugin is broken", plugin=name, reason=why)
-    supervisor.entries()  # logs what is wrong with the configs
+    await supervisor.entries()  # logs what is wrong with the configs
     gc.freeze()  # what start-up made stays for good, so the collector need not visit it again
     for name in preload:
         await supervisor.load(name, keep_when_idle=True)

@@ -16,7 +16,7 @@ def default_models() -> Path:
 
 
 def backends_folder() -> Path:
-    """Holds command backends and private environments. Only a variable, so that all commands agree on it."""
+    """Holds command backends and private environments. It has no flag, so all commands agree."""
     chosen = os.environ.get("HOSTLER_BACKENDS")
     return (
         Path(chosen).expanduser().absolute()

@@ -10,7 +10,6 @@ from hostler import hardware
 from hostler.backends.discovery import discover
 from hostler.backends.environments import Environment
 from hostler.catalog.models.config import LoadSettings
-from hostler.planning.crashes import CrashRecord
 from hostler.planning.eviction import Footprint, Resident, choose_victims
 from hostler.planning.planner import make_plan
 from hostler_sdk import Gpu, Hardware, ModelFacts, Shape
@@ -271,14 +270,3 @@ def resident(name, ram, last_used, **more):
 def test_eviction(residents, need, max_loaded, expected):
     victims = choose_victims(residents, Footprint(need), Footprint(10), max_loaded)
     assert (victims if victims is None else "".join(each.name for each in victims)) == expected
-
-
-def verdicts(count, **crash):
-    record = CrashRecord()
-    return [record.note_crash(**crash) or record.take_verdict() for _ in range(count)]
-
-
-def test_when_a_crashing_backend_gives_way():
-    assert verdicts(4, uptime=1, spoke=True, answered=False) == [False, False, False, True]
-    assert verdicts(2, uptime=1, spoke=False, answered=False) == [False, True]
-    assert not any(verdicts(9, uptime=3600, spoke=True, answered=True))

@@ -98,20 +98,6 @@ def test_an_idle_backend_that_dies_is_replaced_unasked(server):
     assert server.wait_for_status(model, state="ready")["crashes"] == 1
 
 
-def test_a_bad_request_is_tried_three_times_and_the_others_are_answered(server):
-    fault = "if 'poison' in prompt and count == 1: die(signal.SIGSEGV)\nreading = count == 2 and not (FOLDER / '.gate-end').exists()"
-    model = server.script(first={"on_token": fault, "step_seconds": 0.01}, second={})
-    innocent = server.stream(model, max_tokens=5)
-    with ThreadPoolExecutor() as pool:
-        poison = pool.submit(server.chat, model, "poison")
-        server.wait_for(event="backend died", model=model, count=2)
-        server.open_gate("end")
-        assert len(collect(innocent)[0]) == 5
-        assert "3 times" in error_of(poison.result(), 502, "backend_failed")["message"]
-    assert len(server.logged("poison", model=model)) == 3
-    assert server.chat(model).headers["X-Hostler-Backend"] == "first"
-
-
 def test_a_backend_that_keeps_crashing_gives_way(server):
     model = server.script(first={"on_token": "die(signal.SIGSEGV)"}, second={"say": ["ok"]})
     reply = server.chat(model)

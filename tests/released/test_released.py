@@ -5,7 +5,6 @@ Each folder beside this file holds one release's samples; record.py makes them.
 
 import hashlib
 import json
-import site
 import sys
 import tarfile
 import venv
@@ -75,7 +74,7 @@ def test_its_private_environment_serves_with_the_old_sdk_in_it(samples):
     venv.create(private.resolve(), symlinks=True)
     # The sample leaves out other projects' packages. These come after its own on the path.
     (packages,) = private.glob("lib/*/site-packages")
-    (packages / "others.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "others.pth").write_text(str(Path(psutil.__file__).parents[1]))
     where = "import hostler_sdk; print(hostler_sdk.__file__)"
     assert run(private / "bin/python", "-I", "-c", where).startswith(str(samples))
     assert json.loads((private / "hostler.json").read_text())["format"] == 1

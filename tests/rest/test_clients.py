@@ -59,7 +59,7 @@ def test_responses_text_and_a_cut_answer(server):
         "incomplete",
         "max_output_tokens",
     )
-    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (47, 6)
+    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (46, 6)
 
 
 def test_responses_stream_tools_and_a_round_trip(server):

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, ThinkingParser, ToolCallParser
 from hostler_sdk._runtime.parsing.tool_formats import FAMILIES, GENERIC, HERMES, LLAMA3, write_calls
-from hostler_sdk._shared.chunks import merge_chunk
-from hostler_sdk.v1.backend_pb2 import GenerateChunk
+from hostler_sdk._shared.chunks import join_chunks
 
 NAMES = ("get", "get_time")
 each_format = pytest.mark.parametrize("style", [*FAMILIES, GENERIC], ids=lambda style: style.name)
@@ -17,9 +16,7 @@ each_format = pytest.mark.parametrize("style", [*FAMILIES, GENERIC], ids=lambda 
 
 def parse(pieces, style=None, opened=None):
     parser = AnswerParser(ThinkingParser(opened), style and ToolCallParser(style, NAMES))
-    total = GenerateChunk()
-    for chunk in [*map(parser.feed, pieces), parser.feed("", last=True)]:
-        merge_chunk(total, chunk)
+    total = join_chunks([*map(parser.feed, pieces), parser.feed("", last=True)])
     assert len({call.id for call in total.tool_calls}) == len(total.tool_calls)
     return (
         total.reasoning,

@@ -7,8 +7,9 @@ import anyio
 
 from hostler import logs
 from hostler.backends.registry import Plugins
-from hostler.catalog.catalog import Catalog, Entry
+from hostler.catalog.catalog import Catalog
 from hostler.catalog.models.inspection import describe, inspect
+from hostler.catalog.snapshot import Entry
 from hostler.planning.backends import backend_statuses
 from hostler.planning.planner import make_plan
 from hostler.reports import attempt_lines, to_json

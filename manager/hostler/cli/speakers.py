@@ -97,7 +97,9 @@ def _speak(
     else:
         request.prompt = fields["prompt"]
     stack = contextlib.ExitStack()
-    answer = portal.call(stack.enter_context, supervisor.generate(Trace(), request))
+    answer = stack.enter_context(
+        portal.wrap_async_context_manager(supervisor.run(Trace(), request))
+    )
     try:
         while True:
             chunk = portal.call(answer.__anext__)
@@ -112,7 +114,7 @@ def _speak(
                 }
                 return
     finally:
-        portal.call(stack.close)
+        stack.close()
 
 
 def _show_thinking(text: str) -> None:

@@ -14,10 +14,10 @@ import grpc
 
 from hostler import hardware
 from hostler.backends.registry import Plugins
-from hostler.catalog.catalog import Entry
 from hostler.catalog.downloads.store import cache_folder
 from hostler.catalog.models.inspection import describe
 from hostler.catalog.models.inspector import Inspector
+from hostler.catalog.snapshot import Entry
 from hostler.conformance import answering, capabilities, working
 from hostler.conformance.probe import DEFAULT_PROMPT, BreachError, NotApplicableError, Probe
 from hostler.planning.planner import context_sizes, make_plan

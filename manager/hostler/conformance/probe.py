@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from hostler_sdk._shared.chunks import merge_chunk
+from hostler_sdk._shared.chunks import join_chunks
 from hostler_sdk._shared.status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1.backend_pb2_grpc import BackendStub
@@ -43,10 +43,7 @@ class Answer:
 
     @functools.cached_property
     def whole(self) -> pb.GenerateChunk:
-        total = pb.GenerateChunk()
-        for each in self.chunks:
-            merge_chunk(total, each.chunk)
-        return total
+        return join_chunks(each.chunk for each in self.chunks)
 
     @property
     def text(self) -> str:

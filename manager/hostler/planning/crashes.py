@@ -1,42 +1,98 @@
-"""How long to wait before starting a model again, and when its backend should give way to the next."""
+"""Who is to blame for a crash, when to start again, and when a backend should give way.
 
-from dataclasses import dataclass
+A crash is first charged to the requests that were running. Each is tried again, alone if need be,
+and one that crashes the backend by itself fails. The backend gets a strike only for a crash that
+no request explains.
+"""
 
-# One bad request crashes a backend three times, with its two retries. That alone must not depose it.
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+_FEWEST_TRIES = 3
+# A kill or a freeze may come from outside, so it takes three of those, and two faults.
+_EVIDENCE_OF_FAULT, _EVIDENCE_OF_KILL, _EVIDENCE_TO_CONVICT = 3, 2, 6
 _STRIKES_TO_GIVE_WAY = 4
 _STABLE_SECONDS = 60
+_REMEMBERED_CRASHES = 32
 
 
 def load_backoff(failures_in_a_row: int) -> float:
     return float(min(30, 0.5 * 2 ** min(failures_in_a_row - 1, 10)))
 
 
+@dataclass(eq=False)
+class Suspect:
+    """The crashes that one request has been in."""
+
+    crashes: int = 0
+    evidence: int = 0  # from those in which it was the only request
+    must_run_alone: bool = False
+    was_served: bool = False
+
+    def note_crash(self, *, by_fault: bool, alone: bool) -> None:
+        self.crashes += 1
+        self.must_run_alone = by_fault or self.crashes > 1
+        if alone:
+            self.evidence += _EVIDENCE_OF_FAULT if by_fault else _EVIDENCE_OF_KILL
+
+    def forgive(self) -> None:
+        self.evidence = 0
+
+    @property
+    def convicted(self) -> bool:
+        return self.crashes >= _FEWEST_TRIES and self.evidence >= _EVIDENCE_TO_CONVICT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crash:
+    suspects: Sequence[Suspect] = ()  # the requests that were running
+    by_fault: bool = True  # and not killed or frozen, which may have come from outside
+    uptime: float = 0
+    had_answered: bool = False
+    after_abandonment: bool = False  # a request whose client had left may still have been running
+    in_self_test: bool = False
+    gpu_ran_out: bool = False
+
+    @property
+    def strikes(self) -> int:
+        """This can grow later, when the last of the suspects is served."""
+        if self.in_self_test and self.by_fault:
+            return _STRIKES_TO_GIVE_WAY
+        if self.in_self_test or self.gpu_ran_out:  # gives way in time for a request's last try
+            return _STRIKES_TO_GIVE_WAY // 2
+        unexplained = not self.after_abandonment and all(each.was_served for each in self.suspects)
+        return 1 if self.by_fault and unexplained else 0
+
+
 @dataclass
 class CrashRecord:
     total: int = 0
     in_a_row: int = 0  # with no whole answer between them
-    _strikes: int = 0
-    _ever_spoke: bool = False
+    _recent: list[Crash] = field(default_factory=list)
 
-    def note_crash(self, *, uptime: float, spoke: bool, answered: bool) -> None:
-        if answered:
+    def note_crash(self, crash: Crash) -> None:
+        for suspect in crash.suspects:
+            suspect.note_crash(by_fault=crash.by_fault, alone=len(crash.suspects) == 1)
+        if crash.had_answered:
             self.in_a_row = 0
-            if uptime >= _STABLE_SECONDS:
-                self._strikes = 0
+            if crash.uptime >= _STABLE_SECONDS:
+                self._recent.clear()
         self.total += 1
         self.in_a_row += 1
-        self._ever_spoke |= spoke
-        # A backend that has yet to produce any text gives way in time for a request's last retry.
-        self._strikes += 1 if self._ever_spoke else 2
+        self._recent = [*self._recent, crash][-_REMEMBERED_CRASHES:]
 
-    def note_clean_stop(self) -> None:
-        self.in_a_row = self._strikes = 0
+    def note_passed_self_test(self) -> None:
+        self._recent = [crash for crash in self._recent if not crash.in_self_test]
+
+    def start_afresh(self) -> None:
+        self.in_a_row = 0
+        self._recent.clear()
 
     def take_verdict(self) -> bool:
         """Whether the backend should give way now. The next one starts with a clean record."""
-        if self._strikes < _STRIKES_TO_GIVE_WAY:
+        if sum(crash.strikes for crash in self._recent) < _STRIKES_TO_GIVE_WAY:
             return False
-        self._strikes, self._ever_spoke = 0, False
+        self.start_afresh()
         return True
 
     @property

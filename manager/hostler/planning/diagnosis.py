@@ -3,10 +3,13 @@
 import re
 
 _RESOURCES = re.compile(
-    r"out of (device |host )?memory|OutOf(Device)?Memory|(failed|unable) to allocate|can(no|')t allocate|bad_alloc"
-    r"|MemoryError|insufficient VRAM|(CUDA|ROCm|HIP) error|cuda(Malloc|Error)|CUBLAS_STATUS|DeviceLost"
-    r"|no kernel image|NVIDIA driver",
+    r"out of (device |host )?memory|OutOf(Device)?Memory|(failed|unable) to allocate"
+    r"|can(no|')t allocate|bad_alloc|MemoryError|insufficient VRAM|(CUDA|ROCm|HIP) error"
+    r"|cuda(Malloc|Error)|CUBLAS_STATUS|DeviceLost|no kernel image|NVIDIA driver",
     re.IGNORECASE,
+)
+_GPU_MEMORY = re.compile(
+    r"(CUDA|HIP|ROCm|MPS).*out of memory|OutOfDeviceMemory|CUBLAS_STATUS_ALLOC_FAILED"
 )
 _REMEDIES = (
     (
@@ -15,7 +18,8 @@ _REMEDIES = (
     ),
     (
         r"SIGILL",
-        "The engine was built for a CPU with instructions that this one lacks. Rebuild it on this machine.",
+        "The engine was built for a CPU with instructions that this one lacks. "
+        "Rebuild it on this machine.",
     ),
     (
         r"No module named '(\w+)",
@@ -31,17 +35,24 @@ _REMEDIES = (
     ),
     (
         r"SIGKILL",
-        "The kernel probably killed it for lack of memory. Lower context_size or use a smaller quantisation.",
+        "The kernel probably killed it for lack of memory. "
+        "Lower context_size or use a smaller quantisation.",
     ),
     (
         _RESOURCES.pattern,
-        "Memory or the GPU gave out. Lower context_size or gpu_layers, or use a smaller quantisation.",
+        "Memory or the GPU gave out. "
+        "Lower context_size or gpu_layers, or use a smaller quantisation.",
     ),
 )
 
 
 def lacked_resources(evidence: str) -> bool:
     return "SIGKILL" in evidence or _RESOURCES.search(evidence) is not None
+
+
+def gpu_ran_out(evidence: str) -> bool:
+    """If so, a smaller attempt can serve the request that crashed this one."""
+    return _GPU_MEMORY.search(evidence) is not None
 
 
 def remedy_for(backend: str, evidence: str) -> str:

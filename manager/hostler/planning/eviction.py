@@ -23,16 +23,16 @@ class Resident:
 def choose_victims(
     residents: Sequence[Resident], need: Footprint, capacity: Footprint, max_loaded: int
 ) -> list[Resident] | None:
-    """The fewest, least recently used models whose leaving makes room; None if pinned ones are in the way."""
+    """The fewest, least recently used models to evict; None if pinned ones are in the way."""
 
     def fits_without(victims: list[Resident]) -> bool:
         staying = [each.footprint for each in residents if each not in victims]
-        return (
-            (not max_loaded or len(staying) < max_loaded)
-            and sum(each.ram for each in staying) + need.ram <= capacity.ram
-            and (not need.vram or sum(each.vram for each in staying) + need.vram <= capacity.vram)
-        )
+        has_place = not max_loaded or len(staying) < max_loaded
+        has_ram = sum(each.ram for each in staying) + need.ram <= capacity.ram
+        has_vram = sum(each.vram for each in staying) + need.vram <= capacity.vram
+        return has_place and has_ram and (has_vram or not need.vram)
 
+    # Those that are leaving anyway go first, then idle ones, then busy ones.
     movable = (each for each in residents if each.leaving or not each.pinned)
     victims = sorted(movable, key=lambda each: (not each.leaving, each.busy, each.last_used))
     if not fits_without(victims):

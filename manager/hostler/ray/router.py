@@ -1,21 +1,23 @@
-"""The ingress. It reads only the model's name, so that Ray can pick a replica that holds the model."""
+"""The ingress. It reads only the model's name, so that Ray can pick a replica that holds it."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-import pydantic_core
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from hostler.json_input import parse_object
+from hostler.limits import MAX_REQUEST_BYTES
+from hostler.offloading import off_the_loop_if_large
 from hostler.ray.replica import Call, Head
+from hostler.rest.bodies import too_large, unfinished_body
 from hostler.rest.errors import error_body, error_event
-from hostler.rest.exchange import dumps, too_large, unfinished_body
+from hostler.rest.json_output import dumps
 from hostler.settings import FrontSettings
-from hostler.supervisor.requests import MAX_REQUEST_BYTES
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.errors import STATUSES
 
@@ -78,10 +80,9 @@ async def _read(request: Request) -> Call:
     except TimeoutError:
         raise unfinished_body() from None
     model = request.query_params.get("model", "")
-    with contextlib.suppress(
-        ValueError, LookupError, TypeError
-    ):  # the replica says what is wrong with it
-        model = pydantic_core.from_json(body)["model"]
+    with contextlib.suppress(HostlerError):  # the replica says what is wrong with it
+        fields = await off_the_loop_if_large(len(body), lambda: parse_object(bytes(body)))
+        model = fields.get("model", model)
     path = (
         request.scope["raw_path"].decode("latin-1").removeprefix(request.scope.get("root_path", ""))
         or "/"

@@ -1,10 +1,12 @@
-"""An answer as a row of blocks (thinking, text, one for each call), as Responses and Messages stream it."""
+"""An answer as blocks (thinking, text, one for each call), as Responses and Messages send it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from hostler.rest.generating import Answers, Json
+from hostler.rest.answers import Answers
+from hostler.rest.replies import Event
+from hostler.rest.shapes import Json
 from hostler_sdk.v1 import backend_pb2 as pb
 
 
@@ -14,11 +16,16 @@ class Block:
     kind: str  # "reasoning", "text" or "call"
     call_id: str = ""
     name: str = ""
-    text: str = ""  # for a call, its arguments
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments."""
+        return "".join(self.pieces)
 
 
 class BlocksDialect(ABC):
-    """Calls `opened`, `grew` and `closed` for each block in turn. Each gives events."""
+    """Calls `opened`, `grew` and `closed` for each block in turn. Each gives events' data."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
@@ -36,38 +43,46 @@ class BlocksDialect(ABC):
     def ended(self, finish: pb.Finish) -> Iterator[Json]: ...
     @abstractmethod
     def result(self, finish: pb.Finish) -> Json: ...
-    @abstractmethod
-    def encode(self, events: Iterator[Json]) -> bytes: ...
 
-    def events(self, chunk: pb.GenerateChunk) -> bytes:
-        return self.encode(self._follow(chunk))
+    def event(self, data: Json) -> Event:
+        return Event(data, data["type"])
 
-    def last_events(self, answers: Answers) -> bytes:
-        return self.encode(self.ended(answers[0].finish))
+    def events(self, chunk: pb.GenerateChunk) -> Iterable[Event]:
+        return map(self.event, self._follow(chunk))
 
-    def whole(self, answers: Answers) -> Json:
-        self.events(answers[0])
-        return self.result(answers[0].finish)
+    def last_events(self, finishes: Sequence[pb.Finish]) -> Iterable[Event]:
+        return map(self.event, self.ended(finishes[0]))
+
+    def whole(self, answers: Answers, finishes: Sequence[pb.Finish]) -> Json:
+        for _ in self._follow(answers.whole(0)):
+            pass  # only the blocks that this builds are wanted
+        return self.result(finishes[0])
 
     def _follow(self, chunk: pb.GenerateChunk) -> Iterator[Json]:
         if not self._begun:
             self._begun = True
             yield from self.begun(chunk.prompt)
-        pieces = [("reasoning", "", "", chunk.reasoning), ("text", "", "", chunk.text)]
-        pieces += [("call", call.id, call.name, call.arguments) for call in chunk.tool_calls]
-        for kind, call_id, name, text in pieces:
-            if call_id or (text and (not self.blocks or self.blocks[-1].kind != kind)):
-                yield from self._open(Block(len(self.blocks), kind, call_id, name))
-            if text:
-                self.blocks[-1].text += text
-                yield from self.grew(self.blocks[-1], text)
+        for kind, text in (("reasoning", chunk.reasoning), ("text", chunk.text)):
+            continues_a_block = self.blocks and self.blocks[-1].kind == kind
+            if text and not continues_a_block:
+                yield from self._open(kind)
+            yield from self._add(text)
+        for call in chunk.tool_calls:
+            if call.id:  # only a call's first piece has one
+                yield from self._open("call", call.id, call.name)
+            yield from self._add(call.arguments)
         if chunk.HasField("finish"):
             if not self.blocks:  # clients expect an empty answer to have an empty text
-                yield from self._open(Block(0, "text"))
+                yield from self._open("text")
             yield from self.closed(self.blocks[-1], chunk.finish)
 
-    def _open(self, block: Block) -> Iterator[Json]:
+    def _open(self, kind: str, call_id: str = "", name: str = "") -> Iterator[Json]:
         if self.blocks:
             yield from self.closed(self.blocks[-1], pb.Finish())
-        self.blocks.append(block)
-        yield from self.opened(block)
+        self.blocks.append(Block(len(self.blocks), kind, call_id, name))
+        yield from self.opened(self.blocks[-1])
+
+    def _add(self, text: str) -> Iterator[Json]:
+        if text:
+            self.blocks[-1].pieces.append(text)
+            yield from self.grew(self.blocks[-1], text)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hostler.reports import to_json
-from hostler.rest.exchange import event
+from hostler.rest.replies import Event
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.errors import STATUSES
 
@@ -39,4 +39,5 @@ def error_body(path: str, error: HostlerError) -> dict[str, Any]:
 
 def error_event(path: str, error: HostlerError) -> bytes:
     """Ends any dialect's stream so that its official clients raise."""
-    return event(error_body(path, error), "error" if path.startswith("/v1/messages") else "")
+    name = "error" if path.startswith("/v1/messages") else ""
+    return b"".join(Event(error_body(path, error), name).pieces())

@@ -2,71 +2,55 @@
 
 import os
 import ssl
+from collections.abc import Iterable
+from typing import Any
 
 import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from hostler import access
+from hostler.access import Caller
 from hostler.backends.registry import describe_exception
-from hostler.rest import admin, page
+from hostler.rest import admin, monitoring, page
 from hostler.rest.anthropic import messages
 from hostler.rest.errors import error_body
-from hostler.rest.exchange import HEADERS, SETTINGS, SUPERVISOR, TRACE, reply
+from hostler.rest.keys import HEADERS, SETTINGS, SUPERVISOR, TRACE
 from hostler.rest.openai import chat, completions, encoding, models, responses
+from hostler.rest.replies import reply
 from hostler.settings import Address, FrontSettings
 from hostler.supervisor.supervisor import Supervisor
 from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.errors import STATUSES
 
-_HEALTH_PATHS = ("/healthz", "/readyz")
+_MODULES = (admin, chat, completions, encoding, messages, models, monitoring, page, responses)
+ROUTES = [route for module in _MODULES for route in module.routes]
 
 log = structlog.get_logger()
-
-
-async def _healthy(_: web.Request) -> web.Response:
-    return reply({"status": "ok"})
-
-
-async def _ready(request: web.Request) -> web.Response:
-    return (
-        reply({"status": "ready"})
-        if request.app[SUPERVISOR].ready
-        else reply({"status": "not ready"}, 503)
-    )
-
-
-async def _metrics(request: web.Request) -> web.Response:
-    text = request.app[SUPERVISOR].metrics.render()
-    return web.Response(
-        body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    )
 
 
 def _admit(request: web.Request) -> web.Response | None:
     """Raises if the caller is not allowed. Returns the reply to a browser's preflight."""
     settings, headers = request.app[SETTINGS], request[HEADERS]
-    if request.path not in _HEALTH_PATHS or access.is_loopback(
-        settings.http.host
-    ):  # probes come by address
+    if request.match_info.http_exception is None:
+        caller = access.allowed_caller(request.match_info.handler)
+    else:
+        caller = Caller.CLIENT  # a stranger does not learn which routes exist
+    if caller is not Caller.PROBE or access.is_loopback(settings.http.host):
         access.check_host(settings, request.host)
     if origin := request.headers.get("Origin"):
         access.check_origin(settings, origin, request.host)
-        headers |= {
-            "Access-Control-Allow-Origin": origin,
-            "Access-Control-Expose-Headers": "*",
-            "Vary": "Origin",
-        }
-        if request.method == "OPTIONS":
+        headers["Access-Control-Allow-Origin"] = origin
+        headers["Access-Control-Expose-Headers"] = "*"
+        headers["Vary"] = "Origin"
+        if request.method == "OPTIONS":  # browsers send these without the key
+            asked = request.headers.get("Access-Control-Request-Headers", "")
             headers["Access-Control-Allow-Methods"] = "GET, POST"
-            headers["Access-Control-Allow-Headers"] = request.headers.get(
-                "Access-Control-Request-Headers", ""
-            )
+            headers["Access-Control-Allow-Headers"] = asked
             return web.Response(status=204)
-    if request.path not in _HEALTH_PATHS and request.path not in page.FILES:
-        keys = request.headers.get("Authorization", ""), request.headers.get("X-Api-Key", "")
-        access.check_key(settings, *keys, admin=request.path.startswith("/admin/"))
+    keys = request.headers.get("Authorization", ""), request.headers.get("X-Api-Key", "")
+    access.check_key(settings, caller, *keys)
     return None
 
 
@@ -79,7 +63,8 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     except HostlerError as error:
         return _error_reply(request, error, STATUSES[error.code].http)
     except web.HTTPClientError as error:
-        message = f"{request.method} {request.path[:200]}: {error.reason}. The routes are under /v1 and /admin."
+        asked = f"{request.method} {request.path[:200]}"
+        message = f"{asked}: {error.reason}. The routes are under /v1 and /admin."
         return _error_reply(request, HostlerError("invalid_request", message), error.status)
     except ConnectionError:
         return web.Response(status=499)  # the client has gone, so this is never sent
@@ -104,25 +89,26 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
         response.headers.update(request[HEADERS] | request[TRACE].headers())
 
 
-def make_app(supervisor: Supervisor, settings: FrontSettings) -> web.Application:
+def make_app(
+    supervisor: Supervisor, settings: FrontSettings, routes: Iterable[Any] = ROUTES
+) -> web.Application:
     app = web.Application(middlewares=[_guard])
     app[SUPERVISOR], app[SETTINGS] = supervisor, settings
     app.on_response_prepare.append(_add_headers)
-    app.add_routes(
-        [web.get("/healthz", _healthy), web.get("/readyz", _ready), web.get("/metrics", _metrics)]
-    )
-    for module in (admin, chat, completions, encoding, messages, models, page, responses):
-        app.add_routes(module.routes)
+    app.add_routes(routes)
+    for route in app.router.routes():
+        access.allowed_caller(route.handler)  # raises now, and not at the route's first request
     return app
 
 
 class HttpFront:
     def __init__(self, supervisor: Supervisor, settings: FrontSettings, stop_grace: float) -> None:
         self._settings = settings
-        # Without handler_cancellation, work would go on for a client that has left.
         self._runner = web.AppRunner(
             make_app(supervisor, settings),
-            handler_cancellation=True,
+            handler_cancellation=True,  # or work would go on for a client that has left
+            # This also runs from a connection's start until its first request's headers are in.
+            keepalive_timeout=settings.client_timeout,
             access_log=None,
             shutdown_timeout=stop_grace,
         )
@@ -149,7 +135,10 @@ class HttpFront:
         try:
             context.load_cert_chain(certificate, key, password="")
         except OSError as error:
-            message = f"Cannot use {certificate} and {key} for TLS: {error}. Both must be PEM, the key unencrypted."
+            message = (
+                f"Cannot use {certificate} and {key} for TLS: {error}. "
+                "Both must be PEM, the key unencrypted."
+            )
             raise HostlerError("invalid_request", message) from None
         return context
 

@@ -4,71 +4,91 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from hostler.access import check_key
-from hostler.rpc.service import Context, ManagerService, send_headers, trace_of
+from hostler.access import Caller, allowed_caller, check_key
+from hostler.limits import MAX_REQUEST_BYTES
+from hostler.rpc.service import MANAGER, Context, ManagerService, send_headers, trace_of
 from hostler.settings import Address, FrontSettings
 from hostler.supervisor.metrics import Metrics
-from hostler.supervisor.requests import MAX_REQUEST_BYTES
 from hostler.supervisor.supervisor import Supervisor
+from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.status import abort
-from hostler_sdk.v1.manager_pb2_grpc import add_ManagerServicer_to_server
 
-_MANAGER = "hostler.v1.Manager"
-_ADMIN_METHODS = {
-    f"/{_MANAGER}/{name}"
-    for name in ("ListModels", "LoadModel", "UnloadModel", "Logs", "ListBackends")
+_LONGEST_MS = 2**31 - 1
+_OTHER_SERVICES: dict[Any, Caller] = {
+    health_pb2.DESCRIPTOR.services_by_name["Health"]: Caller.PROBE,
+    reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]: Caller.CLIENT,
 }
-_OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
-)
+
+
+def callers_by_method(service: ManagerService) -> dict[str, Caller]:
+    """Raises if one of our methods does not say who may call it."""
+    callers = {
+        method: allowed_caller(service.implementation_of(method)) for method in MANAGER.methods
+    }
+    for descriptor, caller in _OTHER_SERVICES.items():
+        callers |= dict.fromkeys(descriptor.methods, caller)
+    return {
+        f"/{method.containing_service.full_name}/{method.name}": caller
+        for method, caller in callers.items()
+    }
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, settings: FrontSettings, metrics: Metrics) -> None:
-        self._metrics = metrics
+    def __init__(
+        self, settings: FrontSettings, callers: dict[str, Caller], metrics: Metrics
+    ) -> None:
         self._settings = settings
+        self._callers = callers
+        self._metrics = metrics
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
-        if details.method.startswith(f"/{health.SERVICE_NAME}/"):
-            return await continuation(details)
+        caller = self._callers.get(details.method)
         metadata = dict(details.invocation_metadata or ())
+        keys = metadata.get("authorization", ""), metadata.get("x-api-key", "")
         try:
-            keys = metadata.get("authorization", ""), metadata.get("x-api-key", "")
-            check_key(self._settings, *keys, admin=details.method in _ADMIN_METHODS)
+            check_key(self._settings, caller or Caller.CLIENT, *keys)
         except HostlerError as error:
-            refusal, trace = error, trace_of(details.invocation_metadata)
-            if details.method.startswith(f"/{_MANAGER}/") and details.method not in _ADMIN_METHODS:
+            trace = trace_of(details.invocation_metadata)
+            if caller is Caller.CLIENT and details.method.startswith(f"/{MANAGER.full_name}/"):
                 trace.record(self._metrics, "", error.code)
+            return _refusal(trace, error)
+        # A method that is not in the table is UNIMPLEMENTED, even if something would serve it.
+        return None if caller is None else await continuation(details)
 
-            async def refuse(_: Any, context: Context) -> None:
-                await send_headers(context, trace)
-                await abort(context, refusal)
 
-            # On the wire this shape fits every kind of call, and it does not wait for the request.
-            return grpc.stream_stream_rpc_method_handler(refuse)
-        return await continuation(details)
+def _refusal(trace: Trace, error: HostlerError) -> Any:
+    async def refuse(_: Any, context: Context) -> None:
+        await send_headers(context, trace)
+        await abort(context, error)
+
+    # On the wire this shape fits every kind of call, and it does not wait for the request.
+    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class GrpcFront:
     def __init__(self, supervisor: Supervisor, settings: FrontSettings) -> None:
         self._settings = settings
-        guarded = settings.api_keys or settings.admin_key
+        service = ManagerService(supervisor, settings.client_timeout)
+        key_check = _KeyCheck(settings, callers_by_method(service), supervisor.metrics)
+        has_keys = settings.api_keys or settings.admin_key
+        patience_ms = min(int(1000 * settings.client_timeout), _LONGEST_MS)
         self._server = grpc.aio.server(
-            options=_OPTIONS,
-            interceptors=[_KeyCheck(settings, supervisor.metrics)] if guarded else [],
+            handlers=[service.handlers()],
+            interceptors=[key_check] if has_keys else [],
+            options=(
+                ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+                ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+                ("grpc.server_handshake_timeout_ms", patience_ms),
+                ("grpc.max_connection_idle_ms", patience_ms),  # a client reconnects by itself
+            ),
         )
         self._health: Any = health.aio.HealthServicer()
-        add_ManagerServicer_to_server(
-            ManagerService(supervisor, settings.client_timeout), self._server
-        )  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [_MANAGER, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
-        )
+        names = [each.full_name for each in (MANAGER, *_OTHER_SERVICES)]
+        reflection.enable_server_reflection(names, self._server)
 
     async def start(self) -> Address:
         settings, address = self._settings, self._settings.grpc
@@ -81,7 +101,10 @@ class GrpcFront:
             else:
                 port = self._server.add_insecure_port(str(address))
         except RuntimeError:
-            message = f"Cannot listen on {address}: it is in use, or not this machine's. Choose another with --grpc."
+            message = (
+                f"Cannot listen on {address}: it is in use, or not this machine's. "
+                "Choose another with --grpc."
+            )
             raise HostlerError("invalid_request", message) from None
         await self.set_ready(False)
         await self._server.start()
@@ -89,7 +112,7 @@ class GrpcFront:
 
     async def set_ready(self, ready: bool) -> None:
         reply = health_pb2.HealthCheckResponse
-        for service in ("", _MANAGER):
+        for service in ("", MANAGER.full_name):
             await self._health.set(service, reply.SERVING if ready else reply.NOT_SERVING)
 
     async def stop(self, grace: float) -> None:

@@ -2,35 +2,29 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
 import structlog
+from google.protobuf.message_factory import GetMessageClass
 
+from hostler.access import Caller, allow
 from hostler.backends.registry import describe_exception
-from hostler.supervisor.supervisor import Supervisor, UnaryRequest
+from hostler.offloading import off_the_loop_if_large
+from hostler.rpc.wire import parse_message
+from hostler.supervisor.supervisor import Supervisor
+from hostler.supervisor.tasks import TASKS
 from hostler.supervisor.trace import CLIENT_GONE, Trace
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.protocol import request_id_in
 from hostler_sdk._shared.status import abort
-from hostler_sdk.v1 import backend_pb2 as shared
 from hostler_sdk.v1 import manager_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
-
-
-@contextlib.asynccontextmanager
-async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except HostlerError as error:
-        await abort(context, error)
-    except CLIENT_GONE:
-        raise
-    except Exception as error:
-        structlog.get_logger().exception("unexpected error in a request")
-        await abort(context, HostlerError("internal", describe_exception(error)))
+MANAGER = pb.DESCRIPTOR.services_by_name["Manager"]
+_TASK_METHODS = {task.method for task in TASKS}
 
 
 def trace_of(metadata: Any) -> Trace:
@@ -38,26 +32,96 @@ def trace_of(metadata: Any) -> Trace:
 
 
 async def send_headers(context: Context, trace: Trace) -> None:
-    await context.send_initial_metadata(
-        [(key.lower(), value) for key, value in trace.headers().items()]
-    )
-
-
-@contextlib.asynccontextmanager
-async def _until_first_reply(context: Context, trace: Trace) -> AsyncIterator[None]:
-    """The headers go out once the backend is known, and before an error too."""
-    try:
-        yield
-    except HostlerError:
-        await send_headers(context, trace)
-        raise
-    await send_headers(context, trace)
+    headers = [(key.lower(), value) for key, value in trace.headers().items()]
+    await context.send_initial_metadata(headers)
 
 
 class ManagerService:
+    """Every task in the supervisor's table is served alike. The other methods are written out."""
+
     def __init__(self, supervisor: Supervisor, client_timeout: float) -> None:
         self._supervisor = supervisor
         self._client_timeout = client_timeout
+
+    def implementation_of(self, method: Any) -> Callable[..., Any]:
+        if method.name in _TASK_METHODS:
+            return self._streamed_task if method.server_streaming else self._unary_task
+        implementation: Callable[..., Any] = getattr(self, method.name)
+        return implementation
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        """They take bytes, since gRPC would parse a request on the event loop and with no limit."""
+        handlers: dict[str, Any] = {}
+        for method in MANAGER.methods:
+            streams = method.server_streaming
+            kind: Any = (
+                grpc.unary_stream_rpc_method_handler
+                if streams
+                else grpc.unary_unary_rpc_method_handler
+            )
+            handlers[method.name] = kind(
+                functools.partial(
+                    self._serve, self.implementation_of(method), GetMessageClass(method.input_type)
+                ),
+                response_serializer=GetMessageClass(method.output_type).SerializeToString,
+            )
+        return grpc.method_handlers_generic_handler(MANAGER.full_name, handlers)
+
+    async def _serve(
+        self, implementation: Callable[..., Any], request_type: Any, data: bytes, context: Context
+    ) -> Any:
+        try:
+            request = await off_the_loop_if_large(
+                len(data), lambda: parse_message(request_type, data)
+            )
+            return await implementation(request, context)
+        except HostlerError as error:
+            await abort(context, error)
+        except CLIENT_GONE:
+            raise
+        except Exception as error:
+            structlog.get_logger().exception("unexpected error in a request")
+            await abort(context, HostlerError("internal", describe_exception(error)))
+
+    @allow(Caller.CLIENT)
+    async def _streamed_task(self, request: Any, context: Context) -> None:
+        trace = trace_of(context.invocation_metadata())
+        async with contextlib.AsyncExitStack() as working:
+            async with _headers_afterwards(context, trace):
+                work = await working.enter_async_context(self._supervisor.run(trace, request))
+                reply = await anext(work, None)
+            while reply is not None:
+                await self._write(context, reply)
+                reply = await anext(work, None)
+
+    @allow(Caller.CLIENT)
+    async def _unary_task(self, request: Any, context: Context) -> Any:
+        trace = trace_of(context.invocation_metadata())
+        async with _headers_afterwards(context, trace):
+            return await self._supervisor.call(trace, request)
+
+    @allow(Caller.ADMIN)
+    async def ListModels(self, _: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+        return await self._supervisor.list_models()
+
+    @allow(Caller.ADMIN)
+    async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.ModelStatus:
+        return await self._supervisor.load(request.model)
+
+    @allow(Caller.ADMIN)
+    async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.ModelStatus:
+        return await self._supervisor.unload(request.model)
+
+    @allow(Caller.ADMIN)
+    async def Logs(self, request: pb.LogsRequest, context: Context) -> None:
+        async for line in await self._supervisor.logs(request.model, follow=request.follow):
+            await self._write(context, line)
+
+    @allow(Caller.ADMIN)
+    async def ListBackends(
+        self, _: pb.ListBackendsRequest, context: Context
+    ) -> pb.ListBackendsResponse:
+        return await self._supervisor.list_backends()
 
     async def _write(self, context: Context, message: Any) -> None:
         try:
@@ -65,46 +129,16 @@ class ManagerService:
                 await context.write(message)
         except TimeoutError:
             structlog.get_logger().warning("dropped a client that stopped reading")
-            # A status would queue up behind the unread messages. Cancelling the handler resets the stream.
+            # A status would wait behind the unread messages. Cancelling resets the stream.
             raise asyncio.CancelledError from None
 
-    async def Generate(self, request: shared.GenerateRequest, context: Context) -> None:
-        trace = trace_of(context.invocation_metadata())
-        async with _errors_as_statuses(context):
-            with contextlib.ExitStack() as working:
-                async with _until_first_reply(context, trace):
-                    answer = working.enter_context(self._supervisor.generate(trace, request))
-                    first = await anext(answer)
-                await self._write(context, first)
-                async for chunk in answer:
-                    await self._write(context, chunk)
 
-    async def _infer(self, request: UnaryRequest, context: Context) -> Any:
-        trace = trace_of(context.invocation_metadata())
-        async with _errors_as_statuses(context), _until_first_reply(context, trace):
-            return await self._supervisor.call(trace, request)
-
-    Embed = Rerank = Tokenize = Detokenize = _infer
-
-    async def ListModels(
-        self, request: pb.ListModelsRequest, context: Context
-    ) -> pb.ListModelsResponse:
-        return self._supervisor.list_models()
-
-    async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.ModelStatus:
-        async with _errors_as_statuses(context):
-            return await self._supervisor.load(request.model)
-
-    async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.ModelStatus:
-        async with _errors_as_statuses(context):
-            return await self._supervisor.unload(request.model)
-
-    async def Logs(self, request: pb.LogsRequest, context: Context) -> None:
-        async with _errors_as_statuses(context):
-            async for line in self._supervisor.logs(request.model, follow=request.follow):
-                await self._write(context, line)
-
-    async def ListBackends(
-        self, request: pb.ListBackendsRequest, context: Context
-    ) -> pb.ListBackendsResponse:
-        return self._supervisor.list_backends()
+@contextlib.asynccontextmanager
+async def _headers_afterwards(context: Context, trace: Trace) -> AsyncIterator[None]:
+    """They name the backend, which is known only with the first reply or the error."""
+    try:
+        yield
+    except HostlerError:
+        await send_headers(context, trace)
+        raise
+    await send_headers(context, trace)

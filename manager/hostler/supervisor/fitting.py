@@ -1,4 +1,6 @@
-"""Fits a request to a model's config and backend. What the backend lacks is refused, never ignored."""
+"""Fits a request to a model's config and backend. What the backend lacks is refused."""
+
+from collections.abc import Iterable
 
 from hostler.catalog.models.config import ModelConfig
 from hostler.supervisor.instance import Instance
@@ -10,7 +12,7 @@ _USES = {
     pb.CAPABILITY_EMBED: "embeds text",
     pb.CAPABILITY_RERANK: "reranks",
 }
-# Many clients send these by default. They change nothing, so a backend without the field honours them too.
+# Many clients always send these. They change nothing, so a backend without the field can take them.
 _NEUTRAL = {
     "top_k": 0,
     "top_p": 1,
@@ -21,12 +23,10 @@ _NEUTRAL = {
 }
 
 
-def require(
-    instance: Instance, capability: pb.Capability.ValueType, what: str, param: str = ""
-) -> None:
-    has = instance.loaded.capabilities
-    if capability not in has:
-        uses = " and ".join(text for each, text in _USES.items() if each in has) or "chats"
+def require_any(instance: Instance, wanted: Iterable[int], what: str, param: str) -> None:
+    declared = instance.loaded.capabilities
+    if not any(capability in declared for capability in wanted):
+        uses = " and ".join(text for each, text in _USES.items() if each in declared) or "chats"
         message = (
             f"This model {uses}, on the {instance.backend} backend, and does not support {what}."
         )
@@ -36,22 +36,18 @@ def require(
 def require_chat(instance: Instance, chat: pb.Chat) -> None:
     if instance.loaded.no_chat_reason:
         raise HostlerError("unsupported", instance.loaded.no_chat_reason, param="messages")
-    require(instance, pb.CAPABILITY_CHAT, "chat", "model")
+    require_any(instance, [pb.CAPABILITY_CHAT], "chat", "model")
     offers_tools = chat.tools and chat.tool_choice != pb.TOOL_CHOICE_NONE
-    if offers_tools or any(
-        message.tool_calls or message.role == "tool" for message in chat.messages
-    ):
-        require(instance, pb.CAPABILITY_TOOLS, "tools", "tools")
+    used_tools = any(message.tool_calls or message.role == "tool" for message in chat.messages)
+    if offers_tools or used_tools:
+        require_any(instance, [pb.CAPABILITY_TOOLS], "tools", "tools")
 
 
-def fit(
-    request: pb.GenerateRequest, config: ModelConfig, instance: Instance, choice: int
-) -> pb.GenerateRequest:
-    """The request for one of the `n` answers, with the config's defaults filled in."""
+def require_features(request: pb.GenerateRequest, instance: Instance) -> None:
     if request.HasField("chat"):
         require_chat(instance, request.chat)
     else:
-        require(instance, pb.CAPABILITY_COMPLETION, "plain prompts", "prompt")
+        require_any(instance, [pb.CAPABILITY_COMPLETION], "plain prompts", "prompt")
     scored, form = request.HasField("logprobs"), request.constraint.WhichOneof("form")
     for asked, capability, what, param in (
         (request.HasField("prompt_tokens"), pb.CAPABILITY_TOKENS, "token ids", "prompt"),
@@ -61,24 +57,28 @@ def fit(
         (scored and request.echo, pb.CAPABILITY_PROMPT_LOGPROBS, "logprobs with echo", "echo"),
     ):
         if asked:
-            require(instance, capability, what, param)
-    honoured = instance.loaded.sampling_fields
-    defaults = pb.Sampling(
-        **{key: value for key, value in config.sampling.items() if key in honoured}
-    )
-    fitted = pb.GenerateRequest(
-        sampling=defaults, max_tokens=config.max_tokens or None, stop=config.stop
-    )
-    fitted.MergeFrom(request)
-    fitted.ClearField("n")
+            require_any(instance, [capability], what, param)
     for field, value in request.sampling.ListFields():
-        if field.name not in honoured:
-            if value != _NEUTRAL.get(field.name):
-                message = (
-                    f"The {instance.backend} backend does not support {field.name}. Leave it out."
-                )
-                raise HostlerError("unsupported", message, param=field.name)
-            fitted.sampling.ClearField(field.name)  # type: ignore[arg-type]
-    if fitted.sampling.HasField("seed"):
-        fitted.sampling.seed ^= choice  # or all n answers would be the same
-    return fitted
+        if field.name in instance.loaded.sampling_fields:
+            continue
+        if value != _NEUTRAL.get(field.name):
+            message = f"The {instance.backend} backend does not support {field.name}. Leave it out."
+            raise HostlerError("unsupported", message, param=field.name)
+        request.sampling.ClearField(field.name)  # type: ignore[arg-type]
+
+
+def fit(
+    fitted: pb.GenerateRequest,
+    layers: Iterable[pb.GenerateRequest],
+    config: ModelConfig,
+    instance: Instance,
+) -> None:
+    """Fill `fitted` with the config's defaults, and the client's `layers` over them."""
+    honoured = instance.loaded.sampling_fields
+    sampling = {key: value for key, value in config.sampling.items() if key in honoured}
+    defaults = pb.GenerateRequest(
+        sampling=pb.Sampling(**sampling), max_tokens=config.max_tokens or None, stop=config.stop
+    )
+    for layer in (defaults, *layers):
+        fitted.MergeFrom(layer)
+    fitted.ClearField("n")  # the backend is asked for each answer apart

@@ -2,22 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+import math
+import signal
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import anyio
-import anyio.lowlevel
 import grpc
 import psutil
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from hostler.racing import first_of
+from hostler.supervisor.calls import ConnectionLostError, CutShortError, guarded, read_replies
+from hostler.supervisor.leases import Lane
+from hostler.supervisor.mapped_files import MappedFiles
 from hostler.supervisor.process import STOP_GRACE_SECONDS, Child, StartError
+from hostler.supervisor.stalls import StallTimer
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.protocol import REQUEST_ID_KEY, UNLIMITED_MESSAGES
-from hostler_sdk._shared.status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
-from hostler_sdk.v1.backend_pb2_grpc import BackendStub
 
 CHANNEL_OPTIONS = (
     *UNLIMITED_MESSAGES,
@@ -25,12 +30,12 @@ CHANNEL_OPTIONS = (
     ("grpc.enable_retries", 0),
     ("grpc.default_authority", "localhost"),
 )
+_BACKEND = pb.DESCRIPTOR.services_by_name["Backend"]
 # A dying process drops its connections just before it can be reaped, and its exit says more.
 _EXIT_WAIT_SECONDS = 0.5
-
-
-class ConnectionLostError(Exception):
-    pass
+_CHECK_SECONDS = 2.0
+# How a process ends when someone else, or the kernel, wants it gone.
+_EXITS_FROM_OUTSIDE = (0, -signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 class LoadFailedError(Exception):
@@ -39,33 +44,8 @@ class LoadFailedError(Exception):
     ) -> None:
         super().__init__(reason)
         self.lacked_resources = lacked_resources
-        self.interrupted = (
-            interrupted  # killed or frozen, which may be no fault of the model or the settings
-        )
-
-
-@contextlib.asynccontextmanager
-async def _guarded() -> AsyncIterator[None]:
-    """Around every call. grpc.aio reports a call that was cut as CancelledError, which ends a task silently."""
-    try:
-        yield
-    except grpc.aio.AioRpcError as error:
-        if error.code() in (grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED):
-            raise ConnectionLostError(error.code().name) from None
-        failure = error_from(error)
-        if failure.code == "backend_failed":
-            raise ConnectionLostError(failure.message) from None
-        if failure.code == "internal" and error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            failure.code = "overloaded"
-        raise failure from None
-    except grpc.aio.UsageError:
-        raise ConnectionLostError("the channel is closed") from None
-    except asyncio.CancelledError:
-        await anyio.lowlevel.checkpoint_if_cancelled()  # raises the cancel scope's own exception
-        task = asyncio.current_task()
-        if task is not None and task.cancelling():
-            raise
-        raise ConnectionLostError("the call was cancelled") from None
+        # Killed or frozen, which may be no fault of the model or the settings.
+        self.interrupted = interrupted
 
 
 class Instance:
@@ -73,16 +53,22 @@ class Instance:
         self.backend = backend
         self.child = child
         self.loaded = pb.Loaded()
+        self.mapped_files = MappedFiles(child.pid, {})
         self.listening = False
-        self.spoke = False
         self.answered = False
         self.failure = ""  # how it died or stalled
-        self.suspect = anyio.Event()  # set once it must get no more requests
+        self.failed_by_fault = True  # and not for a cause that may lie outside it
+        self.out_of_service = anyio.Event()  # set once it must get no more requests
         self.stopped = anyio.Event()
         self._stall_timeout = stall_timeout
         self._channel: grpc.aio.Channel | None = None
-        self._calls = 0
-        self._events = 0
+        self._methods: dict[str, Any] = {}
+        self._open_calls = Counter[Lane]()
+        self._replies = Counter[Lane]()
+        self._last_abandoned = -math.inf
+        self._dismissal = ""  # why the supervisor itself has taken it out of service
+
+    # Loading.
 
     async def load(
         self, request: pb.LoadRequest, on_progress: Callable[[pb.LoadProgress], None]
@@ -90,150 +76,188 @@ class Instance:
         """Raises LoadFailedError as soon as the process exits, refuses or falls silent."""
         heard = anyio.current_time()
 
+        def receive(event: pb.LoadEvent) -> bool:
+            nonlocal heard
+            heard = anyio.current_time()
+            if event.HasField("loaded"):
+                self.loaded = event.loaded
+                return True
+            on_progress(event.progress)
+            return False
+
         async def converse() -> str:
             nonlocal heard
             await self.child.announced()
             self.listening, heard = True, anyio.current_time()
-            # Opened only now: a channel that fails to connect backs off for a second.
-            self._channel = grpc.aio.insecure_channel(f"unix:{self.child.socket}", CHANNEL_OPTIONS)
-            self._stub: Any = BackendStub(self._channel)
-            self._health: Any = health_pb2_grpc.HealthStub(self._channel)
+            self._connect()  # only now: a channel that fails to connect backs off for a second
             try:
                 if unhealthy := await self._check_health():
                     return unhealthy
-                async with self._streaming(self._stub.Load, request) as events:
-                    async for event in events:
-                        heard = anyio.current_time()
-                        if event.HasField("loaded"):
-                            self.loaded = event.loaded
-                            return ""
-                        on_progress(event.progress)
-            except ConnectionLostError as error:
+                loaded = await self._exchange("Load", request.SerializeToString(), "", receive)
+            except (ConnectionLostError, TimeoutError) as error:
                 await anyio.sleep(_EXIT_WAIT_SECONDS)
                 return f"lost its connection: {error}"
-            return "Load ended without a `loaded` event"
+            return "" if loaded else "Load ended without a `loaded` event"
 
         async def silence() -> str:
-            while (
-                due := max(heard, self.child.last_output) + self._stall_timeout
-            ) > anyio.current_time():
+            timeout = self._stall_timeout
+            while (due := max(heard, self.child.last_output) + timeout) > anyio.current_time():
                 await anyio.sleep_until(due)
             doing = "loading" if self.listening else "starting"
-            return (
-                f"no sign of life for {self._stall_timeout:g} s while {doing} (see --stall-timeout)"
-            )
+            return f"no sign of life for {timeout:g} s while {doing} (see --stall-timeout)"
 
         try:
-            if reason := await first_of(converse, self.child.exited, silence):
-                raise LoadFailedError(reason, interrupted=(self.child.returncode or -1) < 0)
+            reason = await first_of(converse, self.child.exited, silence)
         except StartError as error:
             raise LoadFailedError(str(error)) from None
         except HostlerError as error:
-            raise LoadFailedError(
-                error.message, lacked_resources=error.code == "overloaded"
-            ) from None
+            lacked_resources = error.code == "overloaded"
+            raise LoadFailedError(error.message, lacked_resources=lacked_resources) from None
+        if reason:
+            exited_with_a_code = (self.child.returncode or 0) > 0
+            raise LoadFailedError(reason, interrupted=not exited_with_a_code)
 
-    @contextlib.asynccontextmanager
-    async def _streaming(
-        self, method: Any, request: Any, request_id: str = ""
-    ) -> AsyncIterator[Any]:
-        async with _guarded():
-            call = method(request, metadata=((REQUEST_ID_KEY, request_id),))
-            try:
-                yield call
-            finally:
-                call.cancel()  # leaving the loop does not end the call
+    def _connect(self) -> None:
+        channel = grpc.aio.insecure_channel(f"unix:{self.child.socket}", CHANNEL_OPTIONS)
+        self._channel = channel
+        self._health: Any = health_pb2_grpc.HealthStub(channel)
+        # In place of the generated stub, which would serialise a large request on the event loop.
+        for method in _BACKEND.methods:
+            kind: Any = channel.unary_stream if method.server_streaming else channel.unary_unary
+            self._methods[method.name] = kind(
+                f"/{_BACKEND.full_name}/{method.name}",
+                response_deserializer=GetMessageClass(method.output_type).FromString,
+            )
 
-    async def generate(
+    # Calling.
+
+    async def call(
         self,
-        request: pb.BackendGenerateRequest,
+        method: str,
+        lane: Lane,
+        message: bytes,
         request_id: str,
-        deliver: Callable[[pb.BackendGenerateChunk], None],
-    ) -> None:
-        with self._working():
-            async with self._streaming(self._stub.Generate, request, request_id) as chunks:
-                async for chunk in chunks:
-                    self._events += 1
-                    self.spoke = True
-                    deliver(chunk)
-                    if chunk.chunk.HasField("finish"):
-                        self.answered = True
-                        await asyncio.sleep(
-                            0
-                        )  # lets the front reply before the call is tidied away
-                        return
-        raise HostlerError(
-            "backend_failed", f"{self.backend} ended an answer without saying why it finished."
-        )
+        receive: Callable[[Any], bool],
+    ) -> bool:
+        """Pass each reply to `receive`, until that returns True. Returns whether it did."""
 
-    async def call(self, method: str, request: Any, request_id: str) -> Any:
-        with self._working():
-            async with _guarded():
-                reply = await getattr(self._stub, method)(
-                    request, metadata=((REQUEST_ID_KEY, request_id),)
-                )
+        def checked(reply: Any) -> bool:
+            self._replies[lane] += 1
+            self._check_files()
+            return receive(reply)
+
+        with self._working(lane):
+            complete = await self._exchange(method, message, request_id, checked)
         self.answered = True
-        return reply
+        return complete
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        self._calls += 1
+    def _working(self, lane: Lane) -> Iterator[None]:
+        self._open_calls[lane] += 1
         try:
             yield
         except ConnectionLostError:
-            self.suspect.set()
+            self.out_of_service.set()
+            raise
+        except HostlerError:
+            self._replies[lane] += 1  # a refusal is progress too
+            raise
+        except asyncio.CancelledError:
+            self._last_abandoned = anyio.current_time()
             raise
         finally:
-            self._calls -= 1
+            self._open_calls[lane] -= 1
 
-    async def _check_health(self) -> str:
-        async with _guarded():
-            reply = await self._health.Check(
-                health_pb2.HealthCheckRequest(), timeout=self._stall_timeout
-            )
-        return (
-            ""
-            if reply.status == health_pb2.HealthCheckResponse.SERVING
-            else "it reports itself unhealthy"
-        )
+    async def _exchange(
+        self, method: str, message: bytes, request_id: str, receive: Callable[[Any], bool]
+    ) -> bool:
+        try:
+            async with guarded():
+                call = self._methods[method](message, metadata=((REQUEST_ID_KEY, request_id),))
+                try:
+                    return await read_replies(call, receive)
+                finally:
+                    call.cancel()  # leaving a stream's loop does not end the call
+        except CutShortError as error:
+            # A server that shuts down cancels its calls. If this one still answers, it meant it.
+            with contextlib.suppress(TimeoutError):
+                if not await self._check_health():
+                    ending = f"The {self.backend} backend ended the call with {error}"
+                    raise HostlerError("internal", ending) from None
+            raise ConnectionLostError(str(error)) from None
+
+    def _check_files(self) -> None:
+        if path := self.mapped_files.overwritten():
+            self._dismissal = f"{path.name} was written over while in use"
+            raise ConnectionLostError(self._dismissal)
+
+    @property
+    def had_abandoned_call(self) -> bool:
+        """Whether the process may have been at work on a request that nobody waits for."""
+        longest_unnoticed = self._stall_timeout + 2 * _CHECK_SECONDS
+        return anyio.current_time() - self._last_abandoned < longest_unnoticed
+
+    # Watching.
 
     async def watch(self) -> None:
         """Return, with `failure` set, once the process has exited, is unhealthy or has stalled."""
 
-        async def disconnected() -> str:
-            await self.suspect.wait()
+        async def exited() -> tuple[str, bool]:
+            return await self.child.exited(), self.child.returncode not in _EXITS_FROM_OUTSIDE
+
+        async def disconnected() -> tuple[str, bool]:
+            await self.out_of_service.wait()
             await anyio.sleep(_EXIT_WAIT_SECONDS)
-            return "it dropped its connection"
+            return "it dropped its connection", True
 
-        self.failure = await first_of(self.child.exited, self._stalled, disconnected)
-        self.suspect.set()
+        self.failure, self.failed_by_fault = await first_of(exited, self._stalled, disconnected)
+        # A mapped file that is cut short ends the process with SIGBUS, before any reply shows it.
+        if self.child.returncode == -signal.SIGBUS:
+            with contextlib.suppress(ConnectionLostError):
+                self._check_files()
+        if self._dismissal:
+            self.failure, self.failed_by_fault = self._dismissal, False
+        self.out_of_service.set()
 
-    async def _stalled(self) -> str:
-        mark, since = None, anyio.current_time()
+    async def _check_health(self) -> str:
+        reply = await self._ask(self._health.Check, health_pb2.HealthCheckRequest())
+        serving = reply.status == health_pb2.HealthCheckResponse.SERVING
+        return "" if serving else "it reports itself unhealthy"
+
+    async def _ask(self, method: Any, request: Any) -> Any:
+        try:
+            async with guarded():
+                return await method(request, timeout=self._stall_timeout)
+        except CutShortError as error:
+            timed_out = error.code == grpc.StatusCode.DEADLINE_EXCEEDED
+            raise (TimeoutError if timed_out else ConnectionLostError)(str(error)) from None
+
+    async def _stalled(self) -> tuple[str, bool]:
+        timeout = self._stall_timeout
+        # Apart, or a steady flow of tokenizing would hide an engine that is stuck.
+        engine, tokenizer = StallTimer(timeout), StallTimer(timeout)
         while True:
-            await anyio.sleep(min(2.0, self._stall_timeout / 4))
+            await anyio.sleep(min(_CHECK_SECONDS, timeout / 4))
             try:
                 if unhealthy := await self._check_health():
-                    return unhealthy
-                async with _guarded():
-                    status = await self._stub.Status(
-                        pb.StatusRequest(), timeout=self._stall_timeout
-                    )
-            except ConnectionLostError as error:
-                if str(error) == "DEADLINE_EXCEEDED":
-                    return f"no answer to a health check for {self._stall_timeout:g} s"
-                self.suspect.set()
-                await anyio.sleep_forever()
+                    return unhealthy, True
+                status = await self._ask(self._methods["Status"], b"")
+            except TimeoutError:
+                return f"no answer to a health check for {timeout:g} s", False
+            except ConnectionLostError:
+                self.out_of_service.set()
+                await anyio.sleep_forever()  # `watch` says how it ended
             except HostlerError as error:
-                return f"its health check failed: {error.message}"
-            # The backend's own count covers a request whose client left while the engine is stuck on it.
-            now, current = anyio.current_time(), (status.progress, self._events)
-            if not (self._calls or status.active_requests):
-                mark = None
-            elif current != mark:
-                mark, since = current, now
-            elif now - since >= self._stall_timeout:
-                return f"no progress for {self._stall_timeout:g} s (see --stall-timeout)"
+                return f"its health check failed: {error.message}", True
+            now = anyio.current_time()
+            # The backend's own count covers a request that it is stuck on, whose client has left.
+            engine_is_busy = bool(self._open_calls[Lane.ENGINE] or status.active_requests)
+            engine_progress = status.progress, self._replies[Lane.ENGINE]
+            tokenizer_is_busy = bool(self._open_calls[Lane.TOKENIZER])
+            engine.note(now, engine_is_busy, engine_progress)
+            tokenizer.note(now, tokenizer_is_busy, self._replies[Lane.TOKENIZER])
+            if engine.has_run_out or tokenizer.has_run_out:
+                return f"no progress for {timeout:g} s (see --stall-timeout)", True
 
     def memory(self) -> tuple[int, int]:
         """Resident bytes, and those of them that are not file cache."""
@@ -244,7 +268,7 @@ class Instance:
         return info.rss, info.rss - getattr(info, "shared", 0)
 
     async def stop(self, *, gently: bool) -> None:
-        self.suspect.set()
+        self.out_of_service.set()
         with anyio.CancelScope(shield=True):
             await self.child.stop(STOP_GRACE_SECONDS if gently else 0)
             if self._channel is not None:

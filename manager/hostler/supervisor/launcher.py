@@ -1,18 +1,20 @@
-"""Starts backend processes, and keeps one ahead of need: importing an engine takes longer than many a load."""
+"""Starts backend processes. It keeps one spare, since an import can take longer than a load."""
 
-import contextlib
 import os
 import signal
 import weakref
 from collections.abc import Awaitable, Callable
 
 import anyio
+import structlog
 
 from hostler.backends.environments import command_for
-from hostler.backends.registry import Plugins
+from hostler.backends.registry import Plugins, describe_exception
 from hostler.racing import first_of
 from hostler.supervisor.process import Child, StartError
 from hostler_sdk import Backend
+
+log = structlog.get_logger()
 
 
 class Launcher:
@@ -26,13 +28,11 @@ class Launcher:
 
     async def launch(self, backend: Backend) -> Child:
         self.expect(backend)
-        if (
-            self._spare is not None
-            and self._spare[0] is backend
-            and self._spare[1].returncode is None
-        ):
-            child, self._spare = self._spare[1], None
-            return child
+        if self._spare is not None:
+            spare_backend, child = self._spare
+            if spare_backend is backend and child.returncode is None:
+                self._spare = None
+                return child
         return await self._spawn(backend)
 
     def expect(self, backend: Backend) -> None:
@@ -40,18 +40,25 @@ class Launcher:
         self._restock.set()
 
     async def keep_spare(self, until_calm: Callable[[], Awaitable[None]]) -> None:
-        """Have a process of the likeliest backend waiting. It starts only in calm, so as to slow no answer."""
+        """Have a process of the likeliest backend waiting. It starts only while no answer runs."""
         try:
             while True:
                 await self._restock.wait()
                 await until_calm()
+                # Renewed before the spawn, so that a launch during it asks for another spare.
                 self._restock = anyio.Event()
-                await self._discard_spare()
-                if self._likely is not None and self._likely.name not in self.start_failures:
-                    with contextlib.suppress(OSError):  # a load that needs one will report this
-                        self._spare = self._likely, await self._spawn(self._likely)
+                try:
+                    await self._replace_spare()
+                except Exception as error:
+                    log.warning("could not start a spare process", reason=describe_exception(error))
         finally:
             await self._discard_spare()
+
+    async def _replace_spare(self) -> None:
+        await self._discard_spare()
+        backend = self._likely
+        if backend is not None and backend.name not in self.start_failures:
+            self._spare = backend, await self._spawn(backend)
 
     async def _discard_spare(self) -> None:
         spare, self._spare = self._spare, None
@@ -60,12 +67,10 @@ class Launcher:
 
     async def _spawn(self, backend: Backend) -> Child:
         variables = {}
-        if environment := self._plugins.environments.get(
-            backend.name
-        ):  # engines run their packages' programs
-            variables["PATH"] = os.pathsep.join(
-                [str(environment.python.parent), *os.get_exec_path()]
-            )
+        environment = self._plugins.environments.get(backend.name)
+        if environment is not None:  # engines run their packages' programs
+            folders = [str(environment.python.parent), *os.get_exec_path()]
+            variables["PATH"] = os.pathsep.join(folders)
         child = await Child.spawn(command_for(backend, environment), variables)
         self._children.add(child)
         return child
@@ -74,7 +79,7 @@ class Launcher:
         """Start a process only to see whether it comes up."""
         try:
             child = await self.launch(backend)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             self.start_failures[backend.name] = f"could not be started: {error}"
             return
         reason: str | None = f"no sign of life for {timeout:g} s while starting"

@@ -8,10 +8,12 @@ import anyio
 import structlog
 
 from hostler.backends.registry import Plugins
-from hostler.catalog.catalog import Entry
+from hostler.catalog.catalog import Catalog
 from hostler.catalog.downloads.store import cache_folder
+from hostler.catalog.files import Role, stamp_of, visible_in
 from hostler.catalog.models.inspection import describe
 from hostler.catalog.models.inspector import Inspector
+from hostler.catalog.snapshot import Entry
 from hostler.planning.diagnosis import lacked_resources, remedy_for
 from hostler.planning.eviction import Footprint
 from hostler.planning.planner import Candidate, Plan, make_plan
@@ -19,6 +21,7 @@ from hostler.reports import failure_message, fallback_summary
 from hostler.settings import SupervisorSettings
 from hostler.supervisor.instance import Instance, LoadFailedError
 from hostler.supervisor.launcher import Launcher
+from hostler.supervisor.mapped_files import MappedFiles
 from hostler.supervisor.metrics import Metrics
 from hostler.supervisor.output import ModelLog
 from hostler.supervisor.room import Room, Tenant
@@ -38,6 +41,7 @@ class Services:
 
     settings: SupervisorSettings
     plugins: Plugins
+    catalog: Catalog
     inspector: Inspector
     launcher: Launcher
     room: Room
@@ -55,23 +59,26 @@ class Load:
         self.instance: Instance | None = None
         self.choice = ("", 0)
         self.fallback_from = ""
+        self.ended = anyio.Event()  # its process is gone, and any crash has been charged
         self._proven: Choice | None = None
+        self._crashing: set[str] = set()  # the backends of deposed choices
         self._tenant = tenant
         self._services = services
         self._output = output
         self._log = log.bind(model=entry.name)
 
     async def run(self, deposed: dict[Choice, pb.AttemptRecord], proven: Choice | None) -> Instance:
-        """`deposed` has the choices that loaded but kept crashing. They come last, as better than nothing.
+        """Returns the first process that loads.
 
-        `proven` is the choice that loaded last time. If its process is killed or frozen, it gets more tries.
+        `deposed` has the choices that loaded but kept crashing. They are the last resort.
+        `proven` is the choice that loaded last time. If it is killed or frozen, it gets more tries.
         """
         self._proven = proven
+        self._crashing = {backend for backend, _ in deposed}
         plugins = self._services.plugins
         facts = await self._services.inspector.facts(self.entry)
-        plan = make_plan(
-            facts, self.entry.config.load, plugins, await self._services.room.available()
-        )
+        hardware = await self._services.room.available()
+        plan = make_plan(facts, self.entry.config.load, plugins, hardware)
         self.report.description = describe(facts)
         self._warn(*plan.warnings)
 
@@ -113,7 +120,8 @@ class Load:
     async def _insist(
         self, facts: ModelFacts, plan: Plan, candidate: Candidate, attempt: Attempt
     ) -> Instance:
-        for _ in range(_TRIES_WHEN_PROVEN - 1 if self.choice == self._proven else 0):
+        spare_tries = _TRIES_WHEN_PROVEN - 1 if self.choice == self._proven else 0
+        for _ in range(spare_tries):
             try:
                 return await self._try(facts, plan, candidate, attempt)
             except LoadFailedError as error:
@@ -126,7 +134,9 @@ class Load:
     ) -> Instance:
         services, name = self._services, candidate.backend.name
         self._advance(backend_pb2.LoadProgress(stage="waiting for room"))
-        await services.room.reserve(self._tenant, Footprint(attempt.ram_bytes, attempt.vram_bytes))
+        need = Footprint(attempt.ram_bytes, attempt.vram_bytes)
+        force = not self.entry.config.load.check_memory
+        await services.room.reserve(self._tenant, need, force=force)
         self._advance(backend_pb2.LoadProgress(stage=f"starting {name}"))
         if staleness := services.plugins.staleness(name):
             self._warn(staleness)
@@ -142,11 +152,8 @@ class Load:
         except LoadFailedError as error:
             evidence = f"{error}\n{record.stderr_tail}"
             error.lacked_resources |= lacked_resources(evidence)
-            record.outcome, record.reason, record.remedy = (
-                pb.OUTCOME_FAILED,
-                str(error),
-                remedy_for(name, evidence),
-            )
+            record.outcome, record.reason = pb.OUTCOME_FAILED, str(error)
+            record.remedy = remedy_for(name, evidence)
             services.metrics.loads.labels(self.entry.name, name, "failed").inc()
             self._log.warning(
                 "backend failed to load", backend=name, reason=record.reason, remedy=record.remedy
@@ -155,8 +162,15 @@ class Load:
         finally:
             record.seconds = anyio.current_time() - started
             self.report.attempts.append(record)
+        self._watch_files(instance, cache)
         self._accept(instance, plan, candidate, attempt)
         return instance
+
+    def _watch_files(self, instance: Instance, cache: Path) -> None:
+        """The weights, and whatever the backend has converted them to."""
+        stamps = {file.path: file.stamp for file in self.entry.files if file.role is Role.WEIGHTS}
+        stamps |= {path: stamp_of(path) for path in visible_in(cache)}
+        instance.mapped_files = MappedFiles(instance.child.pid, stamps)
 
     async def _start(
         self, candidate: Candidate, request: backend_pb2.LoadRequest, record: pb.AttemptRecord
@@ -164,7 +178,7 @@ class Load:
         launcher, name = self._services.launcher, candidate.backend.name
         try:
             child = await launcher.launch(candidate.backend)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise LoadFailedError(f"could not be started: {error}") from None
         child.listen(lambda lines: self._output.add(name, lines))
         self.instance = instance = Instance(name, child, self._services.settings.stall_timeout)
@@ -193,9 +207,9 @@ class Load:
             metrics.fallbacks.labels(self.entry.name, instance.backend).inc()
         self._warn(*candidate.warnings, *attempt.warnings, *loaded.warnings)
         if attempt.context_size < plan.context_size:
-            self._warn(
-                f"The context holds {attempt.context_size} tokens, since {plan.context_size} did not fit."
-            )
+            size, planned = attempt.context_size, plan.context_size
+            why = "kept crashing" if instance.backend in self._crashing else "did not fit"
+            self._warn(f"The context holds {size} tokens, since {planned} {why}.")
         if lacking := sorted(self.entry.config.sampling.keys() - set(loaded.sampling_fields)):
             self._warn(f"{instance.backend} has no use for the config's {', '.join(lacking)}.")
         self._log.info(

@@ -1,4 +1,4 @@
-"""What /metrics shows. No label holds a client's text: a model's name counts only once the catalog has it."""
+"""What /metrics shows. No label holds a client's text: a model's name comes from the catalog."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -14,8 +14,8 @@ _TOKENS = {  # by the fields of Usage
     "prompt_tokens": "Tokens of prompts and of texts to embed or rerank, cached or not.",
     "cached_tokens": "Prompt tokens that did not have to be computed.",
     "completion_tokens": "Generated tokens.",
-    "draft_tokens": "Tokens that were guessed ahead.",
-    "accepted_draft_tokens": "Guessed tokens that were right.",
+    "draft_tokens": "Tokens that were drafted.",
+    "accepted_draft_tokens": "Drafted tokens that were accepted.",
 }
 _GAUGES: dict[str, tuple[str, Callable[[pb.ModelStatus], float]]] = {
     "model_ready": (

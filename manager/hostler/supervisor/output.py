@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 
 class LineSplitter:
-    """Reads bytes as a terminal shows them: after a carriage return, a progress bar overwrites itself."""
+    """Reads bytes as a terminal shows them: a carriage return lets a line overwrite itself."""
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -127,7 +127,7 @@ class Child:
             self._listener(lines)
 
     async def announced(self) -> None:
-        """Return once the child listens. If it dies instead, never return: the caller watches for that."""
+        """Return once the child listens. If it dies, never return: the caller watches for that."""
         line = b""
         while not line.endswith(b"\n") and len(line) < 4096:
             await anyio.wait_readable(self._announcements)
@@ -143,7 +143,8 @@ class Child:
         if version != PROTOCOL_VERSION:
             older = "hostler" if version > PROTOCOL_VERSION else "the backend"
             raise StartError(
-                f"it speaks protocol {version} and hostler speaks {PROTOCOL_VERSION}. Upgrade {older}."
+                f"it speaks protocol {version} and hostler speaks {PROTOCOL_VERSION}. "
+                f"Upgrade {older}."
             )
 
     async def exited(self) -> str:
@@ -154,12 +155,12 @@ class Child:
 
     @property
     def signal_name(self) -> str:
-        code = self.returncode or 0
-        return (
-            ""
-            if code >= 0
-            else next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-        )
+        """Of the signal that ended it, if one did."""
+        number = -(self.returncode or 0)
+        if number <= 0:
+            return ""
+        names = {each.value: each.name for each in signal.Signals}
+        return names.get(number, f"signal {number}")
 
     def signal_group(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

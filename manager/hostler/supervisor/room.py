@@ -7,10 +7,14 @@ from typing import Protocol
 import anyio
 
 from hostler.planning.eviction import Footprint, Resident, choose_victims
-from hostler_sdk import Hardware, HostlerError
+from hostler_sdk import Gpu, Hardware, HostlerError
 
 
 class Tenant(Protocol):
+    @property
+    def is_settled(self) -> bool:
+        """Whether its process holds what it reserved, and is neither starting nor ending."""
+
     def as_resident(self, footprint: Footprint) -> Resident: ...
     def private_memory(self) -> int: ...
     def request_stop(self, reason: str) -> None: ...
@@ -21,62 +25,88 @@ class Room:
         self._probe = probe
         self._max_loaded = max_loaded
         self._tenants: dict[Tenant, Footprint] = {}
+        self._gpus: tuple[Gpu, ...] = ()  # as they would be with no model, when last measured
         self._line = anyio.Lock()
         self._changed = anyio.Event()
 
     async def available(self) -> Hardware:
         """The hardware as a new model could have it, with all unpinned models gone."""
-        hardware = await anyio.to_thread.run_sync(self._probe)
-        residents = self._residents()
-        pinned = [each.footprint for each in residents.values() if each.pinned]
-        ram = hardware.free_ram_bytes + sum(tenant.private_memory() for tenant in residents)
-        ram = min(ram, hardware.total_ram_bytes) - sum(each.ram for each in pinned)
-        # How a model spreads over GPUs is not known, so what it would free is shared out evenly.
-        vram = sum(each.footprint.vram for each in residents.values() if not each.pinned)
-        share = vram // max(1, len(hardware.gpus))
-        gpus = tuple(
-            replace(gpu, free_bytes=min(gpu.total_bytes, gpu.free_bytes + share))
-            for gpu in hardware.gpus
+        capacity, pinned = await self._capacity(), self._pinned()
+        return replace(
+            capacity,
+            free_ram_bytes=max(0, capacity.free_ram_bytes - pinned.ram),
+            gpus=_with_more_free(capacity.gpus, -pinned.vram),
         )
-        return replace(hardware, free_ram_bytes=max(0, ram), gpus=gpus)
 
-    async def reserve(self, tenant: Tenant, need: Footprint) -> None:
-        """Wait until `need` fits, asking other models to leave. Later callers wait behind this one."""
+    async def reserve(self, tenant: Tenant, need: Footprint, *, force: bool = False) -> None:
+        """Wait until `need` fits, evicting other models. Later callers wait behind this one.
+
+        With `force` it loads even beside pinned models that leave it too little memory.
+        """
         self.release(tenant)
         async with self._line:
-            hardware = await self.available()
-            pinned = [each.footprint for each in self._residents().values() if each.pinned]
-            free = Footprint(hardware.free_ram_bytes, sum(gpu.free_bytes for gpu in hardware.gpus))
-            # The planner has accepted this need, or was told not to check it: at worst all others leave.
+            hardware = await self._capacity()
+            # The planner has accepted this need, so at worst it fits with no other model.
+            beside = self._pinned() if force else Footprint()
             capacity = Footprint(
-                max(free.ram, need.ram) + sum(each.ram for each in pinned),
-                max(free.vram, need.vram) + sum(each.vram for each in pinned),
+                max(hardware.free_ram_bytes, need.ram + beside.ram),
+                max(sum(gpu.free_bytes for gpu in hardware.gpus), need.vram + beside.vram),
             )
             while victims := self._victims(need, capacity):
-                changed = self._changed
                 for victim in victims:
                     victim.request_stop(f"to make room for {tenant.as_resident(need).name}")
-                await changed.wait()
+                await self._changed.wait()
             self._tenants[tenant] = need
 
+    def release(self, tenant: Tenant) -> None:
+        if self._tenants.pop(tenant, None) is not None:
+            self._changed.set()
+            self._changed = anyio.Event()
+
+    async def _capacity(self) -> Hardware:
+        """What all models together may use: what is free, and what they hold already."""
+        while True:
+            # A model that came or went during the probe would be counted twice, or not at all.
+            before = self._states()
+            hardware = await anyio.to_thread.run_sync(self._probe)
+            if self._states() == before:
+                break
+        # A process's VRAM cannot be read, only estimated. One that is still loading holds an
+        # unknown part of its estimate, so the last sound measurement stands until it has settled.
+        on_gpus = {tenant: each.vram for tenant, each in self._tenants.items() if each.vram}
+        if all(tenant.is_settled for tenant in on_gpus):
+            self._gpus = _with_more_free(hardware.gpus, sum(on_gpus.values()))
+        ram = hardware.free_ram_bytes + sum(tenant.private_memory() for tenant in self._tenants)
+        return replace(hardware, free_ram_bytes=min(ram, hardware.total_ram_bytes), gpus=self._gpus)
+
+    def _states(self) -> dict[Tenant, bool]:
+        return {tenant: tenant.is_settled for tenant in self._tenants}
+
     def _residents(self) -> dict[Tenant, Resident]:
-        return {
-            tenant: tenant.as_resident(footprint) for tenant, footprint in self._tenants.items()
-        }
+        return {tenant: tenant.as_resident(each) for tenant, each in self._tenants.items()}
+
+    def _pinned(self) -> Footprint:
+        pinned = [each.footprint for each in self._residents().values() if each.pinned]
+        return Footprint(sum(each.ram for each in pinned), sum(each.vram for each in pinned))
 
     def _victims(self, need: Footprint, capacity: Footprint) -> list[Tenant]:
         residents = self._residents()
         victims = choose_victims(list(residents.values()), need, capacity, self._max_loaded)
         if victims is None:
             pinned = ", ".join(each.name for each in residents.values() if each.pinned)
+            or_raise = ", or raise --max-loaded" if self._max_loaded else ""
             raise HostlerError(
                 "model_load_failed",
                 f"There is no room for another model beside the pinned ones: {pinned}. "
-                "Unload or unpin one, or raise --max-loaded.",
+                f"Unload or unpin one{or_raise}.",
             )
         return [tenant for tenant, resident in residents.items() if resident in victims]
 
-    def release(self, tenant: Tenant) -> None:
-        if self._tenants.pop(tenant, None) is not None:
-            self._changed.set()
-            self._changed = anyio.Event()
+
+def _with_more_free(gpus: tuple[Gpu, ...], change: int) -> tuple[Gpu, ...]:
+    """How a model spreads over GPUs is not known, so the change is shared out evenly."""
+    share = change // max(1, len(gpus))
+    return tuple(
+        replace(gpu, free_bytes=max(0, min(gpu.total_bytes, gpu.free_bytes + share)))
+        for gpu in gpus
+    )

@@ -1,4 +1,8 @@
-"""One model's life: stopped, loading, ready, draining, failed. Only its owner task changes the state."""
+"""One model's life: stopped, loading, ready, draining, failed.
+
+Only its owner task, `run`, changes the state. Others leave a wish (a lease, a reason to stop) and
+wake that task, so no two transitions can interleave.
+"""
 
 import contextlib
 import math
@@ -9,20 +13,20 @@ import anyio
 import structlog
 
 from hostler.backends.registry import describe_exception
-from hostler.catalog.catalog import Entry
-from hostler.planning.crashes import CrashRecord, load_backoff
-from hostler.planning.diagnosis import remedy_for
+from hostler.catalog.snapshot import Entry
+from hostler.planning.crashes import load_backoff
 from hostler.planning.eviction import Footprint, Resident
 from hostler.racing import first_of
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.leases import Lease, LeaseQueue
-from hostler.supervisor.loading import Choice, Load, Services, note_ending
+from hostler.supervisor.loading import Choice, Load, Services
 from hostler.supervisor.metrics import Meter
 from hostler.supervisor.output import ModelLog
+from hostler.supervisor.recovery import Recovery, SampleFinder
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import manager_pb2 as pb
 
-# After a failed load, a request sits out a back-off this short. In a longer one it gets the error at once.
+# After a failed load, a request sits out a back-off this short. In a longer one it fails at once.
 _BACKOFF_WORTH_WAITING = 2.0
 _RESTARTS_WITHOUT_DEMAND = 5
 
@@ -30,31 +34,31 @@ log = structlog.get_logger()
 
 
 class Runner:
-    def __init__(self, entry: Entry, services: Services) -> None:
+    def __init__(self, entry: Entry, services: Services, find_sample: SampleFinder) -> None:
         self.entry = entry
         self.output = ModelLog(entry.name)
         self.meter = Meter(services.metrics, entry.name)
         self.keep_when_idle = False
         self.state = pb.MODEL_STATE_STOPPED
+        self._leases = LeaseQueue(self._leases_changed)
+        self.recovery = Recovery(entry.name, self._leases, find_sample)
         self._services = services
         self._log = log.bind(model=entry.name)
         self._changed = anyio.Event()
-        self._leases = LeaseQueue(self._leases_changed)
         self._load: Load | None = None
         self._stop_reason = ""
         self._stops = 0
         self._last_used = time.monotonic()
-        self._crashes = CrashRecord()
-        self._deposed: dict[Choice, pb.AttemptRecord] = {}
         self._proven: Choice | None = None
-        self._restart = False
-        self._failure: HostlerError | None = None
+        self._restart = False  # after a crash, load again even if nobody waits
+        self._failure: HostlerError | None = None  # of the latest load
         self._failed_loads = 0
         self._not_before = 0.0
 
     # What callers ask for.
 
     def update(self, entry: Entry) -> None:
+        """Take the catalog's latest word on this model."""
         if entry is self.entry:
             return
         if not entry.needs_same_process(self.entry) or entry.error != self.entry.error:
@@ -66,16 +70,14 @@ class Runner:
 
     def forget_failures(self) -> None:
         self._failed_loads, self._not_before = 0, 0.0
+        self.recovery.quarantine.clear()
         self._notify()
 
     @contextlib.asynccontextmanager
-    async def lease(self, lease: Lease, *, is_retry: bool = False) -> AsyncIterator[Load]:
+    async def lease(self, lease: Lease) -> AsyncIterator[Load]:
         self._leases.join(lease)
         try:
-            limit = self._services.settings.max_queue
-            if len(self._leases.waiting) > limit and not is_retry and not lease.settled.is_set():
-                message = f'"{self.entry.name}" has {limit} requests waiting. Try again soon, or raise --max-queue.'
-                raise HostlerError("overloaded", message, retry_after=1)
+            self._admit(lease)
             await lease.settled.wait()
             if lease.load is None:
                 raise _copy(lease.error)
@@ -83,6 +85,18 @@ class Runner:
         finally:
             self._last_used = time.monotonic()
             self._leases.leave(lease)
+
+    def _admit(self, lease: Lease) -> None:
+        """A request is judged once. Its further parts and its retries are never turned away."""
+        limit = self._services.settings.max_queue
+        must_wait = not lease.settled.is_set()
+        if must_wait and not lease.ticket.admitted and self._leases.waiting_requests > limit:
+            message = (
+                f'"{self.entry.name}" has {limit} requests waiting. '
+                "Try again soon, or raise --max-queue."
+            )
+            raise HostlerError("overloaded", message, retry_after=1)
+        lease.ticket.admitted = True
 
     def request_stop(self, reason: str) -> None:
         self._restart = False
@@ -92,9 +106,12 @@ class Runner:
             self._notify()
 
     async def unload(self, reason: str) -> None:
+        # A later request may start the next process at once, so wait for a stop, not for a state.
         stops = self._stops
         self.request_stop(reason)
         await self._until(lambda: self._stops != stops or not self._alive)
+
+    # What callers see.
 
     @property
     def _alive(self) -> bool:
@@ -104,25 +121,35 @@ class Runner:
     def _instance(self) -> Instance | None:
         return self._load.instance if self._load and self._alive else None
 
+    @property
+    def _has_requests(self) -> bool:
+        return bool(self._leases.held or self._leases.waiting_requests)
+
+    @property
+    def is_settled(self) -> bool:
+        instance = self._instance
+        in_service = instance is not None and not instance.out_of_service.is_set()
+        return in_service and self.state != pb.MODEL_STATE_LOADING
+
     def status(self) -> pb.ModelStatus:
         status = pb.ModelStatus(
             name=self.entry.name,
             state=self.state,
             active_requests=len(self._leases.held),
             queued_requests=len(self._leases.waiting),
-            crashes=self._crashes.total,
+            crashes=self.recovery.crashes.total,
             tokens_per_second=self.meter.tokens_per_second,
-            report=self._load.report if self._load else None,
-            error=self._failure.message if self._failure else self.entry.error,
         )
+        if self._load and (self._alive or self._load.entry.needs_same_process(self.entry)):
+            status.report.CopyFrom(self._load.report)
+            status.error = self._failure.message if self._failure else ""
+        elif self.state == pb.MODEL_STATE_FAILED:  # that was with other files or settings
+            status.state = pb.MODEL_STATE_STOPPED
         if self._load and self.state == pb.MODEL_STATE_LOADING:
             status.progress.CopyFrom(self._load.progress)
         if instance := self._instance:
-            status.backend, status.pid, status.memory_bytes = (
-                instance.backend,
-                instance.child.pid,
-                instance.memory()[0],
-            )
+            status.backend, status.pid = instance.backend, instance.child.pid
+            status.memory_bytes, _ = instance.memory()
             status.loaded.CopyFrom(instance.loaded)
         return status
 
@@ -132,7 +159,7 @@ class Runner:
             footprint,
             last_used=self._last_used,
             pinned=self.entry.config.pinned,
-            busy=bool(self._leases.held or self._leases.waiting),
+            busy=self._has_requests,
             leaving=bool(self._stop_reason),
         )
 
@@ -143,7 +170,7 @@ class Runner:
 
     async def run(self) -> None:
         while True:
-            await self._until(lambda: bool(self._leases.waiting) or self._restart)
+            await self._until(lambda: bool(self._leases.waiting_requests) or self._restart)
             if (wait := self._not_before - time.monotonic()) > 0:
                 await self._back_off(wait)
                 continue
@@ -162,13 +189,13 @@ class Runner:
         self._changed.set()
 
     def _leases_changed(self) -> None:
-        if (
-            self.state != pb.MODEL_STATE_READY
-        ):  # while ready, the owner waits only for a reason to stop
+        # While ready, the owner waits only for a reason to stop, and need not wake at each request.
+        if self.state != pb.MODEL_STATE_READY:
             self._notify()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
+            # Nothing is awaited between the check and the wait, so no change can be missed.
             if self._changed.is_set():
                 self._changed = anyio.Event()
             await self._changed.wait()
@@ -187,50 +214,60 @@ class Runner:
         self._load = load = Load(self.entry, self, self._services, self.output)
         try:
             if instance := await self._try_loading(load):
-                self.state, self._failed_loads, self._proven = pb.MODEL_STATE_READY, 0, load.choice
+                self._failed_loads, self._proven = 0, load.choice
                 await self._serve(load, instance)
         finally:
             if load.instance is not None and not load.instance.stopped.is_set():
                 await load.instance.stop(gently=True)
+            load.ended.set()
 
     async def _try_loading(self, load: Load) -> Instance | None:
         async def unwanted() -> None:
             await self._until(lambda: bool(self._stop_reason) and not self._leases.may_be_served())
 
+        async def walk_the_plan() -> Instance:
+            return await load.run(self.recovery.deposed, self._proven)
+
         try:
-            instance: Instance | None = await first_of(
-                lambda: load.run(self._deposed, self._proven), unwanted
-            )
+            instance: Instance | None = await first_of(walk_the_plan, unwanted)
             return instance
         except HostlerError as error:
             self._failure = error
         except Exception as error:  # a fault here must not take the other models down
             self._log.exception("unexpected error in a load")
-            self._failure = HostlerError(
-                "internal", f'Loading "{self.entry.name}" failed: {describe_exception(error)}'
-            )
+            message = f'Loading "{self.entry.name}" failed: {describe_exception(error)}'
+            self._failure = HostlerError("internal", message)
         self._log.error("model failed to load", detail=self._failure.message)
         # Looking at files again costs nothing, so only failures that started a process back off.
-        if (
-            any(attempt.outcome == pb.OUTCOME_FAILED for attempt in load.report.attempts)
-            and not self._stop_reason
-        ):
+        started_a_process = any(each.outcome == pb.OUTCOME_FAILED for each in load.report.attempts)
+        if started_a_process and not self._stop_reason:
             self._failed_loads += 1
             self._not_before = time.monotonic() + load_backoff(self._failed_loads)
         self._leases.refuse(self._failure)
         return None
 
     async def _serve(self, load: Load, instance: Instance) -> None:
+        async def work() -> None:
+            await self.recovery.self_test(load, instance)
+            self.state = pb.MODEL_STATE_READY
+            self._leases.open(load)
+            await self._serve_until_drained(instance)
+
         started = self._last_used = time.monotonic()
-        self._leases.open(load)
-        await first_of(instance.watch, lambda: self._serve_until_drained(instance))
+        await first_of(instance.watch, work)
         await instance.stop(gently=not instance.failure)
-        if instance.failure:
-            self._note_crash(load, instance, time.monotonic() - started)
-        else:
+        if not instance.failure:
             self._log.info("model unloaded", because=self._stop_reason)
-            self._crashes.note_clean_stop()
-            self._deposed.clear()
+            self.recovery.note_clean_stop()
+            return
+        # No new request need have come since the files changed, and the replacement must know
+        # which weights it has: an answer is never continued with other ones.
+        with contextlib.suppress(HostlerError):
+            self.update(await self._services.catalog.look_up(self.entry.name))
+        self.recovery.note_crash(load, instance, time.monotonic() - started)
+        crashes = self.recovery.crashes
+        self._not_before = time.monotonic() + crashes.backoff
+        self._restart = not self._stop_reason and crashes.in_a_row < _RESTARTS_WITHOUT_DEMAND
 
     async def _serve_until_drained(self, instance: Instance) -> None:
         while not self._stop_reason:
@@ -240,43 +277,14 @@ class Runner:
                 self.request_stop("it was idle")
         self.state = pb.MODEL_STATE_DRAINING
         await self._until(lambda: not self._leases.held and not self._leases.may_be_served())
-        if instance.suspect.is_set():
+        if instance.out_of_service.is_set():
             await anyio.sleep_forever()  # the watch is about to say what happened
 
     def _idle_seconds_left(self) -> float:
         timeout = self._services.settings.idle_timeout or math.inf
-        if (
-            self._leases.held
-            or self._leases.waiting
-            or self.keep_when_idle
-            or self.entry.config.pinned
-        ):
+        if self._has_requests or self.keep_when_idle or self.entry.config.pinned:
             return timeout
         return self._last_used + timeout - time.monotonic()
-
-    def _note_crash(self, load: Load, instance: Instance, uptime: float) -> None:
-        self._services.metrics.restarts.labels(self.entry.name, instance.backend).inc()
-        crashes = self._crashes
-        crashes.note_crash(uptime=uptime, spoke=instance.spoke, answered=instance.answered)
-        self._log.warning(
-            "backend died",
-            backend=instance.backend,
-            reason=instance.failure,
-            restart_in=crashes.backoff,
-        )
-        if crashes.take_verdict():
-            reason = f"it kept crashing, the last time: {instance.failure}"
-            record = pb.AttemptRecord(
-                backend=instance.backend, outcome=pb.OUTCOME_FAILED, reason=reason, seconds=uptime
-            )
-            note_ending(record, instance)
-            record.remedy = remedy_for(instance.backend, f"{reason}\n{record.stderr_tail}")
-            self._deposed[load.choice] = record
-            self._log.warning(
-                "backend keeps crashing and gives way to the next attempt", backend=instance.backend
-            )
-        self._not_before = time.monotonic() + crashes.backoff
-        self._restart = not self._stop_reason and crashes.in_a_row < _RESTARTS_WITHOUT_DEMAND
 
 
 def _copy(error: HostlerError | None) -> HostlerError:

@@ -1,56 +1,42 @@
-"""What the fronts call. It finds each model's runner and keeps count of the requests in flight."""
+"""What the fronts call. It finds each model's runner, and keeps count of the requests in flight."""
 
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
+from google.protobuf.message import Message
 
 from hostler import hardware
-from hostler.backends.registry import Plugins
-from hostler.catalog.catalog import Catalog, Entry
-from hostler.catalog.models.inspector import Inspector
+from hostler.backends.registry import Plugins, describe_exception
+from hostler.catalog.catalog import Catalog
+from hostler.catalog.models.inspector import Finding, Inspector
+from hostler.catalog.snapshot import Entry
+from hostler.limits import invalid
+from hostler.offloading import off_the_loop, off_the_loop_if_large
 from hostler.planning.backends import backend_statuses
 from hostler.planning.offers import expected_offer
 from hostler.planning.planner import make_plan
 from hostler.settings import SupervisorSettings
-from hostler.supervisor.answers import Answer, with_retries
-from hostler.supervisor.fitting import require, require_chat
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.launcher import Launcher
+from hostler.supervisor.leases import Lane, Ticket
 from hostler.supervisor.loading import Load, Services
 from hostler.supervisor.metrics import Metrics
-from hostler.supervisor.requests import (
-    MAX_ANSWERS,
-    check_count,
-    invalid,
-    validate,
-    validate_chat,
-    validate_encoding,
-)
+from hostler.supervisor.retries import with_retries
 from hostler.supervisor.room import Room
 from hostler.supervisor.runner import Runner
-from hostler.supervisor.trace import CLIENT_GONE, Trace
+from hostler.supervisor.tasks import TASK_OF_REQUEST, find_sample
+from hostler.supervisor.trace import Trace
+from hostler.supervisor.work import Work
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2
 from hostler_sdk.v1 import manager_pb2 as pb
 
-UnaryRequest = (
-    backend_pb2.EmbedRequest
-    | backend_pb2.RerankRequest
-    | backend_pb2.TokenizeRequest
-    | backend_pb2.DetokenizeRequest
-)
-_UNARY_CALLS = {  # the backend's method, the capability that it needs, and that capability in words
-    backend_pb2.EmbedRequest: ("Embed", backend_pb2.CAPABILITY_EMBED, "embeddings"),
-    backend_pb2.RerankRequest: ("Rerank", backend_pb2.CAPABILITY_RERANK, "reranking"),
-    backend_pb2.TokenizeRequest: ("Tokenize", backend_pb2.CAPABILITY_TOKENS, "token ids"),
-    backend_pb2.DetokenizeRequest: ("Detokenize", backend_pb2.CAPABILITY_TOKENS, "token ids"),
-}
 _CALM_SECONDS = 1.0
 
 log = structlog.get_logger()
@@ -64,179 +50,131 @@ async def supervise(
     on_progress: Callable[[backend_pb2.LoadProgress], None] = lambda _: None,
 ) -> AsyncIterator["Supervisor"]:
     """When this block ends, so has every backend process."""
-    room = Room(hardware.probe, settings.max_loaded)
     services = Services(
-        settings, plugins, Inspector(plugins), Launcher(plugins), room, Metrics(), on_progress
+        settings=settings,
+        plugins=plugins,
+        catalog=catalog,
+        inspector=Inspector(plugins),
+        launcher=Launcher(plugins),
+        room=Room(hardware.probe, settings.max_loaded),
+        metrics=Metrics(),
+        on_progress=on_progress,
     )
     failure = None
-    async with anyio.create_task_group() as tasks:
-        supervisor = Supervisor(catalog, services, tasks)
+    async with anyio.create_task_group() as group:
+        supervisor = Supervisor(services, group)
         try:
             yield supervisor
-        except (
-            Exception
-        ) as error:  # raised below, so that it comes out as itself and not in a group
+        except Exception as error:  # raised below, so it comes out as itself and not in a group
             failure = error
         finally:
             supervisor.interrupt_requests()
-        tasks.cancel_scope.cancel()
+        group.cancel_scope.cancel()
     if failure is not None:
         raise failure
 
 
 class Supervisor:
-    def __init__(self, catalog: Catalog, services: Services, tasks: TaskGroup) -> None:
-        self.catalog = catalog
+    def __init__(self, services: Services, group: TaskGroup) -> None:
+        self.catalog = services.catalog
         self.ready = False
         self.metrics = services.metrics
         self._services = services
-        self._tasks = tasks
+        self._group = group
         self._runners: dict[str, Runner] = {}
         self._said: set[str] = set()
         self._accepting = True
-        self._in_flight: set[Callable[[HostlerError], None]] = set()
+        self._in_flight: set[Callable[[HostlerError], None]] = set()  # how to interrupt each
         self._quiet = anyio.Event()
         self._last_request = -math.inf
         self.metrics.watch(lambda: [runner.status() for runner in self._runners.values()])
         if services.settings.spare:
-            tasks.start_soon(self._keep_spare)
-
-    async def _keep_spare(self) -> None:
-        services = self._services
-        # Until a model has been asked for, the newest one is the best guess.
-        for entry in sorted(self.catalog.entries(), key=lambda each: each.modified)[-1:]:
-            with contextlib.suppress(HostlerError):
-                facts, machine = (
-                    await services.inspector.facts(entry),
-                    await services.room.available(),
-                )
-                for candidate in make_plan(
-                    facts, entry.config.load, services.plugins, machine
-                ).candidates[:1]:
-                    services.launcher.expect(candidate.backend)
-        await services.launcher.keep_spare(self._until_calm)
-
-    async def _until_calm(self) -> None:
-        while self._in_flight or time.monotonic() - self._last_request < _CALM_SECONDS:
-            await anyio.sleep(_CALM_SECONDS)
+            group.start_soon(self._keep_spare)
 
     # Inference.
 
-    @contextlib.contextmanager
-    def generate(self, trace: Trace, *requests: backend_pb2.GenerateRequest) -> Iterator[Answer]:
-        """The answers to one or more prompts for one model. Leaving the block stops the work."""
-        with self._recorded(trace, "generate"):
-            for request in requests:
-                validate(request)
-            check_count("prompt times n", sum(request.n or 1 for request in requests), MAX_ANSWERS)
-            answer = Answer(self._runner(requests[0].model, trace), trace, requests)
-            with self._tracked(answer.end):
-                answer.start()
-                try:
-                    yield answer
-                finally:
-                    answer.end()
+    @contextlib.asynccontextmanager
+    async def run(
+        self, trace: Trace, request: Any, variants: Sequence[Message] = ()
+    ) -> AsyncIterator[Work]:
+        """Start any task, by the type of its request. Leaving the block stops the work.
 
-    async def call(self, trace: Trace, request: UnaryRequest) -> Any:
-        """Embed, rerank, tokenize or detokenize, by the kind of request."""
-        method, needs, what = _UNARY_CALLS[type(request)]
-        chat = (
-            request.chat
-            if isinstance(request, backend_pb2.TokenizeRequest) and request.HasField("chat")
-            else None
+        With `variants`, the request is run once for each, with that variant's fields over its own.
+        """
+        task = TASK_OF_REQUEST[type(request)]
+        with trace.recorded(self.metrics, task.metric):
+            size = await off_the_loop_if_large(trace.body_size, request.ByteSize)
+            await off_the_loop_if_large(size, lambda: task.validate(request))
+            runner = await self._runner(request.model, trace)
+            work = Work(task, runner, trace, request, size, variants)
+            with self._tracked(work.end), contextlib.closing(work):
+                work.start()
+                yield work
+
+    async def call(self, trace: Trace, request: Message) -> Any:
+        """`run`, for a task that has one reply."""
+        async with self.run(trace, request) as work:
+            (reply,) = [each async for each in work]
+        return reply
+
+    # Listings.
+
+    async def entries(self) -> list[Entry]:
+        """Every model, as its files are now."""
+        snapshot = await self.catalog.refresh()
+        for entry in snapshot.entries.values():
+            self._say_once(entry)
+            if runner := self._runners.get(entry.name):
+                runner.update(entry)
+        return list(snapshot.entries.values())
+
+    async def offers(self, entries: Sequence[Entry]) -> list[backend_pb2.Loaded]:
+        """Each model's context size and capabilities: its backend's word, or else its files'."""
+        findings = await self._services.inspector.findings(entries)
+        offers = await off_the_loop(lambda: list(map(_offer_of_files, entries, findings)))
+        for position, entry in enumerate(entries):
+            runner = self._runners.get(entry.name)
+            is_ready = runner is not None and runner.state == pb.MODEL_STATE_READY
+            if runner and is_ready and runner.entry.needs_same_process(entry):
+                offers[position] = runner.status().loaded
+        return offers
+
+    async def list_models(self) -> pb.ListModelsResponse:
+        entries = await self.entries()
+        findings = await self._services.inspector.findings(entries)
+        statuses = {name: runner.status() for name, runner in self._runners.items()}
+        return await off_the_loop(lambda: _listing(entries, findings, statuses))
+
+    async def list_backends(self) -> pb.ListBackendsResponse:
+        plugins, failures = self._services.plugins, self._services.launcher.start_failures
+        return await anyio.to_thread.run_sync(
+            lambda: backend_statuses(plugins, hardware.probe(), failures)
         )
 
-        async def work(load: Load, instance: Instance) -> Any:
-            require(instance, needs, what, "model")
-            if chat is not None:
-                require_chat(instance, chat)
-            return await instance.call(method, request, trace.id)
-
-        with self._recorded(trace, method.lower()), self._interruptible():
-            if encodes := isinstance(request, backend_pb2.EmbedRequest | backend_pb2.RerankRequest):
-                validate_encoding(request)
-            elif chat is not None:
-                validate_chat(chat)
-            runner = self._runner(request.model, trace)
-            reply = await with_retries(runner, trace, work, takes_place=encodes)
-            if encodes:
-                runner.meter.tokens["prompt_tokens"].inc(reply.usage.prompt_tokens)
-            return reply
-
-    @contextlib.contextmanager
-    def _recorded(self, trace: Trace, call: str) -> Iterator[None]:
-        outcome = "cancelled"
-        try:
-            yield
-            outcome = "ok"
-        except HostlerError as error:
-            outcome = error.code
-            raise
-        except CLIENT_GONE:
-            raise
-        except Exception:
-            trace.outcome = "internal"
-            raise
-        finally:
-            trace.record(self.metrics, call, outcome)
-
-    async def offer(self, entry: Entry) -> backend_pb2.Loaded:
-        """A model's context size and capabilities: its backend's word if it has one, else its files'."""
-        runner = self._runners.get(entry.name)
-        if (
-            runner
-            and runner.state == pb.MODEL_STATE_READY
-            and runner.entry.needs_same_process(entry)
-        ):
-            return runner.status().loaded
-        try:
-            return expected_offer(await self._services.inspector.facts(entry), entry.config.load)
-        except HostlerError:
-            return backend_pb2.Loaded()
-
     # Administration.
-
-    def list_models(self) -> pb.ListModelsResponse:
-        statuses = {name: runner.status() for name, runner in self._runners.items()}
-        listing = pb.ListModelsResponse()
-        for entry in self.entries():
-            idle = pb.ModelStatus(name=entry.name, state=pb.MODEL_STATE_STOPPED, error=entry.error)
-            listing.models.append(statuses.pop(entry.name, idle))
-        listing.models.extend(
-            status for status in statuses.values() if status.pid
-        )  # their files are gone
-        return listing
-
-    def entries(self) -> list[Entry]:
-        entries = self.catalog.entries()
-        for entry in entries:
-            self._say_once(entry)
-        return entries
 
     async def load(self, name: str, *, keep_when_idle: bool = False) -> pb.ModelStatus:
         async def nothing(load: Load, instance: Instance) -> None:
             pass
 
-        runner = self._runner(name, trace := Trace())
+        trace = Trace()
+        runner = await self._runner(name, trace)
         runner.keep_when_idle |= keep_when_idle
         runner.forget_failures()
-        with self._interruptible():
-            await with_retries(runner, trace, nothing, takes_place=False)
+        with anyio.CancelScope() as scope, self._tracked(lambda _: scope.cancel()):
+            await with_retries(runner, trace, Ticket(), Lane.NO_CALL, nothing)
+        if scope.cancelled_caught:
+            raise _shutting_down()
         return runner.status()
 
     async def unload(self, name: str) -> pb.ModelStatus:
-        runner = self._runners.get(name) or self._runner(name)
+        runner = self._runners.get(name) or await self._runner(name)
         await runner.unload("it was asked to")
         return runner.status()
 
-    def logs(self, name: str, *, follow: bool) -> AsyncIterator[pb.LogLine]:
-        return (self._runners.get(name) or self._runner(name)).output.lines(follow=follow)
-
-    def list_backends(self) -> pb.ListBackendsResponse:
-        services = self._services
-        return backend_statuses(
-            services.plugins, hardware.probe(), services.launcher.start_failures
-        )
+    async def logs(self, name: str, *, follow: bool) -> AsyncIterator[pb.LogLine]:
+        runner = self._runners.get(name) or await self._runner(name)
+        return runner.output.lines(follow=follow)
 
     # Shutdown.
 
@@ -265,6 +203,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _tracked(self, interrupt: Callable[[HostlerError], None]) -> Iterator[None]:
+        # Checked here, with nothing awaited before the request counts, so `drain` misses none.
         if not self._accepting:
             raise _shutting_down()
         self._in_flight.add(interrupt)
@@ -276,23 +215,18 @@ class Supervisor:
             if not self._accepting and not self._in_flight:
                 self._quiet.set()
 
-    @contextlib.contextmanager
-    def _interruptible(self) -> Iterator[None]:
-        with anyio.CancelScope() as scope, self._tracked(lambda _: scope.cancel()):
-            yield
-        if scope.cancelled_caught:
-            raise _shutting_down()
+    # Runners.
 
-    def _runner(self, name: str, trace: Trace | None = None) -> Runner:
+    async def _runner(self, name: str, trace: Trace | None = None) -> Runner:
         if not name:
             raise invalid("model", "is missing. Name one of those at /v1/models.")
-        entry = self.catalog.get(name)
+        entry = await self.catalog.look_up(name)
         if trace is not None:
             trace.model = entry.name
         self._say_once(entry)
         if (runner := self._runners.get(entry.name)) is None:
-            runner = self._runners[entry.name] = Runner(entry, self._services)
-            self._tasks.start_soon(runner.run)
+            runner = self._runners[entry.name] = Runner(entry, self._services, find_sample)
+            self._group.start_soon(runner.run)
         runner.update(entry)
         return runner
 
@@ -301,6 +235,57 @@ class Supervisor:
             if text and text not in self._said:
                 self._said.add(text)
                 log.warning("config problem", model=entry.name, detail=text)
+
+    # The spare process. It only saves time, so no failure of it may end the server.
+
+    async def _keep_spare(self) -> None:
+        try:
+            await self._guess_first_backend()
+        except HostlerError:
+            pass  # a request for that model will say what is wrong with it
+        except Exception as error:
+            log.warning("could not plan a spare process", reason=describe_exception(error))
+        await self._services.launcher.keep_spare(self._until_calm)
+
+    async def _guess_first_backend(self) -> None:
+        """Until a model has been asked for, the newest one is the best guess."""
+        services = self._services
+        if not (entries := await self.entries()):
+            return
+        newest = max(entries, key=lambda entry: entry.modified)
+        facts, machine = await services.inspector.facts(newest), await services.room.available()
+        plan = make_plan(facts, newest.config.load, services.plugins, machine)
+        if plan.candidates:
+            services.launcher.expect(plan.candidates[0].backend)
+
+    async def _until_calm(self) -> None:
+        while self._in_flight or time.monotonic() - self._last_request < _CALM_SECONDS:
+            await anyio.sleep(_CALM_SECONDS)
+
+
+def _offer_of_files(entry: Entry, finding: Finding) -> backend_pb2.Loaded:
+    if not isinstance(finding, HostlerError):
+        with contextlib.suppress(ValueError):  # a context that no field can hold
+            return expected_offer(finding, entry.config.load)
+    return backend_pb2.Loaded()
+
+
+def _listing(
+    entries: Sequence[Entry], findings: Sequence[Finding], statuses: dict[str, pb.ModelStatus]
+) -> pb.ListModelsResponse:
+    listing = pb.ListModelsResponse()
+    for entry, finding in zip(entries, findings, strict=True):
+        never_used = pb.ModelStatus(name=entry.name, state=pb.MODEL_STATE_STOPPED)
+        status = statuses.pop(entry.name, never_used)
+        if isinstance(finding, HostlerError):
+            status.error = finding.message
+        elif status.state == pb.MODEL_STATE_FAILED and not status.report.description:
+            # Its load failed at the inspection that has just passed.
+            status.state, status.error = pb.MODEL_STATE_STOPPED, ""
+        listing.models.append(status)
+    # What is left has lost its files, but may still run.
+    listing.models.extend(status for status in statuses.values() if status.pid)
+    return listing
 
 
 def _shutting_down() -> HostlerError:

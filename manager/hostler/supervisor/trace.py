@@ -1,15 +1,18 @@
 """One request's id, and what became of it. A front makes it, and the supervisor fills it in."""
 
 import asyncio
+import contextlib
 import re
 import secrets
 import time
+from collections.abc import Iterator
 from urllib.parse import quote
 
 import grpc
 import structlog
 
 from hostler.supervisor.metrics import Metrics
+from hostler_sdk import HostlerError
 
 # What aiohttp and gRPC raise on a write to a client that has left.
 CLIENT_GONE = (ConnectionError, grpc.aio.BaseError, asyncio.InvalidStateError)
@@ -19,6 +22,7 @@ log = structlog.get_logger()
 
 
 class Trace:
+    body_size = 0  # as it arrived
     model = ""  # as the catalog names it
     backend = ""
     fallback_from = ""
@@ -30,13 +34,33 @@ class Trace:
         self._arrived = time.monotonic()
 
     def headers(self) -> dict[str, str]:
-        values = {"X-Hostler-Backend": self.backend, "X-Hostler-Fallback-From": self.fallback_from}
-        return {"X-Request-Id": self.id} | {
-            key: quote(value, safe=", ") for key, value in values.items() if value
-        }
+        headers = {"X-Request-Id": self.id}
+        if self.backend:
+            headers["X-Hostler-Backend"] = quote(self.backend, safe=", ")
+        if self.fallback_from:
+            headers["X-Hostler-Fallback-From"] = quote(self.fallback_from, safe=", ")
+        return headers
+
+    @contextlib.contextmanager
+    def recorded(self, metrics: Metrics, call: str) -> Iterator[None]:
+        """Record the request by how the block ends."""
+        outcome = "cancelled"
+        try:
+            yield
+            outcome = "ok"
+        except HostlerError as error:
+            outcome = error.code
+            raise
+        except CLIENT_GONE:
+            raise
+        except Exception:
+            self.outcome = "internal"
+            raise
+        finally:
+            self.record(metrics, call, outcome)
 
     def record(self, metrics: Metrics, call: str, outcome: str) -> None:
-        """Count and log the request, unless that is done. `call` is empty if it never reached the supervisor."""
+        """Count and log the request, once. `call` is empty if it never reached the supervisor."""
         if self._recorded:
             return
         self._recorded, outcome = True, self.outcome or outcome

@@ -1,7 +1,7 @@
 """The scripted plugin's engines. They report what they do on stderr, for tests to wait on.
 
-A script's `on_load` and `on_token` are Python, run in this module. So is the file .on-import-ENGINE in
-the folder $SCRIPTED_FOLDER, before the process listens.
+A script's `on_load`, `on_token` and `on_text` are Python, run in this module. So is the file
+.on-import-ENGINE in the folder $SCRIPTED_FOLDER, before the process listens.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hostler_sdk import BatchEngine, LoadError, TextEngine, Tokenizer
+from hostler_sdk import BatchEngine, EncoderEngine, EncoderInput, LoadError, TextEngine, Tokenizer
 
 __all__ = ["LoadError", "ctypes", "subprocess"]  # for the scripts
 
@@ -51,6 +51,7 @@ def die(number=signal.SIGKILL, after=0.0):
 
 class ByteTokenizer(Tokenizer):
     def __init__(self, script):
+        self.on_text = script.get("on_text", "")
         self.pieces = [bytes([n]) for n in range(256)] + [b"<s>", b"</s>", b"<eot>"]
         self.control_tokens = {"<s>": START, "</s>": END, "<eot>": OTHER_END}
         self.end_tokens = frozenset({END, OTHER_END})
@@ -67,6 +68,8 @@ class ByteTokenizer(Tokenizer):
         self.vocab_size = len(self.pieces)
 
     def encode(self, text, *, control):
+        if self.on_text:
+            exec(self.on_text, globals(), {"text": text})
         parts = (
             re.split(f"({'|'.join(map(re.escape, self.control_tokens))})", text)
             if control
@@ -162,8 +165,22 @@ class Text(TextEngine):
             say("generator closed")
 
 
+class Encoder(EncoderEngine):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.script = spec.settings
+
+    def tokenize(self, text, second, limit):
+        return EncoderInput(list(text.encode())[:limit])
+
+    def compute(self, batch):
+        for each in batch:
+            exec(self.script.get("on_text", ""), globals(), {"text": bytes(each.tokens).decode()})
+        return [[float(len(each.tokens))] for each in batch]
+
+
 def __getattr__(name):
-    engines = {"First": Batch, "Second": Batch, "Plain": Text}
+    engines = {"First": Batch, "Second": Batch, "Plain": Text, "Encoder": Encoder}
     if name not in engines:
         raise AttributeError(name)
     if (fault := FOLDER / f".on-import-{name}").exists():

@@ -1,6 +1,7 @@
 """A plugin that does, and fails, as its model file says: NAME.script holds {backend: {behaviour}}."""
 
 import json
+import time
 from typing import ClassVar
 
 from hostler_sdk import Attempt, Backend, ModelFacts, Skip, ToolFormat, hookimpl
@@ -10,13 +11,21 @@ class Scripted(Backend):
     formats = ("script",)
     options: ClassVar = {"flavour": int}
 
-    def __init__(self, name, engine, priority):
+    def __init__(self, name, engine, priority, task="generate"):
+        self.tasks = (task,)
         self.name, self.engine, self._priority = name, f"scripted_engines:{engine}", priority
 
     def recognise(self, path):
-        if path.suffix == ".script":
-            return ModelFacts(path=path, format="script", metadata=json.loads(path.read_bytes()))
-        return None
+        # Stands for a slow disk: reading it takes until the test deletes it.
+        if path.suffix == ".slow" and path.exists():
+            path.write_text("being read")
+            while path.exists():
+                time.sleep(0.005)
+        if path.suffix != ".script":
+            return None
+        scripts = json.loads(path.read_bytes())
+        task = "embed" if "encoder" in scripts else "generate"
+        return ModelFacts(path=path, format="script", task=task, metadata=scripts)
 
     def plan(self, request):
         script = request.model.metadata.get(self.name)
@@ -26,8 +35,9 @@ class Scripted(Backend):
             Attempt(
                 context_size=size,
                 settings={**script, **request.options},
-                priority=self._priority,
+                priority=script.get("priority", self._priority),
                 ram_bytes=script.get("ram", 0),
+                vram_bytes=script.get("vram", 0),
             )
             for size in request.context_sizes
         ]
@@ -39,6 +49,7 @@ def hostler_backends():
         Scripted("first", "First", 9),
         Scripted("second", "Second", 8),
         Scripted("plain", "Plain", 7),
+        Scripted("encoder", "Encoder", 6, "embed"),
     ]
 
 

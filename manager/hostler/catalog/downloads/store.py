@@ -39,8 +39,9 @@ class Store:
         return self.root / quote(name, safe="")
 
     def names(self) -> list[str]:
-        manifests = self.root.glob(f"[!.]*/{_MANIFEST}")
-        return sorted(unquote(manifest.parent.name) for manifest in manifests)
+        """A folder that cannot be read is among them, so that `record` can say why."""
+        folders = [folder for folder in self.root.glob("[!.]*") if _may_hold_a_model(folder)]
+        return sorted(unquote(folder.name) for folder in folders)
 
     def path_of(self, name: str) -> Path:
         return self._folder(name) / "files" / self.record(name).model
@@ -112,3 +113,10 @@ def _remove_empty_folders(top: Path) -> None:
     for path in [*children_first, top]:
         with contextlib.suppress(OSError):
             path.rmdir()
+
+
+def _may_hold_a_model(folder: Path) -> bool:
+    try:
+        return (folder / _MANIFEST).exists()
+    except OSError:
+        return True

@@ -1,23 +1,31 @@
-"""Anthropic's /v1/messages and /v1/messages/count_tokens."""
+"""/v1/messages and /v1/messages/count_tokens: their requests."""
 
-import json
-import secrets
-from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-import pydantic_core
 from aiohttp import web
 from pydantic import Field
 
-from hostler.rest.blocks import Block, BlocksDialect
-from hostler.rest.errors import anthropic_error
-from hostler.rest.exchange import Body, Count, event, read_body, refuse, reply
-from hostler.rest.generating import Generating, Json, TextPart, respond, text_of, tool
-from hostler.rest.openai.encoding import infer
-from hostler_sdk import HostlerError
+from hostler.access import Caller, allow
+from hostler.limits import MAX_MESSAGES, invalid
+from hostler.rest.answers import Generation, respond
+from hostler.rest.anthropic.message_events import MessagesDialect
+from hostler.rest.bodies import read_body
+from hostler.rest.generating import (
+    Content,
+    Generating,
+    TextPart,
+    add_tool,
+    joined,
+    text_of,
+    texts_of,
+)
+from hostler.rest.keys import SUPERVISOR, TRACE
+from hostler.rest.replies import reply
+from hostler.rest.shapes import Body, Count, Items, Json, Strings, at_most, json_text
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
+_REFUSED = {"mcp_servers": "hostler calls no other servers. Send their tools in tools."}
 
 
 class _Block(TextPart):
@@ -25,39 +33,43 @@ class _Block(TextPart):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: str | list[TextPart] = ""
+    content: Content = ""
     is_error: bool = False
     thinking: str = ""
     signature: Any = None
 
+    def result_text(self) -> str:
+        first, *rest = texts_of(self.content, "messages.content") or [""]
+        label = ["Error: "] if self.is_error else []
+        return joined([*label, first, *(piece for text in rest for piece in ("\n", text))])
+
 
 class _Message(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | Items[_Block]
 
-    def to_protos(self) -> Iterator[pb.Message]:
+    def add_to(self, chat: pb.Chat) -> None:
         """Tool results are blocks of a user's turn here, and turns of their own for a template."""
-        blocks = (
-            [_Block(type="text", text=self.content)]
-            if isinstance(self.content, str)
-            else self.content
-        )
-        message, texts = pb.Message(role=self.role), []
-        for block in blocks:
+        if isinstance(self.content, str):
+            chat.messages.add(role=self.role, content=self.content)
+            return
+        texts, thoughts, calls, has_results = [], [], [], False
+        for block in self.content:
             if block.type == "tool_result":
-                result = "Error: " * block.is_error + text_of(block.content, "messages.content")
-                yield pb.Message(role="tool", tool_call_id=block.tool_use_id, content=result)
+                result = block.result_text()
+                chat.messages.add(role="tool", tool_call_id=block.tool_use_id, content=result)
+                has_results = True
             elif block.type == "tool_use":
-                message.tool_calls.add(
-                    id=block.id, name=block.name, arguments=json.dumps(block.input)
-                )
+                calls.append((block.id, block.name, json_text(block.input)))
             elif block.type == "thinking":
-                message.reasoning += block.thinking
+                thoughts.append(block.thinking)
             else:
-                texts.append(block)
-        message.content = text_of(texts, "messages.content")
-        if texts or not any(block.type == "tool_result" for block in blocks):
-            yield message
+                texts.append(block.as_text("messages.content"))
+        if texts or not has_results:
+            content, reasoning = joined(texts, "\n"), joined(thoughts)
+            message = chat.messages.add(role=self.role, content=content, reasoning=reasoning)
+            for call_id, name, arguments in calls:
+                message.tool_calls.add(id=call_id, name=name, arguments=arguments)
 
 
 class _Tool(Body):
@@ -89,167 +101,69 @@ class _Thinking(Body):
 
 
 class _Conversation(Generating):
-    messages: list[_Message]
-    system: str | list[TextPart] = ""
-    tools: list[_Tool] = []
+    messages: Annotated[Items[_Message], at_most(MAX_MESSAGES)]
+    system: Content = ""
+    tools: Items[_Tool] = Items()
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
     cache_control: Any = None
 
-    def to_chat(self) -> pb.Chat:
-        if (self.model_extra or {}).get("mcp_servers"):
-            raise refuse(
-                "mcp_servers", "hostler calls no other servers. Send their tools in tools."
-            )
+    def to_count(self) -> pb.TokenizeRequest:
+        request = pb.TokenizeRequest(model=self.model)
+        self._fill(request.chat)
+        return request
+
+    def _fill(self, chat: pb.Chat) -> None:
+        self.refuse_any_of(_REFUSED)
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
-            raise HostlerError(
-                "invalid_request", "tool_choice.name is missing.", param="tool_choice.name"
-            )
+            raise invalid("tool_choice.name", "is missing.")
         if self.thinking is not None:
-            self.chat_template_kwargs.setdefault(
-                "enable_thinking", self.thinking.type != "disabled"
-            )
-        messages = (
-            [pb.Message(role="system", content=text_of(self.system, "system"))]
-            if self.system
-            else []
-        )
-        messages += [each for message in self.messages for each in message.to_protos()]
-        begun = (
-            len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].tool_calls
-        )
-        prefix = messages.pop().content if begun else ""
-        tools = [
-            tool(
-                each.type.replace("custom", "function"),
-                each.name,
-                each.description,
-                each.input_schema,
-                each.strict,
-            )
-            for each in self.tools
-        ]
+            thinks = self.thinking.type != "disabled"
+            self.chat_template_kwargs.setdefault("enable_thinking", thinks)
         mode = "required" if choice.type in ("any", "tool") else choice.type
-        chat = self.chat(messages, tools, mode, choice.name, not choice.disable_parallel_tool_use)
-        chat.answer_prefix = prefix
-        return chat
+        self.set_up_chat(chat, mode, choice.name, not choice.disable_parallel_tool_use)
+        for tool in self.tools:
+            kind = "function" if tool.type == "custom" else tool.type
+            add_tool(chat, kind, tool.name, tool.description, tool.input_schema, tool.strict)
+        if self.system:
+            chat.messages.add(role="system", content=text_of(self.system, "system"))
+        for message in self.messages:
+            message.add_to(chat)
+        _continue_last_turn(chat)
+
+
+def _continue_last_turn(chat: pb.Chat) -> None:
+    """In this API, an assistant's text at the end is the start of the answer."""
+    if len(chat.messages) > 1:
+        last = chat.messages[-1]
+        if last.role == "assistant" and not last.tool_calls:
+            chat.answer_prefix = last.content
+            del chat.messages[-1]
 
 
 class _Request(_Conversation):
     max_tokens: Count
-    stop_sequences: list[str] = []
+    stop_sequences: Strings = []
 
-    def to_proto(self) -> pb.GenerateRequest:
+    def translate(self) -> Generation:
         form = self.output_config.format or self.output_format
         request = self.request(self.max_tokens, form.body if form else None, self.stop_sequences)
-        request.chat.CopyFrom(self.to_chat())
-        return request
-
-
-def _usage(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> Json:
-    # Anthropic's input_tokens leaves out what was read from the cache.
-    counts = {
-        "input_tokens": prompt_tokens - cached_tokens,
-        "cache_read_input_tokens": cached_tokens,
-    }
-    return counts | {"cache_creation_input_tokens": 0, "output_tokens": output_tokens}
-
-
-class _Dialect(BlocksDialect):
-    _DELTAS = {
-        "reasoning": ("thinking_delta", "thinking"),
-        "text": ("text_delta", "text"),
-        "call": ("input_json_delta", "partial_json"),
-    }
-
-    def __init__(self, body: _Request) -> None:
-        super().__init__()
-        self._stops = body.stop_sequences
-        self._head = {
-            "id": f"msg_{secrets.token_hex(12)}",
-            "type": "message",
-            "role": "assistant",
-            "model": body.model,
-        }
-
-    def encode(self, events: Iterator[Json]) -> bytes:
-        return b"".join(event(each, each["type"]) for each in events)
-
-    def _content(self, block: Block) -> Json:
-        if block.kind == "call":  # partial, for a call that max_tokens cut
-            arguments = pydantic_core.from_json(block.text or "{}", allow_partial=True)
-            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
-        if block.kind == "reasoning":
-            return {"type": "thinking", "thinking": block.text, "signature": ""}
-        return {"type": "text", "text": block.text}
-
-    def _ending(self, finish: pb.Finish) -> Json:
-        if finish.reason == pb.FINISH_REASON_STOP and finish.stop and finish.stop in self._stops:
-            return {"stop_reason": "stop_sequence", "stop_sequence": finish.stop}
-        reasons = {pb.FINISH_REASON_LENGTH: "max_tokens", pb.FINISH_REASON_TOOL_CALLS: "tool_use"}
-        return {"stop_reason": reasons.get(finish.reason, "end_turn"), "stop_sequence": None}
-
-    def begun(self, prompt: pb.Prompt) -> Iterator[Json]:
-        empty: Json = {
-            "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": _usage(prompt.tokens, prompt.cached_tokens, 0),
-        }
-        yield {"type": "message_start", "message": self._head | empty}
-
-    def opened(self, block: Block) -> Iterator[Json]:
-        yield {
-            "type": "content_block_start",
-            "index": block.index,
-            "content_block": self._content(block),
-        }
-
-    def grew(self, block: Block, text: str) -> Iterator[Json]:
-        kind, key = self._DELTAS[block.kind]
-        yield {
-            "type": "content_block_delta",
-            "index": block.index,
-            "delta": {"type": kind, key: text},
-        }
-
-    def closed(self, block: Block, finish: pb.Finish) -> Iterator[Json]:
-        yield {"type": "content_block_stop", "index": block.index}
-
-    def ended(self, finish: pb.Finish) -> Iterator[Json]:
-        yield {
-            "type": "message_delta",
-            "delta": self._ending(finish),
-            "usage": self.result(finish)["usage"],
-        }
-        yield {"type": "message_stop"}
-
-    def result(self, finish: pb.Finish) -> Json:
-        usage = _usage(
-            finish.usage.prompt_tokens, finish.usage.cached_tokens, finish.usage.completion_tokens
-        )
-        return {
-            **self._head,
-            "content": list(map(self._content, self.blocks)),
-            **self._ending(finish),
-            "usage": usage,
-        }
-
-    def error_events(self, error: HostlerError) -> bytes:
-        return event(anthropic_error(error), "error")
+        self._fill(request.chat)
+        return Generation(request, MessagesDialect(self.model, request.stop), self.stream)
 
 
 @routes.post("/v1/messages")
+@allow(Caller.CLIENT)
 async def messages(request: web.Request) -> web.StreamResponse:
-    body = await read_body(request, _Request)
-    return await respond(request, _Dialect(body), body.to_proto(), streamed=body.stream)
+    return await respond(request, await read_body(request, _Request, _Request.translate))
 
 
 @routes.post("/v1/messages/count_tokens")
+@allow(Caller.CLIENT)
 async def count_tokens(request: web.Request) -> web.Response:
-    body = await read_body(request, _Conversation)
-    counted = await infer(request, pb.TokenizeRequest(model=body.model, chat=body.to_chat()))
+    message = await read_body(request, _Conversation, _Conversation.to_count)
+    counted = await request.app[SUPERVISOR].call(request[TRACE], message)
     return reply({"input_tokens": len(counted.tokens)})

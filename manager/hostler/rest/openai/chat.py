@@ -1,13 +1,17 @@
 """/v1/chat/completions."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
 
-from hostler.rest.exchange import Body, Count, read_body, refuse
-from hostler.rest.generating import Json, TextPart, respond, text_of, tool
-from hostler.rest.openai.choices import ChoicesDialect, WithChoices
-from hostler.supervisor.requests import invalid
+from hostler.access import Caller, allow
+from hostler.limits import MAX_MESSAGES, invalid
+from hostler.rest.answers import Generation, respond
+from hostler.rest.bodies import read_body
+from hostler.rest.generating import Content, add_tool, require_content, text_of
+from hostler.rest.json_output import Rows
+from hostler.rest.openai.choices import ChoicesDialect, Logprobs, WithChoices
+from hostler.rest.shapes import FAIL_FAST, Body, Count, Items, Json, at_most, refuse
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
@@ -31,6 +35,10 @@ class _Tool(Body):
     type: str = "function"
     function: _Function = _Function()
 
+    @property
+    def chosen_name(self) -> str:
+        return self.function.name
+
 
 class _Invocation(Body):
     name: str
@@ -44,129 +52,123 @@ class _Call(Body):
     function: _Invocation
 
 
-class Message(Body):
+class _Message(Body):
     role: str
-    content: str | list[TextPart] = ""
+    content: Content | None = None
     name: str = ""
-    tool_calls: list[_Call] = []
+    tool_calls: Items[_Call] = Items()
     tool_call_id: str = ""
     reasoning_content: str = ""
     annotations: Any = None
 
-    def to_proto(self) -> pb.Message:
-        return pb.Message(
-            role=self.role,
-            content=text_of(self.content, "messages.content"),
-            name=self.name,
-            tool_call_id=self.tool_call_id,
-            reasoning=self.reasoning_content,
-            tool_calls=[
-                pb.ToolCall(id=each.id, name=each.function.name, arguments=each.function.arguments)
-                for each in self.tool_calls
-            ],
+
+Messages = Annotated[Items[_Message], at_most(MAX_MESSAGES)]
+
+
+def add_messages(chat: pb.Chat, messages: Items[_Message]) -> None:
+    chat.SetInParent()  # so that a chat with no messages is refused as that
+    for position, given in enumerate(messages):
+        require_content(given.role, given.content is not None, f"messages[{position}]")
+        message = chat.messages.add(
+            role=given.role,
+            content=text_of(given.content or "", "messages.content"),
+            name=given.name,
+            tool_call_id=given.tool_call_id,
+            reasoning=given.reasoning_content,
         )
+        for call in given.tool_calls:
+            function = call.function
+            message.tool_calls.add(id=call.id, name=function.name, arguments=function.arguments)
+
+
+def tool_choice_of(given: Any) -> tuple[str, str]:
+    """The mode, and the name of the one tool to call, if any."""
+    if isinstance(given, str):
+        return given, ""
+    if not given.chosen_name:
+        why = "in this form. Send auto, none, required, or a function's name."
+        raise refuse("tool_choice", why)
+    return "required", given.chosen_name
 
 
 class _Chat(WithChoices):
-    messages: list[Message]
+    messages: Messages
     max_completion_tokens: Count | None = None
-    tools: list[_Tool] = []
+    tools: Items[_Tool] = Items()
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Count = 0
-    modalities: list[Literal["text"]] = []
+    modalities: Annotated[list[Literal["text"]], FAIL_FAST] = []
 
-    def to_proto(self) -> pb.GenerateRequest:
-        for name, value in (self.model_extra or {}).items():
-            if value and name in _REFUSED:
-                raise refuse(name, _REFUSED[name])
+    def translate(self) -> Generation:
+        self.refuse_any_of(_REFUSED)
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true.")
-        choice, name = (
-            (self.tool_choice, "")
-            if isinstance(self.tool_choice, str)
-            else ("required", self.tool_choice.function.name)
-        )
-        if not isinstance(self.tool_choice, str) and not name:
-            raise refuse(
-                "tool_choice", "in this form. Send auto, none, required, or a function's name."
-            )
-        tools = [
-            tool(
-                each.type,
-                each.function.name,
-                each.function.description,
-                each.function.parameters,
-                each.function.strict,
-            )
-            for each in self.tools
-        ]
         request = self.common_request()
-        request.chat.CopyFrom(
-            self.chat(
-                map(Message.to_proto, self.messages), tools, choice, name, self.parallel_tool_calls
-            )
-        )
         if self.max_completion_tokens is not None:
             request.max_tokens = self.max_completion_tokens
         if self.logprobs:
             request.logprobs = self.top_logprobs
-        return request
-
-
-def _logprob(entry: pb.TokenLogprob) -> Json:
-    return {
-        "token": entry.text.decode(errors="replace"),
-        "logprob": entry.logprob,
-        "bytes": list(entry.text),
-    }
+        chat = request.chat
+        self.set_up_chat(chat, *tool_choice_of(self.tool_choice), self.parallel_tool_calls)
+        for tool in self.tools:
+            function = tool.function
+            add_tool(
+                chat,
+                tool.type,
+                function.name,
+                function.description,
+                function.parameters,
+                function.strict,
+            )
+        add_messages(chat, self.messages)
+        return Generation(request, _Dialect(self), self.stream)
 
 
 class _Dialect(ChoicesDialect):
     def __init__(self, body: _Chat) -> None:
-        super().__init__(
-            body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion"
-        )
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, "chatcmpl-", kind)
+        self._streamed = body.stream
         self._scored = body.logprobs
         self._begun: set[int] = set()
 
-    def content(self, chunk: pb.GenerateChunk) -> Json:
-        streamed, message = self._body.stream, dict[str, Any]()
+    def content(self, chunk: pb.GenerateChunk, logprobs: Logprobs) -> Json:
+        message: Json = {}
         if chunk.index not in self._begun:
             self._begun.add(chunk.index)
-            message |= {
-                "role": "assistant",
-                "content": None if chunk.tool_calls else "",
-                "refusal": None,
-            }
-        fields = {
-            "content": chunk.text,
-            "reasoning_content": chunk.reasoning,
-            "tool_calls": list(map(self._call, chunk.tool_calls)),
-        }
-        message |= {key: value for key, value in fields.items() if value}
-        scores = [
-            _logprob(entry) | {"top_logprobs": list(map(_logprob, entry.top))}
-            for entry in chunk.logprobs
-        ]
-        return {
-            "delta" if streamed else "message": message,
-            "logprobs": {"content": scores, "refusal": None} if self._scored else None,
-        }
+            no_text = None if chunk.tool_calls else ""
+            message = {"role": "assistant", "content": no_text, "refusal": None}
+        if chunk.text:
+            message["content"] = chunk.text
+        if chunk.reasoning:
+            message["reasoning_content"] = chunk.reasoning
+        if chunk.tool_calls:
+            message["tool_calls"] = [self._call(call) for call in chunk.tool_calls]
+        scores = None
+        if self._scored:
+            scores = {"content": Rows(map(_with_alternatives, logprobs())), "refusal": None}
+        return {"delta" if self._streamed else "message": message, "logprobs": scores}
 
     def _call(self, call: pb.ToolCall) -> Json:
-        place = {"index": call.index} if self._body.stream else {}
+        place = {"index": call.index} if self._streamed else {}
         if not call.id:
             return place | {"function": {"arguments": call.arguments}}
-        return place | {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": call.id, "type": "function", "function": function}
+
+
+def _with_alternatives(entry: pb.TokenLogprob) -> Json:
+    return _logprob(entry) | {"top_logprobs": [_logprob(each) for each in entry.top]}
+
+
+def _logprob(entry: pb.TokenLogprob) -> Json:
+    token = entry.text.decode(errors="replace")
+    return {"token": token, "logprob": entry.logprob, "bytes": list(entry.text)}
 
 
 @routes.post("/v1/chat/completions")
+@allow(Caller.CLIENT)
 async def chat(request: web.Request) -> web.StreamResponse:
-    body = await read_body(request, _Chat)
-    return await respond(request, _Dialect(body), body.to_proto(), streamed=body.stream)
+    return await respond(request, await read_body(request, _Chat, _Chat.translate))

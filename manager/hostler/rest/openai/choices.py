@@ -1,25 +1,36 @@
-"""What OpenAI's chat and completion routes share: their common fields, and replies made of choices."""
+"""What OpenAI's chat and completion routes share: common fields, and replies made of choices."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from pydantic import Field
 
+from hostler.limits import invalid
+from hostler.offloading import LARGE_BYTES
+from hostler.rest.answers import Answers, logprobs_in
 from hostler.rest.errors import openai_error
-from hostler.rest.exchange import Body, Count, event
-from hostler.rest.generating import Answers, Generating, Json, timings_of
-from hostler.supervisor.requests import invalid
+from hostler.rest.generating import Generating
+from hostler.rest.replies import Event
+from hostler.rest.shapes import Body, Count, Json, Strings
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
-FINISH_REASONS = {
+Logprobs = Callable[[], Iterable[pb.TokenLogprob]]  # each call starts from the first
+_FINISH_REASONS = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
-ANY_OBJECT = {"type": "object"}
+
+
+def schema_for(kind: str, schema: Json | None, param: str) -> Json | None:
+    """What a response format of this type holds the answer to."""
+    if kind == "json_schema" and schema is None:
+        raise invalid(param, "is missing.")
+    return {"text": None, "json_object": {"type": "object"}, "json_schema": schema}[kind]
 
 
 class _StreamOptions(Body):
@@ -41,17 +52,13 @@ class _ResponseFormat(Body):
 class WithChoices(Generating):
     stream_options: _StreamOptions = _StreamOptions()
     max_tokens: Count | None = None
-    stop: str | list[str] = []
+    stop: str | Strings = []
     n: Count = 1
     response_format: _ResponseFormat = _ResponseFormat(type="text")
 
     def common_request(self) -> pb.GenerateRequest:
         form = self.response_format
-        if form.type == "json_schema" and form.json_schema.body is None:
-            raise invalid("response_format.json_schema.schema", "is missing.")
-        schema = {"text": None, "json_object": ANY_OBJECT, "json_schema": form.json_schema.body}[
-            form.type
-        ]
+        schema = schema_for(form.type, form.json_schema.body, "response_format.json_schema.schema")
         request = self.request(self.max_tokens, schema, self.stop)
         request.n = self.n
         return request
@@ -59,7 +66,8 @@ class WithChoices(Generating):
 
 class ChoicesDialect(ABC):
     def __init__(self, body: WithChoices, id_prefix: str, kind: str) -> None:
-        self._body = body
+        self._n = body.n
+        self._streams_usage = body.stream_options.include_usage
         self._head = {
             "id": id_prefix + secrets.token_hex(12),
             "object": kind,
@@ -68,46 +76,60 @@ class ChoicesDialect(ABC):
         }
 
     @abstractmethod
-    def content(self, chunk: pb.GenerateChunk) -> Json:
+    def content(self, chunk: pb.GenerateChunk, logprobs: Logprobs) -> Json:
         """A choice's own fields, for a piece of it or for the whole."""
 
-    def _choice(self, chunk: pb.GenerateChunk) -> Json:
-        return {
-            "index": chunk.index,
-            **self.content(chunk),
-            "finish_reason": FINISH_REASONS.get(chunk.finish.reason),
-        }
+    def _choice(self, chunk: pb.GenerateChunk, logprobs: Logprobs) -> Json:
+        reason = _FINISH_REASONS.get(chunk.finish.reason)
+        return {"index": chunk.index, **self.content(chunk, logprobs), "finish_reason": reason}
 
-    def events(self, chunk: pb.GenerateChunk) -> bytes:
-        return event({**self._head, "choices": [self._choice(chunk)]})
+    def events(self, chunk: pb.GenerateChunk) -> Iterator[Event]:
+        choice = self._choice(chunk, lambda: logprobs_in(chunk))
+        yield Event({**self._head, "choices": [choice]}, large=chunk.ByteSize() > LARGE_BYTES)
 
-    def last_events(self, answers: Answers) -> bytes:
-        wanted = self._body.stream_options.include_usage
-        return (
-            event({**self._head, "choices": [], **self._totals(answers)}) if wanted else b""
-        ) + b"data: [DONE]\n\n"
+    def last_events(self, finishes: Sequence[pb.Finish]) -> Iterator[Event]:
+        if self._streams_usage:
+            yield Event({**self._head, "choices": [], **self._totals(finishes)})
+        yield Event(b"[DONE]")
 
-    def error_events(self, error: HostlerError) -> bytes:
-        return event(openai_error(error))
+    def error_events(self, error: HostlerError) -> Iterator[Event]:
+        yield Event(openai_error(error))
 
-    def whole(self, answers: Answers) -> Json:
-        return {**self._head, "choices": list(map(self._choice, answers)), **self._totals(answers)}
+    def whole(self, answers: Answers, finishes: Sequence[pb.Finish]) -> Json:
+        def choice(index: int) -> Json:
+            return self._choice(answers.whole(index), lambda: answers.logprobs(index))
 
-    def _totals(self, answers: Answers) -> Json:
-        usages, n = [each.finish.usage for each in answers], self._body.n
-        # A prompt counts once, however many answers it gets.
-        prompts = [
-            min(usages[start : start + n], key=lambda each: each.cached_tokens)
-            for start in range(0, len(usages), n)
-        ]
-        read, written = (
-            sum(each.prompt_tokens for each in prompts),
-            sum(each.completion_tokens for each in usages),
-        )
-        cached = {"cached_tokens": sum(each.cached_tokens for each in prompts)}
+        choices = map(choice, range(len(finishes)))
+        return {**self._head, "choices": choices, **self._totals(finishes)}
+
+    def _totals(self, finishes: Sequence[pb.Finish]) -> Json:
+        usages = [finish.usage for finish in finishes]
+        by_prompt = [usages[start : start + self._n] for start in range(0, len(usages), self._n)]
+        # A prompt counts once, however many answers it gets: as the answer that computed it saw it.
+        prompts = [min(group, key=lambda usage: usage.cached_tokens) for group in by_prompt]
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        cached_tokens = sum(usage.cached_tokens for usage in prompts)
+        completion_tokens = sum(usage.completion_tokens for usage in usages)
         usage = {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
-        return {"usage": usage | {"prompt_tokens_details": cached}, "timings": timings_of(answers)}
+        return {"usage": usage, "timings": _timings(max(finishes, key=_total_seconds))}
+
+
+def _total_seconds(finish: pb.Finish) -> float:
+    timings = finish.timings
+    return timings.queue_seconds + timings.prompt_seconds + timings.generation_seconds
+
+
+def _timings(finish: pb.Finish) -> Json:
+    seconds = finish.timings.generation_seconds
+    tokens_after_the_first = max(0, finish.usage.completion_tokens - 1)
+    return {
+        "queue_seconds": finish.timings.queue_seconds,
+        "prompt_seconds": finish.timings.prompt_seconds,
+        "generation_seconds": seconds,
+        "tokens_per_second": tokens_after_the_first / seconds if seconds else 0,
+    }

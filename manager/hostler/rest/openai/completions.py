@@ -1,51 +1,76 @@
 """/v1/completions."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
 
 from aiohttp import web
 
-from hostler.rest.exchange import Count, read_body, refuse
-from hostler.rest.generating import Json, respond
-from hostler.rest.openai.choices import ChoicesDialect, WithChoices
-from hostler.supervisor.requests import MAX_ANSWERS, check_count, invalid
+from hostler.access import Caller, allow
+from hostler.limits import MAX_ANSWERS, check_count, invalid
+from hostler.rest.answers import Generation, respond
+from hostler.rest.bodies import read_body
+from hostler.rest.json_output import Rows
+from hostler.rest.openai.choices import ChoicesDialect, Logprobs, WithChoices
+from hostler.rest.shapes import FAIL_FAST, Count, Json, Strings, TokenIds, refuse
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
 
 
 class _Completion(WithChoices):
-    prompt: str | list[str] | list[Count] | list[list[Count]]
+    prompt: str | Strings | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
     logprobs: Count | None = None
     echo: bool = False
     suffix: str = ""
     best_of: Count | None = None
 
-    def to_protos(self) -> list[pb.GenerateRequest]:
+    def translate(self) -> Generation:
         if self.suffix:
-            raise refuse(
-                "suffix", "write the model's fill-in-the-middle tokens into the prompt instead."
-            )
+            why = "write the model's fill-in-the-middle tokens into the prompt instead."
+            raise refuse("suffix", why)
         if self.best_of not in (None, self.n):
             raise refuse("best_of", "ask for n answers with logprobs, and choose among them.")
         if self.prompt == []:
             raise invalid("prompt", "is an empty list.")
-        prompts: Any = (
-            [self.prompt]
-            if isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
-            else self.prompt
-        )
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        prompts: Any = [self.prompt] if is_one else self.prompt
         check_count("prompt", len(prompts), MAX_ANSWERS)
-        return list(map(self._one, prompts))
 
-    def _one(self, prompt: str | list[int]) -> pb.GenerateRequest:
         request = self.common_request()
-        request.MergeFrom(pb.GenerateRequest(echo=self.echo, logprobs=self.logprobs))
-        if isinstance(prompt, str):
-            request.prompt = prompt
-        else:
-            request.prompt_tokens.CopyFrom(pb.Tokens(ids=prompt))
-        return request
+        # Each prompt takes the place of this empty one. All share the rest, which may be large.
+        request.MergeFrom(pb.GenerateRequest(prompt="", echo=self.echo, logprobs=self.logprobs))
+        return Generation(request, _Dialect(self), self.stream, list(map(_variant, prompts)))
+
+
+def _variant(prompt: str | list[int]) -> pb.GenerateRequest:
+    if isinstance(prompt, str):
+        return pb.GenerateRequest(prompt=prompt)
+    return pb.GenerateRequest(prompt_tokens=pb.Tokens(ids=prompt))
+
+
+class _Dialect(ChoicesDialect):
+    def __init__(self, body: _Completion) -> None:
+        super().__init__(body, "cmpl-", "text_completion")
+        self._scored = body.logprobs is not None
+        self._characters = Counter[int]()  # sent so far, by choice
+
+    def content(self, chunk: pb.GenerateChunk, logprobs: Logprobs) -> Json:
+        columns = None
+        if self._scored:
+            columns = {
+                "tokens": Rows(map(_spelling, logprobs())),
+                "token_logprobs": Rows(map(_own_logprob, logprobs())),
+                "top_logprobs": Rows(map(_alternatives, logprobs())),
+                "text_offset": Rows(self._offsets(chunk.index, logprobs())),
+            }
+        return {"text": chunk.prompt.text + chunk.text, "logprobs": columns}
+
+    def _offsets(self, choice: int, entries: Iterable[pb.TokenLogprob]) -> Iterator[int]:
+        for entry in entries:
+            yield self._characters[choice]
+            # In UTF-8, every byte that is not 10xxxxxx begins a character.
+            self._characters[choice] += sum(byte & 0xC0 != 0x80 for byte in entry.text)
 
 
 def _spelling(entry: pb.TokenLogprob) -> str:
@@ -55,40 +80,17 @@ def _spelling(entry: pb.TokenLogprob) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.text)
 
 
-class _Dialect(ChoicesDialect):
-    def __init__(self, body: _Completion) -> None:
-        super().__init__(body, "cmpl-", "text_completion")
-        self._scored = body.logprobs is not None
-        self._offsets = Counter[int]()
+def _own_logprob(entry: pb.TokenLogprob) -> float | None:
+    return entry.logprob if entry.HasField("logprob") else None
 
-    def content(self, chunk: pb.GenerateChunk) -> Json:
-        return {
-            "text": chunk.prompt.text + chunk.text,
-            "logprobs": self._logprobs(chunk) if self._scored else None,
-        }
 
-    def _logprobs(self, chunk: pb.GenerateChunk) -> Json:
-        columns: dict[str, list[Any]] = {
-            "tokens": [],
-            "token_logprobs": [],
-            "top_logprobs": [],
-            "text_offset": [],
-        }
-        for entry in (*chunk.prompt.logprobs, *chunk.logprobs):
-            known = entry.HasField("logprob")
-            columns["tokens"].append(_spelling(entry))
-            columns["token_logprobs"].append(entry.logprob if known else None)
-            columns["top_logprobs"].append(
-                {_spelling(each): each.logprob for each in (*entry.top, entry)} if known else None
-            )
-            columns["text_offset"].append(self._offsets[chunk.index])
-            self._offsets[chunk.index] += sum(
-                byte & 0xC0 != 0x80 for byte in entry.text
-            )  # characters begun
-        return columns
+def _alternatives(entry: pb.TokenLogprob) -> dict[str, float] | None:
+    if not entry.HasField("logprob"):
+        return None
+    return {_spelling(each): each.logprob for each in (*entry.top, entry)}
 
 
 @routes.post("/v1/completions")
+@allow(Caller.CLIENT)
 async def completions(request: web.Request) -> web.StreamResponse:
-    body = await read_body(request, _Completion)
-    return await respond(request, _Dialect(body), *body.to_protos(), streamed=body.stream)
+    return await respond(request, await read_body(request, _Completion, _Completion.translate))

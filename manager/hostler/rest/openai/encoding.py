@@ -2,64 +2,76 @@
 
 import base64
 import struct
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from pydantic import AliasChoices, Field
 
-from hostler.rest.exchange import SUPERVISOR, TRACE, Body, Count, read_body, reply
-from hostler.rest.openai.chat import Message
-from hostler.supervisor.requests import invalid
-from hostler.supervisor.supervisor import UnaryRequest
+from hostler.access import Caller, allow
+from hostler.limits import MAX_INPUTS, invalid
+from hostler.offloading import LARGE_BYTES
+from hostler.rest.bodies import read_body
+from hostler.rest.json_output import Rows
+from hostler.rest.keys import SUPERVISOR, TRACE
+from hostler.rest.openai.chat import Messages, add_messages
+from hostler.rest.replies import reply_of_any_size
+from hostler.rest.shapes import FAIL_FAST, Body, Count, Json, Strings, TokenIds, at_most
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
+_MANY_NUMBERS = 4096  # a reply with more is a large one
 
 
-async def infer(request: web.Request, message: UnaryRequest) -> Any:
-    return await request.app[SUPERVISOR].call(request[TRACE], message)
-
-
-def _usage(usage: pb.Usage) -> dict[str, int]:
+def _usage(usage: pb.Usage) -> Json:
     return {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens}
 
 
 class _Embeddings(Body):
     model: str
-    input: str | list[str] | list[int] | list[list[int]]
+    input: str | Strings | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
     truncate: bool = False
     user: Any = None
 
+    def translate(self) -> tuple[pb.EmbedRequest, str]:
+        inputs: list[Any] = [self.input] if isinstance(self.input, str) else self.input
+        if inputs and not isinstance(inputs[0], str):
+            raise invalid(
+                "input",
+                "holds token ids, which may be another tokenizer's and would give wrong vectors. "
+                "Send text. In LangChain, set check_embedding_ctx_length=False.",
+            )
+        message = pb.EmbedRequest(
+            model=self.model, inputs=inputs, dimensions=self.dimensions, truncate=self.truncate
+        )
+        return message, self.encoding_format
+
 
 @routes.post("/v1/embeddings")
-async def embeddings(request: web.Request) -> web.Response:
-    body = await read_body(request, _Embeddings)
-    inputs: list[Any] = [body.input] if isinstance(body.input, str) else body.input
-    if inputs and not isinstance(inputs[0], str):
-        raise invalid(
-            "input",
-            "holds token ids, which may be another tokenizer's and would give wrong vectors. Send text. "
-            "In LangChain, set check_embedding_ctx_length=False.",
-        )
-    message = pb.EmbedRequest(
-        model=body.model, inputs=inputs, dimensions=body.dimensions, truncate=body.truncate
+@allow(Caller.CLIENT)
+async def embeddings(request: web.Request) -> web.StreamResponse:
+    message, encoding = await read_body(request, _Embeddings, _Embeddings.translate)
+    result = await request.app[SUPERVISOR].call(request[TRACE], message)
+    data = (
+        {"object": "embedding", "index": index, "embedding": _encoded(each.values, encoding)}
+        for index, each in enumerate(result.embeddings)
     )
-    result = await infer(request, message)
+    whole = {
+        "object": "list",
+        "model": message.model,
+        "data": Rows(data, at_once=1),
+        "usage": _usage(result.usage),
+    }
+    numbers = sum(len(each.values) for each in result.embeddings)
+    return await reply_of_any_size(request, whole, large=numbers > _MANY_NUMBERS)
 
-    def encoded(values: list[float]) -> str | list[float]:
-        if body.encoding_format == "float":
-            return values
-        return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
 
-    data = [
-        {"object": "embedding", "index": n, "embedding": encoded(list(each.values))}
-        for n, each in enumerate(result.embeddings)
-    ]
-    return reply(
-        {"object": "list", "model": body.model, "data": data, "usage": _usage(result.usage)}
-    )
+def _encoded(values: Sequence[float], encoding: str) -> str | list[float]:
+    if encoding == "float":
+        return list(values)
+    return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
 
 
 class _Document(Body):
@@ -69,26 +81,39 @@ class _Document(Body):
 class _Rerank(Body):
     model: str
     query: str
-    documents: list[str | _Document]
+    documents: Annotated[list[str | _Document], FAIL_FAST, at_most(MAX_INPUTS)]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
     truncate: bool = False
 
+    def ignored_fields(self) -> Iterator[str]:
+        yield from super().ignored_fields()
+        for document in self.documents:
+            if isinstance(document, _Document):
+                yield from (f"documents.{name}" for name in document.ignored_fields())
+
+    def translate(self) -> tuple[pb.RerankRequest, int | None, bool]:
+        texts = [each if isinstance(each, str) else each.text for each in self.documents]
+        message = pb.RerankRequest(
+            model=self.model, query=self.query, documents=texts, truncate=self.truncate
+        )
+        return message, self.top_n, self.return_documents
+
 
 @routes.post("/v1/rerank")
-async def rerank(request: web.Request) -> web.Response:
-    body = await read_body(request, _Rerank)
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    message = pb.RerankRequest(
-        model=body.model, query=body.query, documents=texts, truncate=body.truncate
-    )
-    result = await infer(request, message)
-    results = [
-        {"index": n, "relevance_score": score}
-        | ({"document": {"text": texts[n]}} if body.return_documents else {})
-        for n, score in sorted(enumerate(result.scores), key=lambda pair: -pair[1])[: body.top_n]
-    ]
-    return reply({"model": body.model, "results": results, "usage": _usage(result.usage)})
+@allow(Caller.CLIENT)
+async def rerank(request: web.Request) -> web.StreamResponse:
+    message, top_n, with_documents = await read_body(request, _Rerank, _Rerank.translate)
+    result = await request.app[SUPERVISOR].call(request[TRACE], message)
+
+    def ranked(index: int) -> Json:
+        document = {"document": {"text": message.documents[index]}} if with_documents else {}
+        return {"index": index, "relevance_score": result.scores[index], **document}
+
+    best_first = sorted(range(len(result.scores)), key=lambda index: -result.scores[index])
+    results = map(ranked, best_first[:top_n])
+    whole = {"model": message.model, "results": results, "usage": _usage(result.usage)}
+    return await reply_of_any_size(request, whole, large=request[TRACE].body_size > LARGE_BYTES)
 
 
 class _Tokenize(Body):
@@ -96,27 +121,37 @@ class _Tokenize(Body):
     text: Annotated[
         str | None, Field(validation_alias=AliasChoices("text", "content", "prompt", "input"))
     ] = None
-    messages: list[Message] | None = None
+    messages: Messages | None = None
+
+    def translate(self) -> pb.TokenizeRequest:
+        if (self.text is None) == (self.messages is None):
+            raise invalid("text", "or messages must be given, and not both.")
+        message = pb.TokenizeRequest(model=self.model, text=self.text or "")
+        if self.messages is not None:
+            add_messages(message.chat, self.messages)
+        return message
 
 
 @routes.post("/v1/tokenize")
-async def tokenize(request: web.Request) -> web.Response:
-    body = await read_body(request, _Tokenize)
-    if (body.text is None) == (body.messages is None):
-        raise invalid("text", "or messages must be given, and not both.")
-    chat = None if body.messages is None else pb.Chat(messages=map(Message.to_proto, body.messages))
-    message = pb.TokenizeRequest(model=body.model, text=body.text or "", chat=chat)
-    result = await infer(request, message)
-    return reply({"tokens": list(result.tokens), "count": len(result.tokens)})
+@allow(Caller.CLIENT)
+async def tokenize(request: web.Request) -> web.StreamResponse:
+    message = await read_body(request, _Tokenize, _Tokenize.translate)
+    tokens = (await request.app[SUPERVISOR].call(request[TRACE], message)).tokens
+    whole = {"tokens": Rows(tokens, at_once=_MANY_NUMBERS), "count": len(tokens)}
+    return await reply_of_any_size(request, whole, large=len(tokens) > _MANY_NUMBERS)
 
 
 class _Detokenize(Body):
     model: str
-    tokens: list[Count]
+    tokens: TokenIds
+
+    def translate(self) -> pb.DetokenizeRequest:
+        return pb.DetokenizeRequest(model=self.model, tokens=self.tokens)
 
 
 @routes.post("/v1/detokenize")
-async def detokenize(request: web.Request) -> web.Response:
-    body = await read_body(request, _Detokenize)
-    message = pb.DetokenizeRequest(model=body.model, tokens=body.tokens)
-    return reply({"text": (await infer(request, message)).text})
+@allow(Caller.CLIENT)
+async def detokenize(request: web.Request) -> web.StreamResponse:
+    message = await read_body(request, _Detokenize, _Detokenize.translate)
+    text = (await request.app[SUPERVISOR].call(request[TRACE], message)).text
+    return await reply_of_any_size(request, {"text": text}, large=len(text) > LARGE_BYTES)

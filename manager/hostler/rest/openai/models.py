@@ -1,40 +1,44 @@
 """/v1/models."""
 
-from typing import Any
-
 from aiohttp import web
 
-from hostler.catalog.catalog import Entry
+from hostler.access import Caller, allow
+from hostler.catalog.snapshot import Entry
 from hostler.reports import to_json
-from hostler.rest.exchange import SUPERVISOR, reply
+from hostler.rest.json_output import Rows
+from hostler.rest.keys import SUPERVISOR
+from hostler.rest.replies import MANY_MODELS, reply, reply_of_any_size
+from hostler.rest.shapes import Json
+from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
 
 
-async def _describe(request: web.Request, entry: Entry) -> dict[str, Any]:
-    offer = to_json(await request.app[SUPERVISOR].offer(entry))
+def _describe(entry: Entry, offer: pb.Loaded) -> Json:
     return {
         "id": entry.name,
         "object": "model",
         "created": entry.modified,
         "owned_by": "hostler",
-        "context_length": offer["context_size"] or None,
-        "capabilities": offer["capabilities"],
+        "context_length": offer.context_size or None,
+        "capabilities": to_json(offer)["capabilities"],
     }
 
 
 @routes.get("/v1/models")
-async def list_models(request: web.Request) -> web.Response:
-    return reply(
-        {
-            "object": "list",
-            "data": [await _describe(request, each) for each in request.app[SUPERVISOR].entries()],
-        }
-    )
+@allow(Caller.CLIENT)
+async def list_models(request: web.Request) -> web.StreamResponse:
+    supervisor = request.app[SUPERVISOR]
+    entries = await supervisor.entries()
+    offers = await supervisor.offers(entries)
+    listing = {"object": "list", "data": Rows(map(_describe, entries, offers))}
+    return await reply_of_any_size(request, listing, large=len(entries) > MANY_MODELS)
 
 
 @routes.get("/v1/models/{name:.+}")
+@allow(Caller.CLIENT)
 async def get_model(request: web.Request) -> web.Response:
-    return reply(
-        await _describe(request, request.app[SUPERVISOR].catalog.get(request.match_info["name"]))
-    )
+    supervisor = request.app[SUPERVISOR]
+    entry = await supervisor.catalog.look_up(request.match_info["name"])
+    (offer,) = await supervisor.offers([entry])
+    return reply(_describe(entry, offer))

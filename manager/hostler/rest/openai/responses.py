@@ -1,21 +1,31 @@
-"""/v1/responses, without stored state."""
+"""/v1/responses: its request. It stores no state."""
 
 import itertools
-import secrets
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from aiohttp import web
 from pydantic import Field
 
-from hostler.rest.blocks import Block, BlocksDialect
-from hostler.rest.errors import openai_error
-from hostler.rest.exchange import Body, Count, event, read_body, refuse
-from hostler.rest.generating import Generating, Json, TextPart, respond, text_of, tool
-from hostler.rest.openai.choices import ANY_OBJECT
-from hostler.supervisor.requests import invalid
-from hostler_sdk import HostlerError
+from hostler.access import Caller, allow
+from hostler.limits import MAX_TOOLS, check_count
+from hostler.offloading import LARGE_BYTES
+from hostler.rest.answers import Generation, respond
+from hostler.rest.bodies import read_body
+from hostler.rest.generating import (
+    Content,
+    Generating,
+    add_tool,
+    joined,
+    require_content,
+    text_of,
+    texts_of,
+)
+from hostler.rest.keys import TRACE
+from hostler.rest.openai.chat import tool_choice_of
+from hostler.rest.openai.choices import schema_for
+from hostler.rest.openai.response_events import ResponsesDialect
+from hostler.rest.shapes import Body, Count, Items, Json, refuse
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
@@ -27,19 +37,35 @@ _REFUSED = {
     "prompt": "hostler stores no prompts. Send the text in instructions or input.",
     "top_logprobs": "use /v1/chat/completions for log-probabilities.",
 }
+_ECHOED = (
+    "model",
+    "instructions",
+    "max_output_tokens",
+    "parallel_tool_calls",
+    "temperature",
+    "top_p",
+    "truncation",
+    "metadata",
+)
 
 
 class _Item(Body):
     type: str = "message"
     role: str = ""
-    content: str | list[TextPart] = ""
+    content: Content | None = None
     call_id: str = ""
     name: str = ""
     arguments: str = ""
-    output: str | list[TextPart] = ""
+    output: Content = ""
     id: Any = None
     status: Any = None
     summary: Any = None
+
+    @property
+    def is_the_assistants(self) -> bool:
+        if self.type == "message":
+            return self.role == "assistant"
+        return self.type in ("reasoning", "function_call")
 
 
 class _Tool(Body):
@@ -48,6 +74,10 @@ class _Tool(Body):
     description: str = ""
     parameters: Json = {}
     strict: bool = False
+
+    @property
+    def chosen_name(self) -> str:
+        return self.name
 
 
 class _Format(Body):
@@ -63,248 +93,84 @@ class _Text(Body):
 
 
 class _Request(Generating):
-    input: str | list[_Item]
+    input: str | Items[_Item]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: list[_Tool] = []
+    tools: Items[_Tool] = Items()
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     truncation: Literal["auto", "disabled"] = "disabled"
 
-    def to_proto(self) -> pb.GenerateRequest:
-        for name, value in (self.model_extra or {}).items():
-            if value and name in _REFUSED:
-                raise refuse(name, _REFUSED[name])
+    def translate(self, body_size: int) -> Generation:
+        self.refuse_any_of(_REFUSED)
+        check_count("tools", len(self.tools), MAX_TOOLS)
         form = self.text.format
-        if form.type == "json_schema" and form.body is None:
-            raise invalid("text.format.schema", "is missing.")
-        choice, name = (
-            (self.tool_choice, "")
-            if isinstance(self.tool_choice, str)
-            else ("required", self.tool_choice.name)
-        )
-        if not isinstance(self.tool_choice, str) and not name:
-            raise refuse(
-                "tool_choice", "in this form. Send auto, none, required, or a function's name."
-            )
-        request = self.request(
-            self.max_output_tokens,
-            {"text": None, "json_object": ANY_OBJECT}.get(form.type, form.body),
-        )
+        schema = schema_for(form.type, form.body, "text.format.schema")
+        request = self.request(self.max_output_tokens, schema)
         request.truncate |= self.truncation == "auto"
-        tools = [
-            tool(each.type, each.name, each.description, each.parameters, each.strict)
-            for each in self.tools
-        ]
-        request.chat.CopyFrom(
-            self.chat(self._messages(), tools, choice, name, self.parallel_tool_calls)
-        )
-        return request
+        chat = request.chat
+        self.set_up_chat(chat, *tool_choice_of(self.tool_choice), self.parallel_tool_calls)
+        for tool in self.tools:
+            add_tool(chat, tool.type, tool.name, tool.description, tool.parameters, tool.strict)
+        if self.instructions:
+            chat.messages.add(role="system", content=self.instructions)
+        if isinstance(self.input, str):
+            chat.messages.add(role="user", content=self.input)
+        else:
+            _add_items(chat, self.input)
+        dialect = ResponsesDialect(self._echo(), echo_is_large=body_size > LARGE_BYTES)
+        return Generation(request, dialect, self.stream)
 
-    def _messages(self) -> list[pb.Message]:
-        messages = (
-            [pb.Message(role="system", content=self.instructions)] if self.instructions else []
-        )
-
-        def assistant() -> pb.Message:
-            """One turn's reasoning, text and calls come as separate items."""
-            if not messages or messages[-1].role != "assistant":
-                messages.append(pb.Message(role="assistant"))
-            return messages[-1]
-
-        for item in (
-            [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        ):
-            text = text_of(item.content, "input.content")
-            if item.type == "message" and item.role == "assistant":
-                assistant().content += text
-            elif item.type == "message":
-                messages.append(pb.Message(role=item.role, content=text))
-            elif item.type == "reasoning":
-                assistant().reasoning += text
-            elif item.type == "function_call":
-                assistant().tool_calls.add(
-                    id=item.call_id, name=item.name, arguments=item.arguments
-                )
-            elif item.type == "function_call_output":
-                messages.append(
-                    pb.Message(
-                        role="tool",
-                        tool_call_id=item.call_id,
-                        content=text_of(item.output, "input.output"),
-                    )
-                )
-            else:
-                raise refuse(
-                    "input",
-                    f"it has an item of type {item.type[:40]!r}. Send messages, calls and their outputs.",
-                )
-        return messages
-
-
-class _Dialect(BlocksDialect):
-    _EVENTS = {
-        "reasoning": "reasoning_text",
-        "text": "output_text",
-        "call": "function_call_arguments",
-    }
-
-    def __init__(self, body: _Request) -> None:
-        super().__init__()
-        self._token = secrets.token_hex(12)
-        self._numbers = itertools.count()
-        self._done: list[Json] = []
-        echoed = {
-            "model",
-            "instructions",
-            "max_output_tokens",
-            "parallel_tool_calls",
-            "temperature",
-            "top_p",
-            "truncation",
-        }
-        self._head = {
-            "id": f"resp_{self._token}",
-            "object": "response",
-            "created_at": int(time.time()),
-            **body.model_dump(include={*echoed, "tools", "tool_choice", "metadata"}),
-            "text": body.text.model_dump(by_alias=True, exclude_unset=True),
-            "store": False,
-            "error": None,
-            "incomplete_details": None,
-        }
-
-    def encode(self, events: Iterator[Json]) -> bytes:
-        return b"".join(
-            event({**each, "sequence_number": next(self._numbers)}, each["type"]) for each in events
-        )
-
-    def _place(self, block: Block) -> Json:
-        prefix = {"reasoning": "rs", "text": "msg", "call": "fc"}[block.kind]
-        return {"item_id": f"{prefix}_{self._token}{block.index}", "output_index": block.index}
-
-    def _part(self, block: Block) -> Json:
-        return {"type": self._EVENTS[block.kind], "text": block.text} | (
-            {"annotations": []} if block.kind == "text" else {}
-        )
-
-    def _item(self, block: Block, status: str) -> Json:
-        item = {"id": self._place(block)["item_id"], "status": status}
-        if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
-        item["content"] = [] if status == "in_progress" else [self._part(block)]
-        return item | (
-            {"type": "message", "role": "assistant"}
-            if block.kind == "text"
-            else {"type": "reasoning", "summary": []}
-        )
-
-    def _content_event(self, block: Block, suffix: str, **fields: Any) -> Json:
-        extra = {
-            "call": {},
-            "reasoning": {"content_index": 0},
-            "text": {"content_index": 0, "logprobs": []},
-        }[block.kind]
+    def _echo(self) -> Json:
+        """The fields that a response repeats."""
+        choice = self.tool_choice
         return {
-            "type": f"response.{self._EVENTS[block.kind]}.{suffix}",
-            **self._place(block),
-            **extra,
-            **fields,
-        }  # type: ignore[dict-item]
-
-    def _part_events(self, block: Block, suffix: str) -> Iterator[Json]:
-        if block.kind != "call":
-            yield {
-                "type": f"response.content_part.{suffix}",
-                **self._place(block),
-                "content_index": 0,
-                "part": self._part(block),
-            }
-
-    def begun(self, prompt: pb.Prompt) -> Iterator[Json]:
-        for name in ("created", "in_progress"):
-            yield {
-                "type": f"response.{name}",
-                "response": {**self._head, "status": "in_progress", "output": []},
-            }
-
-    def opened(self, block: Block) -> Iterator[Json]:
-        yield {
-            "type": "response.output_item.added",
-            "output_index": block.index,
-            "item": self._item(block, "in_progress"),
-        }
-        yield from self._part_events(block, "added")
-
-    def grew(self, block: Block, text: str) -> Iterator[Json]:
-        yield self._content_event(block, "delta", delta=text)
-
-    def closed(self, block: Block, finish: pb.Finish) -> Iterator[Json]:
-        whole = (
-            {"arguments": block.text, "name": block.name}
-            if block.kind == "call"
-            else {"text": block.text}
-        )
-        yield self._content_event(block, "done", **whole)
-        yield from self._part_events(block, "done")
-        self._done.append(self._item(block, _status(finish)))
-        yield {
-            "type": "response.output_item.done",
-            "output_index": block.index,
-            "item": self._done[-1],
+            **{name: getattr(self, name) for name in _ECHOED},
+            "tools": [dict(tool) for tool in self.tools],
+            "tool_choice": choice if isinstance(choice, str) else dict(choice),
+            "text": self.text.model_dump(by_alias=True, exclude_unset=True),
         }
 
-    def ended(self, finish: pb.Finish) -> Iterator[Json]:
-        yield {"type": f"response.{_status(finish)}", "response": self.result(finish)}
 
-    def result(self, finish: pb.Finish) -> Json:
-        used = finish.usage
-        usage = {
-            "input_tokens": used.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": used.cached_tokens},
-            "output_tokens": used.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
-            "total_tokens": used.prompt_tokens + used.completion_tokens,
-        }
-        cut = {"reason": "max_output_tokens"} if _status(finish) == "incomplete" else None
-        return {
-            **self._head,
-            "status": _status(finish),
-            "incomplete_details": cut,
-            "output": self._done,
-            "usage": usage,
-        }
-
-    def error_events(self, error: HostlerError) -> bytes:
-        # The SDKs raise on an event with an `error` member, and not on response.failed.
-        details = openai_error(error)["error"]
-        failed = {
-            **self._head,
-            "status": "failed",
-            "output": self._done,
-            "error": {"code": "server_error", "message": error.message},
-        }
-        return self.encode(
-            iter(
-                [
-                    {**details, "type": "error", "error": details},
-                    {"type": "response.failed", "response": failed},
-                ]
-            )
-        )
+def _add_items(chat: pb.Chat, items: Iterable[_Item]) -> None:
+    # One turn's reasoning, text and calls come as separate items.
+    runs = itertools.groupby(enumerate(items), key=lambda pair: pair[1].is_the_assistants)
+    for is_the_assistants, run in runs:
+        if is_the_assistants:
+            _add_assistant(chat, (item for _, item in run))
+        else:
+            for position, item in run:
+                _add_other(chat, item, f"input[{position}]")
 
 
-def _status(finish: pb.Finish) -> str:
-    return "incomplete" if finish.reason == pb.FINISH_REASON_LENGTH else "completed"
+def _add_assistant(chat: pb.Chat, items: Iterable[_Item]) -> None:
+    message = chat.messages.add(role="assistant")
+    texts: dict[str, list[str]] = {"message": [], "reasoning": []}
+    for item in items:
+        if item.type == "function_call":
+            message.tool_calls.add(id=item.call_id, name=item.name, arguments=item.arguments)
+            continue
+        for position, text in enumerate(texts_of(item.content or "", "input.content")):
+            texts[item.type] += ["\n", text] if position else [text]
+    message.content, message.reasoning = joined(texts["message"]), joined(texts["reasoning"])
+
+
+def _add_other(chat: pb.Chat, item: _Item, param: str) -> None:
+    if item.type == "message":
+        require_content(item.role, item.content is not None, param)
+        chat.messages.add(role=item.role, content=text_of(item.content or "", "input.content"))
+    elif item.type == "function_call_output":
+        output = text_of(item.output, "input.output")
+        chat.messages.add(role="tool", tool_call_id=item.call_id, content=output)
+    else:
+        why = f"it has an item of type {item.type[:40]!r}. Send messages, calls and their outputs."
+        raise refuse("input", why)
 
 
 @routes.post("/v1/responses")
+@allow(Caller.CLIENT)
 async def responses(request: web.Request) -> web.StreamResponse:
-    body = await read_body(request, _Request)
-    return await respond(request, _Dialect(body), body.to_proto(), streamed=body.stream)
+    trace = request[TRACE]
+    generation = await read_body(request, _Request, lambda body: body.translate(trace.body_size))
+    return await respond(request, generation)

@@ -11,7 +11,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator
 
-from hostler_sdk._shared.chunks import merge_chunk
+from hostler_sdk._shared.chunks import join_chunks
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -65,16 +65,17 @@ class Stream:
         self.abandoned = False
         self.ready = asyncio.Event()
         self._outbox = outbox
-        self._unsent = pb.BackendGenerateChunk()
+        self._chunks: list[pb.GenerateChunk] = []
+        self._tokens: list[int] = []
         self._error: HostlerError | None = None
         self._has_sent_text = False
 
     def write(self, chunk: pb.GenerateChunk, token: int | None = None) -> None:
         # A token and its text must leave in the same chunk, or a resumed answer would be wrong.
         with self._outbox.lock:
-            merge_chunk(self._unsent.chunk, chunk)
+            self._chunks.append(chunk)
             if token is not None:
-                self._unsent.tokens.append(token)
+                self._tokens.append(token)
             finished = chunk.HasField("finish")
             if finished or chunk.text or chunk.reasoning or chunk.tool_calls:
                 self._outbox.mark(self, urgent=finished or not self._has_sent_text)
@@ -92,11 +93,12 @@ class Stream:
             # been taken already, and the next round finds nothing.
             self.ready.clear()
             with self._outbox.lock:
-                unsent, self._unsent = self._unsent, pb.BackendGenerateChunk()
-                error = self._error
+                chunks, tokens, error = self._chunks, self._tokens, self._error
+                self._chunks, self._tokens = [], []
             if error is not None:
                 raise error
-            if unsent.HasField("chunk"):
-                yield unsent
-            if unsent.chunk.HasField("finish"):
+            if not chunks:
+                continue
+            yield pb.BackendGenerateChunk(chunk=join_chunks(chunks), tokens=tokens)
+            if chunks[-1].HasField("finish"):
                 return

@@ -1,0 +1,69 @@
+"""A model as a set of files with roles, and how to tell that one has changed."""
+
+import enum
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from hostler.catalog.models import gguf_header
+
+_LEFTOVERS = (".bak", ".tmp", ".part", ".partial", ".crdownload", ".download", ".incomplete", "~")
+
+
+class Role(enum.Enum):
+    WEIGHTS = "weights"
+    SETTINGS = "settings"  # config.json and the tokenizer
+    TEMPLATE = "template"
+    CODE = "code"
+
+
+_ROLES_IN_A_FOLDER = {
+    ".safetensors": Role.WEIGHTS,
+    ".bin": Role.WEIGHTS,
+    ".json": Role.SETTINGS,
+    ".model": Role.SETTINGS,
+    ".jinja": Role.TEMPLATE,
+    ".py": Role.CODE,
+}
+
+
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """None if there is no such file, or it cannot be reached."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    role: Role
+    path: Path
+    stamp: Stamp | None  # as it was when the model was found
+
+
+def files_of(model: Path) -> tuple[ModelFile, ...]:
+    """The files of a model's folder, or the parts of a model that is one file or a split one."""
+    if model.is_dir():
+        known = [path for path in visible_in(model) if path.suffix in _ROLES_IN_A_FOLDER]
+        roles = {path: _ROLES_IN_A_FOLDER[path.suffix] for path in known}
+    else:
+        roles = {model.with_name(part): Role.WEIGHTS for part in gguf_header.parts_of(model.name)}
+    return tuple(ModelFile(role, path, stamp_of(path)) for path, role in roles.items())
+
+
+def visible_in(folder: Path) -> list[Path]:
+    """All but hidden files, backups and unfinished downloads."""
+    try:
+        names = sorted(path.name for path in folder.iterdir())
+    except OSError:
+        return []
+    shown = (name for name in names if not name.startswith(".") and not name.endswith(_LEFTOVERS))
+    return [folder / name for name in shown]

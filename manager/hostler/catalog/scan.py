@@ -1,0 +1,194 @@
+"""Reads the models folder into a snapshot. An entry that is wrong spoils only itself."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from hostler.backends.registry import Plugins, describe_exception
+from hostler.catalog.downloads.sources import parse_source
+from hostler.catalog.downloads.store import Store
+from hostler.catalog.files import Stamp, files_of, stamp_of, visible_in
+from hostler.catalog.models import gguf_header
+from hostler.catalog.models.config import ModelConfig, read_configs, resolve_path
+from hostler.catalog.models.inspection import recognised
+from hostler.catalog.snapshot import ConfigFile, Entry, Snapshot, unchanged
+from hostler_sdk import HostlerError
+
+_MAX_DEPTH = 2  # enough for org/repo/file.gguf
+
+
+def is_config(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def scan(folder: Path, more: Sequence[Path], plugins: Plugins, previous: Snapshot) -> Snapshot:
+    """`more` are models and configs outside the folder. `previous` saves parsing configs again."""
+    return _Scan(folder, plugins, previous).run(more)
+
+
+class _Scan:
+    def __init__(self, folder: Path, plugins: Plugins, previous: Snapshot) -> None:
+        self._folder = folder
+        self._store = Store(folder)
+        self._plugins = plugins
+        self._previous = previous
+        self._entries: dict[str, Entry] = {}
+        self._aliases: dict[str, str] = {}
+
+    def run(self, more: Sequence[Path]) -> Snapshot:
+        # Everything is stamped before it is read, so an edit during this scan brings another.
+        stamps: dict[Path, Stamp | None]
+        stamps = {path: stamp_of(path) for path in (self._folder, self._store.root)}
+        listed = [*visible_in(self._folder), *more]
+        config_files = {path: self._read_config_file(path) for path in filter(is_config, listed)}
+        for config_file in config_files.values():
+            stamps.update(config_file.stamps)
+
+        self._add_pulled()
+        for name, path in self._models_in(self._folder, depth=0):
+            self._add_file(name, path)
+        self._add_configured(config_files)
+        for path in more:
+            if not is_config(path):
+                self._add_file(gguf_header.model_name(path.name), path)
+
+        entries = sorted(map(_sendable, self._entries.values()), key=lambda entry: entry.name)
+        by_name = {entry.name: entry for entry in entries}
+        return Snapshot(by_name, self._aliases, config_files, stamps)
+
+    def _add_pulled(self) -> None:
+        if stamp_of(self._store.root) is None:
+            return
+        for name in self._store.names():
+            try:
+                self._entries[name] = _entry(name, self._store.path_of(name), "pulled")
+            except HostlerError as error:
+                self._entries[name] = Entry(name, self._store.root, "pulled", error=error.message)
+            except TypeError:
+                problem = f"The pull.json of {name} is damaged. Delete its folder and pull again."
+                self._entries[name] = Entry(name, self._store.root, "pulled", error=problem)
+
+    def _add_file(self, name: str, path: Path) -> None:
+        """Under the first free name of: its stem, its file name, its whole path."""
+        file_name = name.removesuffix(gguf_header.model_name(path.name)) + path.name
+        for candidate in (name, file_name, str(path)):
+            taken = self._entries.get(candidate)
+            if taken is None or (taken.path == path and taken.source == "file"):
+                self._entries[candidate] = _entry(candidate, path, "file")
+                self._aliases.setdefault(file_name, candidate)
+                return
+
+    def _models_in(self, folder: Path, depth: int) -> Iterator[tuple[str, Path]]:
+        first_parts = set()
+        for path in visible_in(folder):
+            if is_config(path):
+                continue
+            if stamp_of(path) is None:
+                # Probably a link to a disk that is not mounted. Inspection names the cause.
+                yield gguf_header.model_name(path.name), path
+            elif recognised(path, self._plugins.backends):
+                yield path.name if path.is_dir() else path.stem, path
+            elif path.is_dir():
+                yield from self._models_of_folder(path, depth)
+            elif _is_gguf(path):
+                first_part = gguf_header.parts_of(path.name)[0]
+                if first_part not in first_parts:
+                    first_parts.add(first_part)
+                    yield gguf_header.model_name(path.name), path
+
+    def _models_of_folder(self, folder: Path, depth: int) -> Iterator[tuple[str, Path]]:
+        suffixes = {path.suffix.lower() for path in visible_in(folder)}
+        has_config = stamp_of(folder / "config.json") is not None
+        if ".safetensors" in suffixes or (has_config and ".gguf" not in suffixes):
+            yield folder.name, folder
+        elif depth < _MAX_DEPTH:
+            for name, path in self._models_in(folder, depth + 1):
+                yield f"{folder.name}/{name}", path
+
+    def _read_config_file(self, file: Path) -> ConfigFile:
+        known = self._previous.config_files.get(file)
+        # An error may have a cause that no stamp shows, such as a permission.
+        if known and unchanged(known.stamps) and not any(each.error for each in known.configs):
+            return known
+        stamps = {file: stamp_of(file)}
+        try:
+            configs = read_configs(file, self._plugins)
+        except Exception as error:  # such as from a plugin's type for one of its options
+            problem = f"Cannot read {file}: {describe_exception(error)}"
+            configs = [ModelConfig(name=file.stem, origin=str(file), error=problem)]
+        for config in configs:
+            if config.template_file:
+                stamps[config.template_file] = stamp_of(config.template_file)
+        return ConfigFile(configs, stamps)
+
+    def _add_configured(self, config_files: dict[Path, ConfigFile]) -> None:
+        declared: dict[str, list[tuple[Path, ModelConfig]]] = defaultdict(list)
+        for file, config_file in config_files.items():
+            for config in config_file.configs:
+                declared[config.name].append((file, config))
+        # All are resolved before any is added: a config may refer to the file whose name it takes.
+        self._entries |= {name: self._configured(configs) for name, configs in declared.items()}
+
+    def _configured(self, configs: list[tuple[Path, ModelConfig]]) -> Entry:
+        file, config = configs[0]
+        if len(configs) > 1:
+            places = " and ".join(each.origin for _, each in configs)
+            problem = f"{places} each define the model {config.name!r}. Rename or remove one."
+        elif config.error:
+            problem = config.error
+        elif path := self._weights_for(config, file.parent):
+            return replace(_entry(config.name, path, "config"), config=config)
+        else:
+            problem = f"{config.origin}: parameters.model: {_why_missing(config, file.parent)}"
+        return Entry(config.name, file, "config", config, error=problem)
+
+    def _weights_for(self, config: ModelConfig, folder: Path) -> Path | None:
+        """A config names its weights by their path, or by another entry's name."""
+        wanted = config.model or config.name
+        path = resolve_path(wanted, folder)
+        if stamp_of(path) is not None:
+            return path
+        source, so_far = parse_source(wanted), Snapshot(self._entries, self._aliases)
+        other = so_far.find(source.name if source else wanted) or so_far.find(wanted)
+        return other.path if other else None
+
+
+def _why_missing(config: ModelConfig, folder: Path) -> str:
+    if not config.model:
+        return "it is not set. Set it to the model's file."
+    or_pull = f", or run: hostler pull {config.model}" if parse_source(config.model) else "."
+    return f"{resolve_path(config.model, folder)} does not exist. Fix the path{or_pull}"
+
+
+def _entry(name: str, path: Path, source: str) -> Entry:
+    try:
+        folder_stamp = stamp_of(path) if path.is_dir() else None
+        return Entry(name, path, source, files=files_of(path), folder_stamp=folder_stamp)
+    except OSError as error:
+        return Entry(name, path, source, error=f"Cannot read {path}: {error.strerror}.")
+
+
+def _sendable(entry: Entry) -> Entry:
+    """Python keeps a file name's stray bytes as surrogates, which no reply can carry."""
+    name, error = _as_utf8(entry.name), _as_utf8(entry.error)
+    if not error and (name != entry.name or _as_utf8(str(entry.path)) != str(entry.path)):
+        error = f"The name or path of {_as_utf8(str(entry.path))} is not UTF-8. Rename it."
+    return replace(entry, name=name, error=error) if error else entry
+
+
+def _as_utf8(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _is_gguf(path: Path) -> bool:
+    """By its content; or by its name, so that a broken download is listed with its fault."""
+    if path.suffix.lower() == ".gguf":
+        return True
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == b"GGUF"
+    except OSError:
+        pass
+    return False

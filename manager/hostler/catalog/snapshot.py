@@ -1,0 +1,77 @@
+"""The models as one scan found them. Nothing here changes, so any thread may read it."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hostler.catalog.files import ModelFile, Stamp, stamp_of
+from hostler.catalog.models.config import ModelConfig
+from hostler_sdk import HostlerError
+
+Stamps = Mapping[Path, Stamp | None]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    path: Path
+    source: str  # "file", "config" or "pulled"
+    config: ModelConfig = field(default_factory=ModelConfig)
+    error: str = ""
+    files: tuple[ModelFile, ...] = ()
+    folder_stamp: Stamp | None = None  # if `path` is a folder: changes when a file is added
+
+    @property
+    def modified(self) -> int:
+        """When its newest file was written, in seconds since 1970."""
+        times = [file.stamp.modified_ns for file in self.files if file.stamp]
+        return max(times, default=0) // 10**9
+
+    def needs_same_process(self, other: "Entry") -> bool:
+        same_files = (self.path, self.files) == (other.path, other.files)
+        return same_files and self.config.load == other.config.load
+
+    def stamps(self) -> Stamps:
+        stamps = {file.path: file.stamp for file in self.files}
+        if self.folder_stamp is not None:
+            stamps[self.path] = self.folder_stamp
+        return stamps
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    configs: list[ModelConfig]
+    stamps: Stamps  # of the file, and of the template files that it names
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    entries: Mapping[str, Entry] = field(default_factory=dict)  # in the order of their names
+    aliases: Mapping[str, str] = field(default_factory=dict)  # a file's whole name, to its entry's
+    config_files: Mapping[Path, ConfigFile] = field(default_factory=dict)
+    # The folders and configs. A change to any of them can change what any name means.
+    stamps: Stamps = field(default_factory=dict)
+
+    def find(self, name: str) -> Entry | None:
+        return self.entries.get(name) or self.entries.get(self.aliases.get(name, ""))
+
+    def find_unchanged(self, name: str) -> Entry | None:
+        """The entry, unless a new scan might give another result."""
+        entry = self.find(name)
+        if entry is None or entry.error:
+            return None
+        return entry if unchanged(self.stamps) and unchanged(entry.stamps()) else None
+
+    def not_found(self, name: str) -> HostlerError:
+        shown = name[:200]
+        if guesses := difflib.get_close_matches(shown, self.entries, n=1):
+            hint = f"Did you mean {guesses[0]!r}?"
+        else:
+            hint = "hostler list shows the models, and hostler pull fetches one."
+        message = f"There is no model named {shown!r}. {hint}"
+        return HostlerError("model_not_found", message, param="model")
+
+
+def unchanged(stamps: Stamps) -> bool:
+    return all(stamp_of(path) == stamp for path, stamp in stamps.items())

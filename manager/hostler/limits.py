@@ -1,0 +1,36 @@
+"""How large a request may be. docs/api.md has the same figures."""
+
+from hostler_sdk import HostlerError
+
+MAX_REQUEST_BYTES = 32 * 2**20
+# Parsed, a value of two bytes can take a hundred, so the bytes alone do not bound the memory.
+MAX_VALUES = 500_000
+MAX_CONTAINERS = 60_000
+MAX_FIELDS = 1000
+MAX_NESTING = 64
+MAX_GRPC_TOKEN_IDS = 2**20
+MAX_MESSAGES = 10_000
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_BIASES = 4096
+MAX_ANSWERS = 128
+MAX_INPUTS = 2048
+MAX_TOOLS = 256
+MAX_TOP_LOGPROBS = 20
+MAX_GRAMMAR_CHARACTERS = 2**20
+MAX_TOKENIZE_CHARACTERS = 4 * 2**20
+
+
+def invalid(param: str, problem: str) -> HostlerError:
+    return HostlerError("invalid_request", f"{param} {problem}", param=param)
+
+
+def check_count(param: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise invalid(param, f"has {count} entries, and the limit is {limit}.")
+
+
+def check_total(what: str, count: int, limit: int, things: str) -> None:
+    if count > limit:
+        message = f"{what} holds more than {limit} {things}. Send less in one request."
+        raise HostlerError("request_too_large", message)

@@ -1,0 +1,124 @@
+"""The one path from a generating request's chunks to its reply, in any dialect."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from aiohttp import web
+
+from hostler.offloading import LARGE_BYTES
+from hostler.rest.keys import SUPERVISOR, TRACE
+from hostler.rest.replies import Event, Stream, reply_of_any_size
+from hostler.rest.shapes import Json
+from hostler.supervisor.backlog import Backlog
+from hostler.supervisor.work import Work
+from hostler_sdk import HostlerError
+from hostler_sdk._shared.chunks import join_chunks
+from hostler_sdk.v1 import backend_pb2 as pb
+
+
+def logprobs_in(chunk: pb.GenerateChunk) -> Iterator[pb.TokenLogprob]:
+    return itertools.chain(chunk.prompt.logprobs, chunk.logprobs)
+
+
+class Answers:
+    """The chunks of all choices. Each choice is put together only when its turn comes."""
+
+    def __init__(self) -> None:
+        self._chunks = Backlog(pb.GenerateChunk)
+        self._positions: dict[int, list[int]] = defaultdict(list)  # by choice
+
+    @property
+    def size(self) -> int:
+        return self._chunks.size
+
+    def add(self, chunk: pb.GenerateChunk) -> None:
+        self._positions[chunk.index].append(len(self._chunks))
+        self._chunks.append(chunk)
+
+    def whole(self, index: int) -> pb.GenerateChunk:
+        """All but its log-probabilities."""
+        return join_chunks(map(_without_logprobs, self._chunks_of(index)))
+
+    def logprobs(self, index: int) -> Iterator[pb.TokenLogprob]:
+        return itertools.chain.from_iterable(map(logprobs_in, self._chunks_of(index)))
+
+    def close(self) -> None:
+        self._chunks.close()
+
+    def _chunks_of(self, index: int) -> Iterator[pb.GenerateChunk]:
+        return (self._chunks[position] for position in self._positions[index])
+
+
+def _without_logprobs(chunk: pb.GenerateChunk) -> pb.GenerateChunk:
+    chunk.ClearField("logprobs")
+    if chunk.HasField("prompt"):
+        chunk.prompt.ClearField("logprobs")
+    return chunk
+
+
+class Dialect(Protocol):
+    """How one API writes an answer. `finishes` has each choice's, in order."""
+
+    def events(self, chunk: pb.GenerateChunk) -> Iterable[Event]: ...
+    def last_events(self, finishes: Sequence[pb.Finish]) -> Iterable[Event]: ...
+    def error_events(self, error: HostlerError) -> Iterable[Event]: ...
+    def whole(self, answers: Answers, finishes: Sequence[pb.Finish]) -> Json: ...
+
+
+class Generation(NamedTuple):
+    """What a generating route makes of its body."""
+
+    request: pb.GenerateRequest
+    dialect: Dialect
+    streamed: bool
+    prompts: Sequence[pb.GenerateRequest] = ()  # variants of the request, if it has several
+
+
+async def respond(request: web.Request, generation: Generation) -> web.StreamResponse:
+    supervisor, trace = request.app[SUPERVISOR], request[TRACE]
+    async with supervisor.run(trace, generation.request, generation.prompts) as work:
+        send = _send_events if generation.streamed else _send_whole
+        return await send(request, generation.dialect, work)
+
+
+async def _send_events(request: web.Request, dialect: Dialect, work: Work) -> web.StreamResponse:
+    stream, finishes = Stream(request, "text/event-stream; charset=utf-8"), _Finishes()
+    try:
+        async for chunk in work:
+            finishes.note(chunk)
+            await stream.send(dialect.events(chunk))
+    except HostlerError as error:
+        if not stream.started:
+            raise
+        await stream.send(dialect.error_events(error))
+    else:
+        await stream.send(dialect.last_events(finishes.in_order()))
+    return stream.response
+
+
+async def _send_whole(request: web.Request, dialect: Dialect, work: Work) -> web.StreamResponse:
+    finishes = _Finishes()
+    with contextlib.closing(Answers()) as answers:
+        async for chunk in work:
+            finishes.note(chunk)
+            answers.add(chunk)
+        # Some dialects repeat parts of the request.
+        large = answers.size + request[TRACE].body_size > LARGE_BYTES
+        whole = dialect.whole(answers, finishes.in_order())
+        return await reply_of_any_size(request, whole, large=large)
+
+
+class _Finishes:
+    def __init__(self) -> None:
+        self._by_choice: dict[int, pb.Finish] = defaultdict(pb.Finish)
+
+    def note(self, chunk: pb.GenerateChunk) -> None:
+        if chunk.HasField("finish"):
+            # A copy, since a part of a message keeps all of it alive.
+            self._by_choice[chunk.index].CopyFrom(chunk.finish)
+
+    def in_order(self) -> list[pb.Finish]:
+        return [self._by_choice[index] for index in sorted(self._by_choice)]

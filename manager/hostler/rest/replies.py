@@ -1,0 +1,99 @@
+"""Sends replies and event streams."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import structlog
+from aiohttp import web
+
+from hostler.offloading import off_the_loop
+from hostler.rest.json_output import dumps, pieces_of
+from hostler.rest.keys import SETTINGS
+
+MANY_MODELS = 32  # a listing of more is a large reply
+_BLOCK_BYTES = 2**18
+
+log = structlog.get_logger()
+
+
+class Event(NamedTuple):
+    """A server-sent event."""
+
+    data: Any  # JSON, or bytes to send as they are
+    name: str = ""
+    large: bool = False
+
+    def pieces(self) -> Iterator[bytes]:
+        yield f"event: {self.name}\ndata: ".encode() if self.name else b"data: "
+        if self.large:
+            yield from pieces_of(self.data)
+        else:
+            yield self.data if isinstance(self.data, bytes) else dumps(self.data)
+        yield b"\n\n"
+
+
+def reply(value: Any, status: int = 200) -> web.Response:
+    return web.Response(body=dumps(value), status=status, content_type="application/json")
+
+
+async def reply_of_any_size(request: web.Request, value: Any, *, large: bool) -> web.StreamResponse:
+    if not large:
+        return reply(value)
+    stream = Stream(request, "application/json")
+    await stream.write_pieces(pieces_of(value))
+    return stream.response
+
+
+class Stream:
+    """A streamed reply. Until the first write sends its headers, an error can be a status."""
+
+    def __init__(self, request: web.Request, content_type: str) -> None:
+        self._request = request
+        headers = {
+            "Content-Type": content_type,
+            "Cache-Control": "no-cache",
+            "X-Accel-Buffering": "no",
+        }
+        self.response = web.StreamResponse(headers=headers)
+
+    @property
+    def started(self) -> bool:
+        return self.response.prepared
+
+    async def send(self, events: Iterable[Event]) -> None:
+        small: list[bytes] = []  # these share one write
+        for event in events:
+            if event.large:
+                await self.write(b"".join(small))
+                await self.write_pieces(event.pieces())
+                small.clear()
+            else:
+                small += event.pieces()
+        await self.write(b"".join(small))
+
+    async def write_pieces(self, pieces: Iterator[bytes]) -> None:
+        """They are made off the event loop, and no faster than the client takes them."""
+        while block := await off_the_loop(lambda: _next_block(pieces)):
+            await self.write(block)
+
+    async def write(self, data: bytes) -> None:
+        if not self.started:
+            await self.response.prepare(self._request)
+        try:
+            async with asyncio.timeout(self._request.app[SETTINGS].client_timeout):
+                await self.response.write(data)
+        except TimeoutError:
+            log.warning("dropped a client that stopped reading")
+            if self._request.transport is not None:
+                self._request.transport.abort()
+            raise ConnectionResetError("the client stopped reading") from None
+
+
+def _next_block(pieces: Iterator[bytes]) -> bytes:
+    block = bytearray()
+    for piece in pieces:
+        block += piece
+        if len(block) >= _BLOCK_BYTES:
+            break
+    return bytes(block)

@@ -1,0 +1,126 @@
+"""Relays one generated answer, and keeps its tokens so that it can go on after a crash."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from hostler.limits import MAX_ANSWERS, check_count
+from hostler.offloading import off_the_loop_if_large
+from hostler.supervisor.fitting import fit, require_features
+from hostler.supervisor.instance import Instance
+from hostler.supervisor.loading import Load
+from hostler.supervisor.relay import Relay
+from hostler.supervisor.retries import death_of
+from hostler_sdk import HostlerError
+from hostler_sdk.v1 import backend_pb2 as pb
+
+if TYPE_CHECKING:
+    from hostler.supervisor.work import Work
+
+
+class GenerationRelay(Relay):
+    def __init__(self, work: Work, index: int, variant: pb.GenerateRequest, number: int) -> None:
+        """`number` says which of its prompt's `n` answers this is."""
+        super().__init__(work, index)
+        self._variant = variant
+        self._number = number
+        self._arrived = time.monotonic()
+        self._queue_seconds = 0.0
+        self._message = b""  # fitted to the first backend; a resumed answer must keep its settings
+        self._load: Load | None = None  # of the latest try
+        self._tokens = array("I")
+        self._resumed_at = 0
+        self._counted: dict[str, int] = {}
+
+    @classmethod
+    def parts_of(cls, work: Work, variants: Sequence[pb.GenerateRequest]) -> Sequence[Relay]:
+        variants, n = variants or [pb.GenerateRequest()], work.request.n or 1
+        check_count("prompt times n", len(variants) * n, MAX_ANSWERS)
+        answers = [(variant, number) for variant in variants for number in range(n)]
+        return [cls(work, index, *answer) for index, answer in enumerate(answers)]
+
+    @property
+    def size(self) -> int:
+        return super().size + self._variant.ByteSize()
+
+    async def run(self, load: Load, instance: Instance) -> None:
+        work = self._work
+        if self._delivered_by is None:
+            self._queue_seconds = time.monotonic() - self._arrived
+            del self._tokens[:]
+            self._message = await off_the_loop_if_large(
+                self.size, lambda: self._message_for(instance)
+            )
+        elif obstacle := self._obstacle_to_resuming(self._delivered_by, load, instance):
+            raise death_of(self._delivered_by, work.trace, f"in mid-answer, and {obstacle}")
+        self._load, self._resumed_at = load, len(self._tokens)
+        # Protobuf reads two messages in a row as one.
+        resume = pb.BackendGenerateRequest(resume_tokens=self._tokens).SerializeToString()
+        finished = await instance.call(
+            work.task.method,
+            work.task.lane,
+            self._message + resume,
+            work.trace.id,
+            lambda wrapped: self._receive(wrapped, instance),
+        )
+        if not finished:
+            message = f"{instance.backend} ended an answer without saying why it finished."
+            raise HostlerError("backend_failed", message)
+
+    def _message_for(self, instance: Instance) -> bytes:
+        work, wrapped = self._work, pb.BackendGenerateRequest()
+        fit(wrapped.request, [work.request, self._variant], work.runner.entry.config, instance)
+        require_features(wrapped.request, instance)
+        if wrapped.request.sampling.HasField("seed"):
+            wrapped.request.sampling.seed ^= self._number  # or all n answers would be the same
+        return wrapped.SerializeToString()
+
+    def _obstacle_to_resuming(self, earlier: Instance, load: Load, instance: Instance) -> str:
+        assert self._load is not None
+        same_files = load.entry.needs_same_process(self._load.entry)
+        if instance.backend != earlier.backend or not same_files:
+            return "its replacement has other weights"
+        if pb.CAPABILITY_RESUME not in instance.loaded.capabilities:
+            return "it cannot resume one"
+        if instance.loaded.context_size < earlier.loaded.context_size:
+            return "its replacement has a smaller context"
+        return ""
+
+    def _receive(self, wrapped: pb.BackendGenerateChunk, instance: Instance) -> bool:
+        """Returns whether the answer is complete."""
+        self._tokens.extend(wrapped.tokens)
+        chunk = wrapped.chunk
+        if not chunk.ListFields():
+            return False
+        is_first, is_last = self._delivered_by is None, chunk.HasField("finish")
+        self._delivered_by = instance
+        chunk.index = self.index
+        if is_last:
+            chunk.finish.timings.queue_seconds = self._queue_seconds
+        self._work.deliver(chunk)
+        if is_last:
+            self._work.part_finished(self.index)
+        # Behind the front's wake-up, so that the client does not wait for the metrics.
+        asyncio.get_running_loop().call_soon(self._measure, chunk, is_first)
+        return is_last
+
+    def _measure(self, chunk: pb.GenerateChunk, is_first: bool) -> None:
+        """Tokens count as they come, so a long answer shows at once, and an abandoned one too."""
+        meter = self._work.runner.meter
+        totals = {"completion_tokens": len(self._tokens)}
+        if is_first:
+            meter.first_token.observe(time.monotonic() - self._arrived)
+            totals["prompt_tokens"] = chunk.prompt.tokens
+            totals["cached_tokens"] = chunk.prompt.cached_tokens
+        if chunk.HasField("finish"):
+            usage, seconds = chunk.finish.usage, chunk.finish.timings.generation_seconds
+            totals |= {field: getattr(usage, field) for field in meter.tokens}
+            meter.note_pace(usage.completion_tokens - self._resumed_at, seconds)
+        for field, total in totals.items():
+            if (more := total - self._counted.get(field, 0)) > 0:
+                meter.tokens[field].inc(more)
+                self._counted[field] = total

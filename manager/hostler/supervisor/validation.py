@@ -1,0 +1,142 @@
+"""Checks a request before any model is loaded, the same way for every front."""
+
+import re
+
+from hostler import limits
+from hostler.json_input import parse_object
+from hostler.limits import check_count, invalid
+from hostler_sdk import HostlerError
+from hostler_sdk.v1 import backend_pb2 as pb
+
+_ROLES = ("system", "user", "assistant", "tool")
+_TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (0.01, 10),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+}
+
+
+def validate_generate(request: pb.GenerateRequest) -> None:
+    if request.WhichOneof("input") is None:
+        raise invalid("input", "is missing. Set one of chat, prompt and prompt_tokens.")
+    if request.HasField("chat"):
+        _validate_chat(request.chat)
+    if request.HasField("max_tokens") and request.max_tokens < 1 and not request.echo:
+        raise invalid("max_tokens", "must be at least 1.")
+    if request.HasField("n"):
+        _check_range("n", request.n, 1, limits.MAX_ANSWERS)
+    _check_range("logprobs", request.logprobs, 0, limits.MAX_TOP_LOGPROBS)
+    _validate_constraint(request)
+    check_count("stop", len(request.stop), limits.MAX_STOPS)
+    if any(len(stop) > limits.MAX_STOP_LENGTH for stop in request.stop):
+        raise invalid("stop", f"strings may have at most {limits.MAX_STOP_LENGTH} characters.")
+    for field, value in request.sampling.ListFields():
+        if field.name in _RANGES:
+            _check_range(field.name, value, *_RANGES[field.name])
+    check_count("logit_bias", len(request.sampling.logit_bias), limits.MAX_BIASES)
+    for bias in request.sampling.logit_bias.values():
+        _check_range("logit_bias", bias, -100, 100)
+
+
+def validate_embed(request: pb.EmbedRequest) -> None:
+    _check_texts("input", len(request.inputs))
+    if request.HasField("dimensions") and not request.dimensions:
+        raise invalid("dimensions", "must be at least 1.")
+
+
+def validate_rerank(request: pb.RerankRequest) -> None:
+    _check_texts("documents", len(request.documents))
+
+
+def validate_tokenize(request: pb.TokenizeRequest) -> None:
+    if request.HasField("chat"):
+        _validate_chat(request.chat)
+    if (length := len(request.text)) > limits.MAX_TOKENIZE_CHARACTERS:
+        message = (
+            f"text has {length} characters, and the limit is {limits.MAX_TOKENIZE_CHARACTERS}. "
+            "Send it in parts."
+        )
+        raise HostlerError("request_too_large", message, param="text")
+
+
+def _check_range(param: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # NaN is in no range
+        raise invalid(param, f"is {value:g}, and must be from {low:g} to {high:g}.")
+
+
+def _check_texts(param: str, count: int) -> None:
+    if not count:
+        raise invalid(param, "is empty. Send at least one text.")
+    check_count(param, count, limits.MAX_INPUTS)
+
+
+def _check_json_object(param: str, text: str) -> None:
+    if text:
+        parse_object(text.encode(), param)
+
+
+def _validate_constraint(request: pb.GenerateRequest) -> None:
+    form, chat = request.constraint.WhichOneof("form"), request.chat
+    must_call = chat.required_tool or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
+    if (form or must_call) and chat.answer_prefix:
+        raise invalid(
+            "messages",
+            "ends with the start of an answer, which cannot be combined with a required form.",
+        )
+    if form is None:
+        return
+    text = getattr(request.constraint, form)
+    if not 0 < len(text) <= limits.MAX_GRAMMAR_CHARACTERS:
+        raise invalid(form, f"must have from 1 to {limits.MAX_GRAMMAR_CHARACTERS} characters.")
+    if form == "json_schema":
+        _check_json_object(form, text)
+    elif chat.tools and chat.tool_choice != pb.TOOL_CHOICE_NONE:
+        raise invalid(form, "cannot be combined with tools. A JSON schema can.")
+
+
+def _validate_tools(chat: pb.Chat) -> None:
+    check_count("tools", len(chat.tools), limits.MAX_TOOLS)
+    names = set()
+    for position, tool in enumerate(chat.tools):
+        if not _TOOL_NAME.fullmatch(tool.name) or tool.name in names:
+            raise invalid(
+                f"tools[{position}].name",
+                "must be unique, and 1 to 128 letters, digits, dots, dashes or _.",
+            )
+        names.add(tool.name)
+        param, schema = f"tools[{position}].parameters", tool.parameters
+        if len(schema) > (limit := limits.MAX_GRAMMAR_CHARACTERS):
+            raise invalid(param, f"has {len(schema)} characters, and the limit is {limit}.")
+        _check_json_object(param, schema)
+
+    if chat.tool_choice not in pb.ToolChoice.values():
+        raise invalid("tool_choice", f"has the unknown value {chat.tool_choice}.")
+    on_offer = set() if chat.tool_choice == pb.TOOL_CHOICE_NONE else names
+    if chat.required_tool and chat.required_tool not in on_offer:
+        shown = chat.required_tool[:128]
+        raise invalid("tool_choice", f"names {shown!r}, which is not among the tools on offer.")
+    if chat.tool_choice == pb.TOOL_CHOICE_REQUIRED and not names:
+        raise invalid("tool_choice", "requires a call, but there are no tools.")
+
+
+def _validate_chat(chat: pb.Chat) -> None:
+    """Also gives roles their usual names."""
+    if not chat.messages:
+        raise invalid("messages", "is empty. Send at least one.")
+    check_count("messages", len(chat.messages), limits.MAX_MESSAGES)
+    _validate_tools(chat)
+    _check_json_object("chat_template_kwargs", chat.template_variables)
+    for position, message in enumerate(chat.messages):
+        for call in message.tool_calls:
+            _check_json_object(f"messages[{position}].tool_calls.arguments", call.arguments)
+        if message.role == "developer":
+            message.role = "system"
+        if message.role not in _ROLES:
+            raise invalid(
+                f"messages[{position}].role",
+                f"is {message.role[:40]!r}, and must be one of {', '.join(_ROLES)}.",
+            )
