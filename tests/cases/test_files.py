@@ -1,0 +1,116 @@
+"""A models folder that is odd, slow or changing while the server runs."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support import parrot
+from tests.support.server import PATIENCE, collect, error_of, eventually, text_of
+
+TOO_LONG = "x" * 300  # nobody can follow a link to this, not even root
+
+
+@pytest.mark.parametrize(
+    ("place", "target", "listed_as", "cause"),
+    [
+        ("odd.gguf", TOO_LONG, "odd", "too long"),
+        ("odd", TOO_LONG, "odd", "too long"),
+        ("odd.yaml", TOO_LONG, "odd", "too long"),
+        ("sub/odd.gguf", TOO_LONG, "sub/odd", "too long"),
+        (".pulled/odd", TOO_LONG, "odd", "too long"),
+        ("odd", "unmounted", "odd", "does not exist"),
+        (os.fsdecode(b"caf\xe9.gguf"), "good.script", "caf?", "not UTF-8"),
+    ],
+    ids=["a file", "a folder", "a config", "deeper", "pulled", "dangling", "Latin-1"],
+)
+def test_a_link_that_cannot_be_read_spoils_only_itself(
+    start, tmp_path, place, target, listed_as, cause
+):
+    server = start()
+    (tmp_path / "good.script").write_text('{"first": {"say": ["ok"]}}')
+    (tmp_path / place).parent.mkdir(exist_ok=True)
+    (tmp_path / place).symlink_to(target)
+    assert text_of(server.chat("good")) == "ok"
+    assert {each.id for each in server.openai.models.list()} == {"good", listed_as}
+    assert cause in server.status(listed_as)["error"]
+    assert cause in error_of(server.chat(listed_as), 422, "model_invalid")["message"]
+
+
+def test_health_and_known_models_answer_while_the_folder_is_scanned(start, tmp_path):
+    (tmp_path / "sub").mkdir()
+    for number in range(2000):
+        (tmp_path / f"model-{number}.gguf").touch()
+    server = start()
+    assert server.chat(known := server.script()).status_code == 200
+    (slow := tmp_path / "sub/disk.slow").touch()
+    with ThreadPoolExecutor() as pool:
+        unknown = pool.submit(server.chat, "model-x")
+        try:
+            eventually(slow.read_text, bool)
+            assert server.http.get("/healthz", timeout=PATIENCE / 4).status_code == 200
+            assert server.chat(known).status_code == 200
+        finally:
+            slow.unlink()
+    assert "Did you mean" in error_of(unknown.result(), 404, "model_not_found")["message"]
+
+
+def test_the_listing_follows_the_files(start, tmp_path):
+    server = start()
+    weights, config, script = tmp_path / "w.gguf", tmp_path / "c.yaml", tmp_path / "s.script"
+
+    def listed():
+        return [(each["state"], bool(each["error"])) for each in map(server.status, "wcs")]
+
+    weights.write_text("<html>")
+    config.write_text("context_size: many")
+    script.write_text('{"first": {"on_load": "raise LoadError(\'no\')"}}')
+    assert [server.chat(name).status_code for name in "wcs"] == [422, 422, 503]
+    assert listed() == [("failed", True)] * 3
+
+    parrot.write(weights)
+    config.write_text("parameters: {model: s.script}")
+    script.write_text('{"first": {}}')
+    assert listed() == [("stopped", False)] * 3
+
+    assert server.chat("c").status_code == 200
+    weights.write_text("<html>")
+    config.write_text("context_size: many")
+    assert "web page" in server.status("w")["error"]
+    assert "c.yaml:1" in server.wait_for_status("c", state="stopped")["error"]
+
+
+@pytest.fixture
+def long_answer(start, tmp_path):
+    """A server, and a stream that has begun and cannot end for a long while."""
+    parrot.write(tmp_path / "m.gguf")
+    server = start()
+    never_ending = {"257": -100}
+    with server.stream("m", max_tokens=8000, logit_bias=never_ending) as stream:
+        next(stream)
+        yield server, stream
+
+
+@pytest.mark.parametrize("mode", ["r+b", "wb"], ids=["in place", "cut first"])
+def test_weights_that_are_written_over_end_the_answer_in_an_error(long_answer, tmp_path, mode):
+    server, stream = long_answer
+    other = parrot.write(tmp_path / ".other.gguf", "The capital of Sweden is Malmo?")
+    with (tmp_path / "m.gguf").open(mode) as file:
+        file.write(other.read_bytes())
+    with pytest.raises(openai.APIError) as caught:
+        list(stream)
+    assert caught.value.code == "backend_failed"
+    assert "written over" in server.wait_for(event="backend died")["reason"]
+    assert text_of(server.chat("m", max_tokens=40)) == "The capital of Sweden is Malmo?"
+
+
+def test_weights_that_are_replaced_by_a_rename_finish_their_answer(start, tmp_path):
+    parrot.write(tmp_path / "m.gguf")
+    other = parrot.write(tmp_path / ".other.gguf", "Other words.")
+    server = start()
+    stream = server.stream("m", max_tokens=300, logit_bias={"257": -100})
+    other.replace(tmp_path / "m.gguf")
+    text, reason, _ = collect(stream)
+    assert (text.startswith(parrot.ANSWER), reason) == (True, "length")
+    assert text_of(server.chat("m", max_tokens=40)) == "Other words."
