@@ -1,20 +1,21 @@
-"""Mixed requests to three scripted models with room for two, while backends are killed and frozen.
+"""Mixed requests to three models with room for two, while backends are killed and frozen.
 
-python -m tests.benchmarks.chaos [--requests 5000] [--clients 64] [--seed 1]
+python -m tests.benchmarks.chaos [--backend llama-cpp] [--requests 5000] [--clients 64] [--seed 1]
 
-It starts its own server on loopback, checks every answer's text, and exits 1 if a promise is broken.
+Some clients leave early, some requests are oversized, and some crash the engine. It starts its own
+server on loopback, checks every answer's text, and exits 1 if a promise is broken.
 """
 
 import argparse
 import asyncio
 import contextlib
+import io
 import json
 import os
 import signal
 import sys
 import tempfile
 import time
-import zlib
 from collections import Counter
 from pathlib import Path
 from random import Random
@@ -25,59 +26,61 @@ import psutil
 
 from hostler_sdk.v1.backend_pb2 import GenerateRequest
 from hostler_sdk.v1.manager_pb2_grpc import ManagerStub
+from tests.benchmarks import chaos_models
+from tests.benchmarks.health import timing_health
+from tests.support import heavy_requests
 from tests.support.server import Server
 
 _HANG_SECONDS = 120
-_STALL_SECONDS = 3
-_MIN_SUCCESS = 0.995
+_STALL_SECONDS = {"scripted": 3, "llama-cpp": 5}
 _MAX_GROWTH_MIB = 8
+_MAX_HEALTH_MS = 100
+_KINDS = {"ordinary": 0.886, "leaving": 0.1, "oversized": 0.01, "crashing": 0.004}
+_OVERSIZED = (
+    "490,000 floats as a prompt",
+    "30 MB of empty arrays",
+    "an 8 MB stop for 128 prompts",
+    "30 MB to tokenize",
+)
+_GOOD_OUTCOMES = {"succeeded", "left", "oversized, refused", "crashing, failed"}
 
 
 class RefusedError(Exception):
     """The server said that the request failed, which is honest."""
 
 
-def expected_text(prompt, length):
-    """What the scripted engine says at temperature 0."""
-    tokens = [256, *prompt.encode()]
-    for _ in range(length):
-        tokens.append(97 + zlib.crc32(repr((len(tokens), tokens[-64:])).encode()) % 26)
-    return bytes(tokens[-length:]).decode()
-
-
 class Clients:
-    """Each way of asking returns the text and its token count; None for the count if the end was missing."""
+    """Each way of asking returns the text and its token count, which is 0 without a proper end."""
 
     def __init__(self, session, manager):
         self._session, self._manager = session, manager
 
-    async def _post(self, model, prompt, length, **fields):
-        body = {"model": model, "prompt": prompt, "max_tokens": length, "temperature": 0, **fields}
-        async with self._session.post("/v1/completions", json=body) as reply:
+    async def post(self, path, data):
+        async with self._session.post(path, data=io.BytesIO(data)) as reply:
             if reply.status != 200:
                 raise RefusedError((await reply.json())["error"]["code"])
             return await reply.text()
 
-    async def unary(self, *request):
-        reply = json.loads(await self._post(*request))
+    async def _complete(self, **fields):
+        return await self.post("/v1/completions", json.dumps(fields | {"temperature": 0}).encode())
+
+    async def unary(self, **fields):
+        reply = json.loads(await self._complete(**fields))
         return reply["choices"][0]["text"], reply["usage"]["completion_tokens"]
 
-    async def streamed(self, *request):
-        body = await self._post(*request, stream=True, stream_options={"include_usage": True})
+    async def streamed(self, **fields):
+        body = await self._complete(**fields, stream=True, stream_options={"include_usage": True})
         events = [json.loads(line[6:]) for line in body.splitlines() if line.startswith("data: {")]
         if "error" in events[-1]:
             raise RefusedError(events[-1]["error"]["code"])
         text = "".join(choice["text"] for event in events for choice in event["choices"])
-        return text, events[-1]["usage"]["completion_tokens"] if body.endswith(
-            "[DONE]\n\n"
-        ) else None
+        return text, events[-1]["usage"]["completion_tokens"] if body.endswith("[DONE]\n\n") else 0
 
-    async def over_grpc(self, model, prompt, length):
-        call = self._manager.Generate(
-            GenerateRequest(
-                model=model, prompt=prompt, max_tokens=length, sampling={"temperature": 0}
-            )
+    async def over_grpc(self, regex=None, **fields):
+        request = GenerateRequest(
+            **fields, sampling={"temperature": 0}, constraint={"regex": regex}
         )
+        call = self._manager.Generate(request)
         try:
             chunks = [chunk async for chunk in call]
         except grpc.aio.AioRpcError as error:
@@ -87,20 +90,57 @@ class Clients:
         return "".join(chunk.text for chunk in chunks), chunks[-1].finish.usage.completion_tokens
 
 
-async def one_request(clients, models, random):
-    prompt, length = f"request {random.random()}", random.randint(1, 40)
-    ask = random.choice([clients.unary, clients.streamed, clients.over_grpc])
-    leaves = random.random() < 0.1
+def oversized_bodies(model):
+    """Those that are refused at the door, and one that only the backend can refuse."""
+    requests = [heavy_requests.REQUESTS[name] for name in _OVERSIZED]
+    bodies = [(path, make_body()) for path, make_body, _ in requests]
+    too_long = heavy_requests.body(model=model.name, prompt="ACGT" * 2**20)
+    return [*bodies, ("/v1/completions", too_long), ("/v1/completions", b" " * 33 * 2**20)]
+
+
+async def oversized_request(clients, bodies, random):
     try:
-        async with asyncio.timeout(random.uniform(0, 0.3) if leaves else _HANG_SECONDS):
-            answer = await ask(random.choices(models, weights=(6, 3, 1))[0], prompt, length)
-    except TimeoutError:
-        return "left" if leaves else "hung"
+        await clients.post(*random.choice(bodies))
     except RefusedError as error:
-        return f"failed: {error}"
-    return (
-        "succeeded" if answer == (expected_text(prompt, length), length) else "wrong or incomplete"
-    )
+        if str(error) in ("invalid_request", "request_too_large", "context_length_exceeded"):
+            return "oversized, refused"
+        raise
+    return "oversized, served"
+
+
+async def crashing_request(clients, model, random):
+    prompt = f"{random.random()} {random.choice(chaos_models.POISONS)}"
+    try:
+        await clients.unary(model=model.name, prompt=prompt, max_tokens=4)
+    except RefusedError as error:
+        if str(error) == "backend_failed":
+            return "crashing, failed"
+        raise
+    return "crashing, served"
+
+
+async def ordinary_request(clients, model, random):
+    fields, expected, length = model.question(random)
+    ask = random.choice([clients.unary, clients.streamed, clients.over_grpc])
+    text, tokens = await ask(model=model.name, **fields)
+    is_whole = text == expected and tokens > 0 and length in (tokens, None)
+    return "succeeded" if is_whole else "wrong or incomplete"
+
+
+async def one_request(clients, models, bodies, random):
+    (kind,) = random.choices(list(_KINDS), list(_KINDS.values()))
+    (model,) = random.choices(models, weights=(6, 3, 1))
+    try:
+        async with asyncio.timeout(random.uniform(0, 0.3) if kind == "leaving" else _HANG_SECONDS):
+            if kind == "oversized":
+                return await oversized_request(clients, bodies, random)
+            if kind == "crashing":
+                return await crashing_request(clients, random.choice(models[:2]), random)
+            return await ordinary_request(clients, model, random)
+    except TimeoutError:
+        return "left" if kind == "leaving" else "hung"
+    except RefusedError as error:
+        return f"{kind}, failed with {error}"
 
 
 async def sabotage(process, random, interval, faults):
@@ -115,78 +155,88 @@ async def sabotage(process, random, interval, faults):
 
 async def storm(server, models, options):
     process, outcomes, faults, memory = psutil.Process(server.process.pid), Counter(), Counter(), []
-    numbers = iter(range(options.requests))
+    numbers, bodies = iter(range(options.requests)), oversized_bodies(models[0])
     channel = grpc.aio.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)])
-    async with (
-        aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session,
-        channel,
-    ):
+    session = aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0))
+    async with session, channel:
         clients = Clients(session, ManagerStub(channel))
 
         async def client():
             for number in numbers:
-                outcomes[
-                    await one_request(clients, models, Random(f"{options.seed} {number}"))
-                ] += 1
+                random = Random(f"{options.seed} {number}")
+                outcomes[await one_request(clients, models, bodies, random)] += 1
                 memory.append(process.memory_info().rss / 2**20)
 
-        saboteur = asyncio.create_task(
-            sabotage(process, Random(options.seed), options.fault_interval, faults)
-        )
+        saboteur = sabotage(process, Random(options.seed), options.fault_interval, faults)
+        sabotaging = asyncio.create_task(saboteur)
         await asyncio.gather(*(client() for _ in range(options.clients)))
-        saboteur.cancel()
+        sabotaging.cancel()
     return outcomes, faults, memory
 
 
 def settle(server, models):
     """Unload everything, and count what the supervisor still holds."""
     for model in models:
-        server.admin("unload", model)
+        server.admin("unload", model.name)
     time.sleep(3)  # for closed connections to be noticed, and the spare process to be replaced
-    return {
-        "processes": len(server.children()),
-        "descriptors": psutil.Process(server.process.pid).num_fds(),
-    }
+    descriptors = psutil.Process(server.process.pid).num_fds()
+    return {"processes": len(server.children()), "descriptors": descriptors}
+
+
+def lowest_of_each_fifth(values):
+    """The lowest, since an oversized request that is being read is no leak."""
+    size = len(values) // 5
+    return [round(min(values[n * size : (n + 1) * size]), 1) for n in range(5)]
 
 
 def run(options):
+    flags = ("--max-loaded", 2, "--stall-timeout", _STALL_SECONDS[options.backend], "--spare")
+    bugs = [Path(__file__).with_name("crashing_engine")]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as sockets:
-        flags = ("--max-loaded", 2, "--stall-timeout", _STALL_SECONDS, "--spare")
-        with Server(Path(folder), *flags, TMPDIR=sockets) as server:
-            models = [
-                server.script(first={"step_seconds": 0.002, "quiet": True, "concurrency": 16})
-                for _ in range(3)
-            ]
-            server.complete(models[0])
+        with Server(Path(folder), *flags, TMPDIR=sockets, PYTHONPATH=bugs) as server:
+            models = chaos_models.install(server, options.backend)
+            for model in models:
+                server.complete(model.name).raise_for_status()
             before, started = settle(server, models), time.monotonic()
-            outcomes, faults, memory = asyncio.run(storm(server, models, options))
+            with timing_health(server) as waits:
+                outcomes, faults, memory = asyncio.run(storm(server, models, options))
             seconds, after = time.monotonic() - started, settle(server, models)
-        left = {key: after[key] - before[key] for key in after} | {
-            "sockets": len(list(Path(sockets).iterdir()))
-        }
+        left = {key: after[key] - before[key] for key in after}
+        left["sockets"] = len(list(Path(sockets).iterdir()))
+    loads = server.logged(event="model loaded")
     return {
         "seconds": round(seconds),
         "outcomes": dict(outcomes),
-        "success rate": outcomes["succeeded"] / (outcomes.total() - outcomes["left"]),
         "faults": dict(faults),
-        "loads": len(server.logged(event="model loaded")),
+        "deaths": len(server.logged(event="backend died")),
+        "loads": dict(Counter(f"{each['backend']}, {each['context_size']}" for each in loads)),
+        "health ms": {
+            "median": round(waits[len(waits) // 2], 1),
+            "p99": round(waits[len(waits) * 99 // 100], 1),
+            "most": round(waits[-1], 1),
+        },
         "left behind": left,
-        "supervisor MiB at each fifth": [
-            round(memory[len(memory) * n // 5 - 1], 1) for n in range(1, 6)
-        ],
+        "supervisor MiB in each fifth": lowest_of_each_fifth(memory),
         "exit code": server.process.returncode,
     }
 
 
 def broken_promises(report):
-    memory = report["supervisor MiB at each fifth"]
+    """Those that hold on any machine, however busy."""
+    problems = [f"a request: {each}" for each in report["outcomes"].keys() - _GOOD_OUTCOMES]
     checks = {
-        "a request hung": "hung" in report["outcomes"],
-        "an answer was wrong or incomplete": "wrong or incomplete" in report["outcomes"],
-        "too many requests failed": report["success rate"] < _MIN_SUCCESS,
+        "a model fell back or shrank": len(report["loads"]) > 1,
         "something was left behind": max(report["left behind"].values()) > 0,
-        "memory grew after warm-up": memory[-1] - memory[0] > _MAX_GROWTH_MIB,
         "the server did not exit cleanly": report["exit code"] != 0,
+    }
+    return problems + [problem for problem, happened in checks.items() if happened]
+
+
+def missed_targets(report):
+    memory = report["supervisor MiB in each fifth"]
+    checks = {
+        "health was slow": report["health ms"]["p99"] >= _MAX_HEALTH_MS,
+        "memory grew after warm-up": memory[-1] - memory[1] > _MAX_GROWTH_MIB,
     }
     return [problem for problem, happened in checks.items() if happened]
 
@@ -195,6 +245,7 @@ def parse_arguments(arguments=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("--backend", choices=_STALL_SECONDS, default="scripted")
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=1)
@@ -207,4 +258,4 @@ def parse_arguments(arguments=None):
 if __name__ == "__main__":
     result = run(parse_arguments())
     print(json.dumps(result, indent=2))
-    sys.exit("; ".join(broken_promises(result)) or 0)
+    sys.exit("; ".join([*broken_promises(result), *missed_targets(result)]) or 0)

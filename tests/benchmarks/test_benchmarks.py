@@ -6,6 +6,7 @@ from tests.benchmarks import chaos, report, speed
 def test_a_short_chaos_run_breaks_no_promise():
     result = chaos.run(chaos.parse_arguments(["--requests", "400", "--clients", "32"]))
     assert result["faults"]
+    assert {"crashing, failed", "oversized, refused"} <= result["outcomes"].keys()
     assert chaos.broken_promises(result) == [], result
 
 

@@ -136,7 +136,7 @@ def test_one_id_runs_through_the_reply_and_both_logs(server):
         server.wait_for(event="request", id=each, model=model, backend="first", outcome="ok")
         eventually(
             lambda: backend_output(server, model), lambda text: f"received request {each}" in text
-        )  # noqa: B023
+        )
 
 
 def test_errors_have_an_id_and_an_odd_one_is_replaced(server):
