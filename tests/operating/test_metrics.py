@@ -1,5 +1,7 @@
 """/metrics after known traffic, and one request's id through the reply and both logs."""
 
+import re
+
 import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -134,9 +136,8 @@ def test_one_id_runs_through_the_reply_and_both_logs(server):
     list(call)
     for each in (made, "mine-1", "mine-2"):
         server.wait_for(event="request", id=each, model=model, backend="first", outcome="ok")
-        eventually(
-            lambda: backend_output(server, model), lambda text: f"received request {each}" in text
-        )
+        receipt = re.compile(f"received request {each}")
+        eventually(lambda: backend_output(server, model), receipt.search)
 
 
 def test_errors_have_an_id_and_an_odd_one_is_replaced(server):

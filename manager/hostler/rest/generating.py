@@ -3,13 +3,13 @@
 Requests are filled in place. Building a part and then assigning it would copy all its text.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, cast
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from hostler.limits import MAX_BIASES, invalid
-from hostler.rest.shapes import Body, Count, Items, Json, at_most, json_text, refuse
+from hostler.rest.shapes import Body, Count, Items, Json, at_most, joined, json_text, refuse
 from hostler_sdk._engine import SAMPLING_FIELDS
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -111,14 +111,6 @@ def texts_of(content: Content, param: str) -> list[str]:
 
 def text_of(content: Content, param: str) -> str:
     return joined(texts_of(content, param), "\n")
-
-
-def joined(texts: Iterable[str], separator: str = "") -> str:
-    """For a proto's string field, and nothing else: the result is UTF-8, which those also take.
-
-    One emoji makes Python keep a whole string at four bytes a character.
-    """
-    return cast(str, separator.encode().join(text.encode() for text in texts))
 
 
 def require_content(role: str, has_content: bool, param: str) -> None:

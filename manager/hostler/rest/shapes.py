@@ -5,7 +5,7 @@ stops at the first wrong value, and a list's objects are never all built at once
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Generic, TypeVar, get_args
+from typing import Annotated, Any, Generic, TypeVar, cast, get_args
 
 import pydantic
 from pydantic_core import PydanticCustomError, PydanticKnownError, core_schema, to_json
@@ -116,9 +116,20 @@ Strings = Annotated[list[str], FAIL_FAST]
 TokenIds = Annotated[list[Count], FAIL_FAST]
 
 
+def for_proto(utf8: bytes) -> str:
+    """A proto's string field also takes UTF-8, which is all that this is good for.
+
+    It saves memory: one emoji makes Python keep a whole string at four bytes a character.
+    """
+    return cast(str, utf8)
+
+
 def json_text(value: Any) -> str:
-    """For the proto fields that hold JSON."""
-    return to_json(value).decode()
+    return for_proto(to_json(value))
+
+
+def joined(texts: Iterable[str], separator: str = "") -> str:
+    return for_proto(separator.encode().join(text.encode() for text in texts))
 
 
 def refuse(param: str, why: str) -> HostlerError:

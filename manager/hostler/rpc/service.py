@@ -70,11 +70,13 @@ class ManagerService:
     async def _serve(
         self, implementation: Callable[..., Any], request_type: Any, data: bytes, context: Context
     ) -> Any:
+        trace = trace_of(context.invocation_metadata())
+        trace.body_size = len(data)
         try:
             request = await off_the_loop_if_large(
                 len(data), lambda: parse_message(request_type, data)
             )
-            return await implementation(request, context)
+            return await implementation(request, context, trace)
         except HostlerError as error:
             await abort(context, error)
         except CLIENT_GONE:
@@ -84,8 +86,7 @@ class ManagerService:
             await abort(context, HostlerError("internal", describe_exception(error)))
 
     @allow(Caller.CLIENT)
-    async def _streamed_task(self, request: Any, context: Context) -> None:
-        trace = trace_of(context.invocation_metadata())
+    async def _streamed_task(self, request: Any, context: Context, trace: Trace) -> None:
         async with contextlib.AsyncExitStack() as working:
             async with _headers_afterwards(context, trace):
                 work = await working.enter_async_context(self._supervisor.run(trace, request))
@@ -95,32 +96,29 @@ class ManagerService:
                 reply = await anext(work, None)
 
     @allow(Caller.CLIENT)
-    async def _unary_task(self, request: Any, context: Context) -> Any:
-        trace = trace_of(context.invocation_metadata())
+    async def _unary_task(self, request: Any, context: Context, trace: Trace) -> Any:
         async with _headers_afterwards(context, trace):
             return await self._supervisor.call(trace, request)
 
     @allow(Caller.ADMIN)
-    async def ListModels(self, _: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+    async def ListModels(self, *_: object) -> pb.ListModelsResponse:
         return await self._supervisor.list_models()
 
     @allow(Caller.ADMIN)
-    async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.ModelStatus:
+    async def LoadModel(self, request: pb.LoadModelRequest, *_: object) -> pb.ModelStatus:
         return await self._supervisor.load(request.model)
 
     @allow(Caller.ADMIN)
-    async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.ModelStatus:
+    async def UnloadModel(self, request: pb.UnloadModelRequest, *_: object) -> pb.ModelStatus:
         return await self._supervisor.unload(request.model)
 
     @allow(Caller.ADMIN)
-    async def Logs(self, request: pb.LogsRequest, context: Context) -> None:
+    async def Logs(self, request: pb.LogsRequest, context: Context, _: Trace) -> None:
         async for line in await self._supervisor.logs(request.model, follow=request.follow):
             await self._write(context, line)
 
     @allow(Caller.ADMIN)
-    async def ListBackends(
-        self, _: pb.ListBackendsRequest, context: Context
-    ) -> pb.ListBackendsResponse:
+    async def ListBackends(self, *_: object) -> pb.ListBackendsResponse:
         return await self._supervisor.list_backends()
 
     async def _write(self, context: Context, message: Any) -> None:

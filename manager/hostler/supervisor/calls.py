@@ -51,9 +51,10 @@ async def guarded() -> AsyncIterator[None]:
 
 async def read_replies(call: Any, receive: Callable[[Any], bool]) -> bool:
     """Streamed or not. Stops when `receive` returns True, and returns whether it did."""
-    if not hasattr(call, "__aiter__"):
+    if not hasattr(call, "read"):
         return receive(await call)
-    async for reply in call:
+    # Not `async for`: leaving that early keeps the call, and its request, until a full collection.
+    while (reply := await call.read()) is not grpc.aio.EOF:
         if receive(reply):
             await asyncio.sleep(0)  # lets the front reply before the call is tidied away
             return True

@@ -43,17 +43,13 @@ class GenerationRelay(Relay):
         answers = [(variant, number) for variant in variants for number in range(n)]
         return [cls(work, index, *answer) for index, answer in enumerate(answers)]
 
-    @property
-    def size(self) -> int:
-        return super().size + self._variant.ByteSize()
-
     async def run(self, load: Load, instance: Instance) -> None:
         work = self._work
         if self._delivered_by is None:
             self._queue_seconds = time.monotonic() - self._arrived
             del self._tokens[:]
             self._message = await off_the_loop_if_large(
-                self.size, lambda: self._message_for(instance)
+                work.part_size, lambda: self._message_for(instance)
             )
         elif obstacle := self._obstacle_to_resuming(self._delivered_by, load, instance):
             raise death_of(self._delivered_by, work.trace, f"in mid-answer, and {obstacle}")

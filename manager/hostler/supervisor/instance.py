@@ -177,7 +177,7 @@ class Instance:
                 try:
                     return await read_replies(call, receive)
                 finally:
-                    call.cancel()  # leaving a stream's loop does not end the call
+                    call.cancel()  # ceasing to read does not end the call
         except CutShortError as error:
             # A server that shuts down cancels its calls. If this one still answers, it meant it.
             with contextlib.suppress(TimeoutError):

@@ -27,18 +27,13 @@ class Relay:
     def parts_of(cls, work: Work, variants: Sequence[Any]) -> Sequence[Relay]:
         return [cls(work)]
 
-    @property
-    def size(self) -> int:
-        """About how many bytes it sends."""
-        return self._work.request_size
-
     async def run(self, load: Load, instance: Instance) -> None:
         """One try. If the process dies, this is called again with its replacement."""
         work = self._work
         require_any(instance, work.task.capabilities, work.task.purpose, "model")
         if self._delivered_by is not None:
             raise death_of(self._delivered_by, work.trace, "in mid-answer, and cannot resume one")
-        message = await off_the_loop_if_large(self.size, lambda: self._message_for(instance))
+        message = await off_the_loop_if_large(work.part_size, lambda: self._message_for(instance))
 
         def receive(reply: Any) -> bool:
             self._delivered_by = instance

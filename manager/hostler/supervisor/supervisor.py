@@ -102,11 +102,16 @@ class Supervisor:
         With `variants`, the request is run once for each, with that variant's fields over its own.
         """
         task = TASK_OF_REQUEST[type(request)]
+
+        def check_and_measure() -> int:
+            task.validate(request)
+            largest_variant = max((variant.ByteSize() for variant in variants), default=0)
+            return int(request.ByteSize()) + largest_variant
+
         with trace.recorded(self.metrics, task.metric):
-            size = await off_the_loop_if_large(trace.body_size, request.ByteSize)
-            await off_the_loop_if_large(size, lambda: task.validate(request))
+            part_size = await off_the_loop_if_large(trace.body_size, check_and_measure)
             runner = await self._runner(request.model, trace)
-            work = Work(task, runner, trace, request, size, variants)
+            work = Work(task, runner, trace, request, variants, part_size)
             with self._tracked(work.end), contextlib.closing(work):
                 work.start()
                 yield work

@@ -74,9 +74,10 @@ def _check_texts(param: str, count: int) -> None:
     check_count(param, count, limits.MAX_INPUTS)
 
 
-def _check_json_object(param: str, text: str) -> None:
-    if text:
-        parse_object(text.encode(), param)
+def _check_json_object(param: str, utf8: bytes) -> None:
+    """Takes bytes, so that a large text is not held as a string while it is parsed."""
+    if utf8:
+        parse_object(utf8, param)
 
 
 def _validate_constraint(request: pb.GenerateRequest) -> None:
@@ -93,7 +94,7 @@ def _validate_constraint(request: pb.GenerateRequest) -> None:
     if not 0 < len(text) <= limits.MAX_GRAMMAR_CHARACTERS:
         raise invalid(form, f"must have from 1 to {limits.MAX_GRAMMAR_CHARACTERS} characters.")
     if form == "json_schema":
-        _check_json_object(form, text)
+        _check_json_object(form, text.encode())
     elif chat.tools and chat.tool_choice != pb.TOOL_CHOICE_NONE:
         raise invalid(form, "cannot be combined with tools. A JSON schema can.")
 
@@ -111,7 +112,7 @@ def _validate_tools(chat: pb.Chat) -> None:
         param, schema = f"tools[{position}].parameters", tool.parameters
         if len(schema) > (limit := limits.MAX_GRAMMAR_CHARACTERS):
             raise invalid(param, f"has {len(schema)} characters, and the limit is {limit}.")
-        _check_json_object(param, schema)
+        _check_json_object(param, schema.encode())
 
     if chat.tool_choice not in pb.ToolChoice.values():
         raise invalid("tool_choice", f"has the unknown value {chat.tool_choice}.")
@@ -129,10 +130,11 @@ def _validate_chat(chat: pb.Chat) -> None:
         raise invalid("messages", "is empty. Send at least one.")
     check_count("messages", len(chat.messages), limits.MAX_MESSAGES)
     _validate_tools(chat)
-    _check_json_object("chat_template_kwargs", chat.template_variables)
+    _check_json_object("chat_template_kwargs", chat.template_variables.encode())
     for position, message in enumerate(chat.messages):
         for call in message.tool_calls:
-            _check_json_object(f"messages[{position}].tool_calls.arguments", call.arguments)
+            param = f"messages[{position}].tool_calls.arguments"
+            _check_json_object(param, call.arguments.encode())
         if message.role == "developer":
             message.role = "system"
         if message.role not in _ROLES:

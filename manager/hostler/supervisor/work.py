@@ -40,14 +40,14 @@ class Work:
         runner: Runner,
         trace: Trace,
         request: Any,
-        request_size: int,
         variants: Sequence[Any],
+        part_size: int,
     ) -> None:
         self.task = task
         self.runner = runner
         self.trace = trace
         self.request = request
-        self.request_size = request_size
+        self.part_size = part_size  # the most bytes that one part sends
         self._variants = variants
         self._ticket = Ticket()
         self._unstarted = deque(task.relay.parts_of(self, variants))
@@ -151,8 +151,7 @@ class Work:
         elif len(self._unstarted) <= 1:  # the usual case, spared a task and its group
             await self._take_parts()
         else:
-            largest = max(part.size for part in self._unstarted)
-            at_once = min(len(self._unstarted), 1 + _BYTES_IN_FLIGHT // largest)
+            at_once = min(len(self._unstarted), 1 + _BYTES_IN_FLIGHT // self.part_size)
             async with anyio.create_task_group() as group:
                 for _ in range(at_once):
                     group.start_soon(self._take_parts)
@@ -179,5 +178,5 @@ class Work:
                 whole.update(message.SerializeToString(deterministic=True))
             return whole.digest()
 
-        size = self.request_size + sum(variant.ByteSize() for variant in self._variants)
+        size = self.part_size * max(1, len(self._variants))
         return await off_the_loop_if_large(size, digest)

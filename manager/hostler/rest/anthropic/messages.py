@@ -15,13 +15,12 @@ from hostler.rest.generating import (
     Generating,
     TextPart,
     add_tool,
-    joined,
     text_of,
     texts_of,
 )
 from hostler.rest.keys import SUPERVISOR, TRACE
 from hostler.rest.replies import reply
-from hostler.rest.shapes import Body, Count, Items, Json, Strings, at_most, json_text
+from hostler.rest.shapes import Body, Count, Items, Json, Strings, at_most, joined, json_text
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()

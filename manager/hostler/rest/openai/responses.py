@@ -16,7 +16,6 @@ from hostler.rest.generating import (
     Content,
     Generating,
     add_tool,
-    joined,
     require_content,
     text_of,
     texts_of,
@@ -25,7 +24,7 @@ from hostler.rest.keys import TRACE
 from hostler.rest.openai.chat import tool_choice_of
 from hostler.rest.openai.choices import schema_for
 from hostler.rest.openai.response_events import ResponsesDialect
-from hostler.rest.shapes import Body, Count, Items, Json, refuse
+from hostler.rest.shapes import Body, Count, Items, Json, joined, refuse
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
