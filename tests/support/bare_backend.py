@@ -47,6 +47,9 @@ class Bare(stubs.BackendServicer):
             entry = {"token": 1, "text": b"word", "logprob": -0.1}
             for _ in range(10):
                 chunk.logprobs.add(**entry, top=[entry] * request.logprobs)
+            if request.echo:
+                scored = [chunk.logprobs[0]] * len(request.prompt)
+                yield pb.BackendGenerateChunk(chunk={"prompt": {"logprobs": scored}})
         for _ in range(count):
             yield pb.BackendGenerateChunk(chunk=chunk, tokens=[1])
         finish = pb.Finish(reason=pb.FINISH_REASON_STOP, usage={"completion_tokens": count})

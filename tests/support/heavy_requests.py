@@ -73,6 +73,7 @@ REQUESTS = {
     "240,000 biases": (CHAT, lambda: body(messages=HI, logit_bias=keys(240_000)), 400),
     "an answer of 8,000 chunks": (COMPLETIONS, lambda: body(prompt="8000"), 200),
     "16 answers of 1,000 tokens with 20 alternatives": (COMPLETIONS, lambda: body(prompt="100", n=16, logprobs=20), 200),
+    "a prompt of 8,000 tokens with 20 alternatives": (COMPLETIONS, lambda: body(prompt="a" * 8000, echo=True, logprobs=20), 200),
     "2,048 vectors of 384": ("/v1/embeddings", lambda: body(input=["a"] * 2048, dimensions=384), 200),
     "2,048 vectors of 4,096": ("/v1/embeddings", lambda: body(input=["a"] * 2048), 200),
     "30 MB of documents to return": ("/v1/rerank", lambda: body(query="a", documents=[wide(15_000)] * 2000), 200),
