@@ -1,4 +1,4 @@
-"""Mixed requests to three models with room for two, while backends are killed and frozen.
+"""Mixed requests to three models, while backends are killed and frozen.
 
 python -m tests.benchmarks.chaos [--backend llama-cpp] [--requests 5000] [--clients 64] [--seed 1]
 
@@ -32,7 +32,11 @@ from tests.support import heavy_requests
 from tests.support.server import Server
 
 _HANG_SECONDS = 120
-_STALL_SECONDS = {"scripted": 3, "llama-cpp": 5}
+# A real engine takes a second or two to start, so it is disturbed less often, and is not evicted.
+_SETUPS = {
+    "scripted": {"max_loaded": 2, "stall_seconds": 3, "fault_seconds": 2},
+    "llama-cpp": {"max_loaded": 3, "stall_seconds": 5, "fault_seconds": 5},
+}
 _MAX_GROWTH_MIB = 8
 _MAX_HEALTH_MS = 100
 _KINDS = {"ordinary": 0.886, "leaving": 0.1, "oversized": 0.01, "crashing": 0.004}
@@ -46,7 +50,11 @@ _GOOD_OUTCOMES = {"succeeded", "left", "oversized, refused", "crashing, failed"}
 
 
 class RefusedError(Exception):
-    """The server said that the request failed, which is honest."""
+    """The server said that the request failed. The arguments are its code and message."""
+
+
+def refusal_in(reply):
+    return RefusedError(reply["error"]["code"], reply["error"]["message"])
 
 
 class Clients:
@@ -58,7 +66,7 @@ class Clients:
     async def post(self, path, data):
         async with self._session.post(path, data=io.BytesIO(data)) as reply:
             if reply.status != 200:
-                raise RefusedError((await reply.json())["error"]["code"])
+                raise refusal_in(await reply.json())
             return await reply.text()
 
     async def _complete(self, **fields):
@@ -72,7 +80,7 @@ class Clients:
         body = await self._complete(**fields, stream=True, stream_options={"include_usage": True})
         events = [json.loads(line[6:]) for line in body.splitlines() if line.startswith("data: {")]
         if "error" in events[-1]:
-            raise RefusedError(events[-1]["error"]["code"])
+            raise refusal_in(events[-1])
         text = "".join(choice["text"] for event in events for choice in event["choices"])
         return text, events[-1]["usage"]["completion_tokens"] if body.endswith("[DONE]\n\n") else 0
 
@@ -84,7 +92,7 @@ class Clients:
         try:
             chunks = [chunk async for chunk in call]
         except grpc.aio.AioRpcError as error:
-            raise RefusedError(error.code().name) from None
+            raise RefusedError(error.code().name, error.details()) from None
         finally:
             call.cancel()
         return "".join(chunk.text for chunk in chunks), chunks[-1].finish.usage.completion_tokens
@@ -102,7 +110,7 @@ async def oversized_request(clients, bodies, random):
     try:
         await clients.post(*random.choice(bodies))
     except RefusedError as error:
-        if str(error) in ("invalid_request", "request_too_large", "context_length_exceeded"):
+        if error.args[0] in ("invalid_request", "request_too_large", "context_length_exceeded"):
             return "oversized, refused"
         raise
     return "oversized, served"
@@ -113,7 +121,7 @@ async def crashing_request(clients, model, random):
     try:
         await clients.unary(model=model.name, prompt=prompt, max_tokens=4)
     except RefusedError as error:
-        if str(error) == "backend_failed":
+        if error.args[0] == "backend_failed":
             return "crashing, failed"
         raise
     return "crashing, served"
@@ -140,7 +148,8 @@ async def one_request(clients, models, bodies, random):
     except TimeoutError:
         return "left" if kind == "leaving" else "hung"
     except RefusedError as error:
-        return f"{kind}, failed with {error}"
+        print(f"{kind} request to {model.name}: {error.args}", file=sys.stderr)
+        return f"{kind}, failed with {error.args[0]}"
 
 
 async def sabotage(process, random, interval, faults):
@@ -167,7 +176,8 @@ async def storm(server, models, options):
                 outcomes[await one_request(clients, models, bodies, random)] += 1
                 memory.append(process.memory_info().rss / 2**20)
 
-        saboteur = sabotage(process, Random(options.seed), options.fault_interval, faults)
+        interval = options.fault_interval or _SETUPS[options.backend]["fault_seconds"]
+        saboteur = sabotage(process, Random(options.seed), interval, faults)
         sabotaging = asyncio.create_task(saboteur)
         await asyncio.gather(*(client() for _ in range(options.clients)))
         sabotaging.cancel()
@@ -190,10 +200,14 @@ def lowest_of_each_fifth(values):
 
 
 def run(options):
-    flags = ("--max-loaded", 2, "--stall-timeout", _STALL_SECONDS[options.backend], "--spare")
-    bugs = [Path(__file__).with_name("crashing_engine")]
+    setup = _SETUPS[options.backend]
+    flags = ("--max-loaded", setup["max_loaded"], "--stall-timeout", setup["stall_seconds"])
+    variables = {
+        "PYTHONPATH": [Path(__file__).with_name("crashing_engine")],
+        "GOMP_SPINCOUNT": 1000,  # engines that spin while they wait would starve each other
+    }
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as sockets:
-        with Server(Path(folder), *flags, TMPDIR=sockets, PYTHONPATH=bugs) as server:
+        with Server(Path(folder), *flags, "--spare", TMPDIR=sockets, **variables) as server:
             models = chaos_models.install(server, options.backend)
             for model in models:
                 server.complete(model.name).raise_for_status()
@@ -245,12 +259,12 @@ def parse_arguments(arguments=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--backend", choices=_STALL_SECONDS, default="scripted")
+    parser.add_argument("--backend", choices=_SETUPS, default="scripted")
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument(
-        "--fault-interval", type=float, default=2, help="mean seconds between kills and freezes"
+        "--fault-interval", type=float, help="mean seconds between kills and freezes"
     )
     return parser.parse_args(arguments)
 
