@@ -62,8 +62,10 @@ def test_the_longest_run_is_tokenized_and_control_tokens_in_a_run_stay_whole(ser
     assert tokenize(server, model, "abc" + "<|turn|>" * 20_000) == [*b"abc", *[turn] * 20_000]
 
 
-def ref_chain(links):
+def ref_chain(links, *, nested=False):
     chain = {f"{n:x}": {"$ref": f"#/$defs/{n + 1:x}"} for n in range(links)}
+    if nested:
+        chain = {name: {"properties": {"next": link}} for name, link in chain.items()}
     return {"$ref": "#/$defs/0", "$defs": chain | {f"{links:x}": INTEGER}}
 
 
@@ -79,9 +81,10 @@ def test_the_longest_chains_of_rules_are_enforced(server, scripted, links, brack
     assert text_of(server.chat(scripted, **rule_chain(links, brackets=brackets))) == "end"
 
 
-@pytest.mark.parametrize("links", [2000, 30_000])
-def test_a_chain_of_refs_gets_an_answer_or_400(server, scripted, links):
-    assert server.chat(scripted, **as_format(ref_chain(links))).status_code in (200, 400)
+@pytest.mark.parametrize(("links", "nested"), [(2000, True), (30_000, False)])
+def test_a_chain_of_refs_gets_an_answer_or_400(server, scripted, links, nested):
+    reply = server.chat(scripted, **as_format(ref_chain(links, nested=nested)))
+    assert reply.status_code in (200, 400)
 
 
 def test_a_chain_of_refs_in_a_tool_gets_an_answer_or_400(server, scripted):
