@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
@@ -54,10 +53,10 @@ def _comes_up(process, url):
     return False
 
 
-def hostler(gguf, *, cold):
+def hostler(python, gguf, *, cold):
     def start(folder, port):
         flags = ["--models", folder, "--http", f"127.0.0.1:{port}", "--grpc", "127.0.0.1:0"]
-        return [sys.executable, "-m", "hostler", "serve", *flags], {}
+        return [str(python), "-m", "hostler", "serve", *flags], {}
 
     return _running(start, gguf, "/readyz")
 

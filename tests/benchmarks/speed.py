@@ -33,6 +33,7 @@ def parse_arguments(arguments=None):
     )
     parser.add_argument("--llama-server", type=Path, help="its binary; run stock and tuned")
     parser.add_argument("--no-tuned", action="store_true", help="run only stock")
+    parser.add_argument("--baseline", type=Path, help="a Python that has another hostler version")
     parser.add_argument("--ollama", type=Path, help="its binary")
     parser.add_argument(
         "--server", action="append", default=[], metavar="LABEL=URL,MODEL", help="a running server"
@@ -44,13 +45,18 @@ def parse_arguments(arguments=None):
     )
     parser.add_argument("--json", type=Path, help="also write every round's figures here")
     options = parser.parse_args(arguments)
-    if not options.gguf and (options.llama_server or options.ollama or not options.server):
+    starts_a_peer = options.llama_server or options.ollama or options.baseline
+    if not options.gguf and (starts_a_peer or not options.server):
         parser.error("give --gguf, or only --server")
     return options
 
 
 def starters(options):
-    found = {"hostler": partial(servers.hostler, options.gguf)} if options.gguf else {}
+    found = {}
+    if options.gguf:
+        found["hostler"] = partial(servers.hostler, sys.executable, options.gguf)
+    if options.baseline:
+        found["baseline"] = partial(servers.hostler, options.baseline, options.gguf)
     if options.llama_server:
         found["stock"] = partial(servers.llama_server, options.llama_server, [], options.gguf)
     if options.llama_server and not options.no_tuned:
