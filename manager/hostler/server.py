@@ -1,7 +1,9 @@
 """hostler serve: both fronts over one supervisor, from start to signal."""
 
 import contextlib
+import ctypes
 import gc
+import platform
 import signal
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -23,6 +25,7 @@ from hostler_sdk import HostlerError
 _FRONT_GRACE_SECONDS = 0.25
 # While a thread works on a large request, the event loop waits this long after each system call.
 _GIL_TURN_SECONDS = 0.0005
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 log = structlog.get_logger()
 
@@ -51,6 +54,7 @@ async def serve(
     preload: Sequence[str],
 ) -> None:
     sys.setswitchinterval(_GIL_TURN_SECONDS)
+    _return_large_blocks()
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (
             supervise(catalog, plugins, settings) as supervisor,
@@ -77,6 +81,14 @@ async def serve(
             await first_of(run, lambda: anext(signals))
             log.info("shutting down; a second signal stops at once", grace=fronts.shutdown_grace)
             await first_of(drain, second_signal)
+
+
+def _return_large_blocks() -> None:
+    """Left alone, glibc raises these limits to the largest body, and keeps that memory for good."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 512 * 2**10)
+        mallopt(_M_TRIM_THRESHOLD, 4 * 2**20)
 
 
 @contextlib.asynccontextmanager

@@ -49,6 +49,13 @@ def test_two_that_differ_are_the_first_requests_of_a_model(server):
     assert_unharmed(server, model, "first")
 
 
+def test_a_backend_that_passes_its_self_test_but_serves_nobody_gives_way(server):
+    model = server.script(first={"on_token": "if 'real' in prompt: die(signal.SIGSEGV)"}, second={})
+    texts = ["real one", "real two", "real three", "real one"]
+    assert [server.chat(model, text).status_code for text in texts] == [502, 502, 200, 200]
+    assert server.status(model)["backend"] == "second"
+
+
 @pytest.mark.parametrize(
     ("backend", "path", "field"),
     [("encoder", "/v1/embeddings", "input"), ("first", "/v1/tokenize", "text")],

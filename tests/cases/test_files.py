@@ -1,6 +1,7 @@
 """A models folder that is odd, slow or changing while the server runs."""
 
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -42,6 +43,8 @@ def test_health_and_known_models_answer_while_the_folder_is_scanned(start, tmp_p
     (tmp_path / "sub").mkdir()
     for number in range(2000):
         (tmp_path / f"model-{number}.gguf").touch()
+    for number in range(100):  # so many that checking them is a thread's work
+        (tmp_path / f"config-{number}.yaml").write_text("parameters: {model: model-0.gguf}")
     server = start()
     assert server.chat(known := server.script()).status_code == 200
     (slow := tmp_path / "sub/disk.slow").touch()
@@ -54,6 +57,30 @@ def test_health_and_known_models_answer_while_the_folder_is_scanned(start, tmp_p
         finally:
             slow.unlink()
     assert "Did you mean" in error_of(unknown.result(), 404, "model_not_found")["message"]
+
+
+def test_a_listing_unloads_nothing(start, tmp_path):
+    server = start()
+    pid = server.admin("load", model := server.script()).json()["pid"]
+    os.utime(tmp_path / f"{model}.script", (1, 1))
+    assert server.http.get("/v1/models").status_code == 200
+    status = server.status(model)
+    assert (status["state"], status["pid"]) == ("ready", pid)
+
+
+@pytest.mark.parametrize(("models", "has_length"), [(40, True), (3000, False)])
+def test_a_long_listing_has_no_body_for_head(start, tmp_path, models, has_length):
+    for number in range(models):
+        (tmp_path / f"model-{number}.gguf").touch()
+    server = start()
+    reply = server.http.get("/v1/models")
+    assert (len(reply.json()["data"]), "content-length" in reply.headers) == (models, has_length)
+    with socket.create_connection((reply.url.host, reply.url.port)) as connection:
+        connection.sendall(
+            b"HEAD /v1/models HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+        )
+        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+    assert (head.split()[1], body) == (b"200", b"")
 
 
 def test_the_listing_follows_the_files(start, tmp_path):

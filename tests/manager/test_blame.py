@@ -72,3 +72,21 @@ def test_a_stall_is_work_without_progress():
     ]:
         timer.note(now, busy, progress)
         assert timer.has_run_out == has_run_out
+
+
+@pytest.mark.parametrize("has_served", [False, True])
+def test_three_convictions_depose_only_a_backend_that_has_served_nobody(has_served):
+    record = CrashRecord(has_served=has_served)
+    found = []
+    for suspect in (Suspect(), Suspect(), Suspect()):
+        while not suspect.convicted:
+            record.note_crash(Crash(suspects=[suspect]))
+            found.append(record.take_verdict())
+    assert found == [False] * 8 + [not has_served]
+
+
+def test_the_first_retry_shares_the_engine():
+    suspect = Suspect()
+    for expected in (False, True):
+        suspect.note_crash(by_fault=True, alone=False)
+        assert suspect.must_run_alone == expected

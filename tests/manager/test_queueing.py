@@ -93,7 +93,7 @@ async def test_the_parts_of_a_request_wait_as_one():
 async def test_suspects_run_alone_and_the_newest_first():
     queue = open_queue(4)
     running = join(queue, Lane.TOKENIZER)
-    older, newer = (join(queue, must_run_alone=True) for _ in range(2))
+    older, newer = (join(queue, crashes=2) for _ in range(2))
     later = join(queue)
     for turn in (running, newer, older, later):
         assert queue.held == {turn}
@@ -102,8 +102,8 @@ async def test_suspects_run_alone_and_the_newest_first():
 
 async def test_released_suspects_share_the_engine_once_the_culprit_is_done():
     queue = LeaseQueue(lambda: None)
-    culprit = join(queue, must_run_alone=True, evidence=3)
-    others = {join(queue, must_run_alone=True) for _ in range(3)}
+    culprit = join(queue, crashes=2, evidence=3)
+    others = {join(queue, crashes=2) for _ in range(3)}
     queue.release_suspects()
     queue.open(SimpleNamespace(instance=FakeInstance(4)))
     assert queue.held == {culprit}

@@ -25,8 +25,10 @@ class Catalog:
         self._plugins = plugins
         self._more_paths: list[Path] = []
         self._snapshot = Snapshot()
-        # One thread: more would only compete with the event loop for the GIL.
+        # One thread scans: more would only compete with the event loop for the GIL. Look-ups have
+        # their own, so that a known model never waits for the scans that unknown names cause.
         self._thread = ThreadPoolExecutor(1, "catalog")
+        self._look_up_thread = ThreadPoolExecutor(1, "look-ups")
         self._latest_scan: Future[Snapshot] | None = None
 
     # For the command line. These block.
@@ -62,7 +64,8 @@ class Catalog:
         if len(snapshot.stamps) <= _STAMPS_CHECKED_ON_THE_LOOP:
             entry = snapshot.find_unchanged(name)
         else:
-            entry = await asyncio.wrap_future(self._thread.submit(snapshot.find_unchanged, name))
+            check = self._look_up_thread.submit(snapshot.find_unchanged, name)
+            entry = await asyncio.wrap_future(check)
         if entry is None:
             snapshot = await self.refresh()
             entry = snapshot.find(name)

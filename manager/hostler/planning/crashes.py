@@ -12,6 +12,7 @@ _FEWEST_TRIES = 3
 # A kill or a freeze may come from outside, so it takes three of those, and two faults.
 _EVIDENCE_OF_FAULT, _EVIDENCE_OF_KILL, _EVIDENCE_TO_CONVICT = 3, 2, 6
 _STRIKES_TO_GIVE_WAY = 4
+_CONVICTIONS_TO_GIVE_WAY = 3  # for a backend that has served no request
 _STABLE_SECONDS = 60
 _REMEMBERED_CRASHES = 32
 
@@ -26,17 +27,20 @@ class Suspect:
 
     crashes: int = 0
     evidence: int = 0  # from those in which it was the only request
-    must_run_alone: bool = False
     was_served: bool = False
 
     def note_crash(self, *, by_fault: bool, alone: bool) -> None:
         self.crashes += 1
-        self.must_run_alone = by_fault or self.crashes > 1
         if alone:
             self.evidence += _EVIDENCE_OF_FAULT if by_fault else _EVIDENCE_OF_KILL
 
     def forgive(self) -> None:
         self.evidence = 0
+
+    @property
+    def must_run_alone(self) -> bool:
+        """Most crashes do not come again, so the first retry holds nobody up."""
+        return self.crashes > 1
 
     @property
     def convicted(self) -> bool:
@@ -68,11 +72,14 @@ class Crash:
 class CrashRecord:
     total: int = 0
     in_a_row: int = 0  # with no whole answer between them
+    has_served: bool = False  # a real request, in any process of this backend
+    _convictions: int = 0
     _recent: list[Crash] = field(default_factory=list)
 
     def note_crash(self, crash: Crash) -> None:
         for suspect in crash.suspects:
             suspect.note_crash(by_fault=crash.by_fault, alone=len(crash.suspects) == 1)
+            self._convictions += suspect.convicted
         if crash.had_answered:
             self.in_a_row = 0
             if crash.uptime >= _STABLE_SECONDS:
@@ -85,12 +92,16 @@ class CrashRecord:
         self._recent = [crash for crash in self._recent if not crash.in_self_test]
 
     def start_afresh(self) -> None:
-        self.in_a_row = 0
+        self.in_a_row = self._convictions = 0
+        self.has_served = False
         self._recent.clear()
 
     def take_verdict(self) -> bool:
         """Whether the backend should give way now. The next one starts with a clean record."""
-        if sum(crash.strikes for crash in self._recent) < _STRIKES_TO_GIVE_WAY:
+        # It may pass its self-test, and still crash on all that users ask of it.
+        serves_nobody = not self.has_served and self._convictions >= _CONVICTIONS_TO_GIVE_WAY
+        strikes = sum(crash.strikes for crash in self._recent)
+        if strikes < _STRIKES_TO_GIVE_WAY and not serves_nobody:
             return False
         self.start_afresh()
         return True

@@ -40,8 +40,14 @@ def reply(value: Any, status: int = 200) -> web.Response:
 async def reply_of_any_size(request: web.Request, value: Any, *, large: bool) -> web.StreamResponse:
     if not large:
         return reply(value)
+    pieces = pieces_of(value)
+    first_block = await off_the_loop(lambda: _next_block(pieces))
+    if len(first_block) < _BLOCK_BYTES:
+        return web.Response(body=first_block, content_type="application/json")
     stream = Stream(request, "application/json")
-    await stream.write_pieces(pieces_of(value))
+    if request.method != "HEAD":
+        await stream.write(first_block)
+        await stream.write_pieces(pieces)
     return stream.response
 
 

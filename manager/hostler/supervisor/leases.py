@@ -107,12 +107,13 @@ class LeaseQueue:
                 lease.settled.set()
 
     def release_suspects(self) -> None:
-        """The culprit is found, so the others who wait to run alone may share the engine again."""
+        """The culprit is found or gone, so those who wait to run alone may share the engine."""
         for lease in self._lines[Lane.ALONE].copy():
             if not lease.suspect.evidence:
                 self._step_out(lease)
                 lease.lane = lease.usual_lane
                 self._line_up(lease)
+        self._grant()
 
     def _line_up(self, lease: Lease) -> None:
         bisect.insort(self._lines[lease.lane], lease, key=_order)

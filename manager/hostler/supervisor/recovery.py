@@ -9,11 +9,11 @@ import anyio
 import structlog
 from google.protobuf.message import Message
 
-from hostler.planning.crashes import Crash, CrashRecord
+from hostler.planning.crashes import Crash, CrashRecord, Suspect
 from hostler.planning.diagnosis import gpu_ran_out, remedy_for
 from hostler.supervisor.calls import ConnectionLostError
 from hostler.supervisor.instance import Instance
-from hostler.supervisor.leases import Lane, LeaseQueue
+from hostler.supervisor.leases import Lane, Lease, LeaseQueue
 from hostler.supervisor.loading import Choice, Load, note_ending
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2
@@ -114,6 +114,15 @@ class Recovery:
             for lease in (*running, *self._leases.waiting):
                 lease.suspect.forgive()
 
+    def note_served(self, lease: Lease) -> None:
+        lease.suspect.was_served = True
+        self.crashes.has_served |= lease.usual_lane is Lane.ENGINE
+
+    def note_departure(self, suspect: Suspect) -> None:
+        """Its client has left. It may have been the culprit, whom no crash will now show."""
+        if suspect.must_run_alone:
+            self._leases.release_suspects()
+
     def note_clean_stop(self) -> None:
         self.crashes.start_afresh()
         self.deposed.clear()
@@ -125,6 +134,7 @@ class Recovery:
             reason=f"it kept crashing, the last time: {instance.failure}",
             seconds=uptime,
         )
+        self.quarantine.clear()  # the next backend may well serve them
         note_ending(record, instance)
         record.remedy = remedy_for(instance.backend, f"{record.reason}\n{record.stderr_tail}")
         self._log.warning(

@@ -1,5 +1,6 @@
 """Does a request's work under a lease, and again on the replacement if the process dies."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 import structlog
@@ -30,8 +31,9 @@ async def with_retries(
 ) -> None:
     suspect = Suspect()
     while not suspect.convicted:
+        lease = Lease(ticket, lane, suspect)
         try:
-            async with runner.lease(Lease(ticket, lane, suspect)) as load:
+            async with runner.lease(lease) as load:
                 assert load.instance is not None
                 instance = load.instance
                 trace.backend, trace.fallback_from = instance.backend, load.fallback_from
@@ -43,8 +45,11 @@ async def with_retries(
                     # The runner charges the crash to those who hold a lease, so keep it till then.
                     await load.ended.wait()
                 else:
-                    suspect.was_served = True
+                    runner.recovery.note_served(lease)
                     return
+        except asyncio.CancelledError:
+            runner.recovery.note_departure(suspect)
+            raise
         except HostlerError as error:
             if suspect.crashes and error.code in ("model_load_failed", "model_invalid"):
                 message = "The backend died while serving this request, and did not come back."

@@ -100,7 +100,7 @@ class Runner:
 
     def request_stop(self, reason: str) -> None:
         self._restart = False
-        if self._alive and not self._stop_reason:
+        if self.is_alive and not self._stop_reason:
             self._stop_reason = reason
             self._leases.drain()
             self._notify()
@@ -109,17 +109,17 @@ class Runner:
         # A later request may start the next process at once, so wait for a stop, not for a state.
         stops = self._stops
         self.request_stop(reason)
-        await self._until(lambda: self._stops != stops or not self._alive)
+        await self._until(lambda: self._stops != stops or not self.is_alive)
 
     # What callers see.
 
     @property
-    def _alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self.state not in (pb.MODEL_STATE_STOPPED, pb.MODEL_STATE_FAILED)
 
     @property
     def _instance(self) -> Instance | None:
-        return self._load.instance if self._load and self._alive else None
+        return self._load.instance if self._load and self.is_alive else None
 
     @property
     def _has_requests(self) -> bool:
@@ -140,7 +140,7 @@ class Runner:
             crashes=self.recovery.crashes.total,
             tokens_per_second=self.meter.tokens_per_second,
         )
-        if self._load and (self._alive or self._load.entry.needs_same_process(self.entry)):
+        if self._load and (self.is_alive or self._load.entry.needs_same_process(self.entry)):
             status.report.CopyFrom(self._load.report)
             status.error = self._failure.message if self._failure else ""
         elif self.state == pb.MODEL_STATE_FAILED:  # that was with other files or settings
@@ -264,6 +264,7 @@ class Runner:
         # which weights it has: an answer is never continued with other ones.
         with contextlib.suppress(HostlerError):
             self.update(await self._services.catalog.look_up(self.entry.name))
+        self._services.metrics.restarts.labels(self.entry.name, instance.backend).inc()
         self.recovery.note_crash(load, instance, time.monotonic() - started)
         crashes = self.recovery.crashes
         self._not_before = time.monotonic() + crashes.backoff

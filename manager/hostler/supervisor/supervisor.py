@@ -129,7 +129,9 @@ class Supervisor:
         snapshot = await self.catalog.refresh()
         for entry in snapshot.entries.values():
             self._say_once(entry)
-            if runner := self._runners.get(entry.name):
+            runner = self._runners.get(entry.name)
+            # A running model is replaced by its next request, and never by a listing.
+            if runner is not None and not runner.is_alive:
                 runner.update(entry)
         return list(snapshot.entries.values())
 
