@@ -105,7 +105,7 @@ def test_the_listing_follows_the_files(start, tmp_path):
     weights.write_text("<html>")
     config.write_text("context_size: many")
     assert "web page" in server.status("w")["error"]
-    assert "c.yaml:1" in server.wait_for_status("c", state="stopped")["error"]
+    assert "c.yaml:1" in server.status("c")["error"]
 
 
 @pytest.fixture

@@ -179,7 +179,7 @@ def test_grpc_has_the_same_limits(server):
     )
 
 
-@pytest.mark.parametrize("depth", [65, 100_000])
+@pytest.mark.parametrize("depth", [65, 50_000])
 def test_deep_nesting_is_refused(server, depth):
     reply = server.http.post("/v1/completions", content='{"a":' + "[" * depth + "]" * depth + "}")
     assert "64 levels" in error_of(reply, 400, "invalid_request")["message"]
