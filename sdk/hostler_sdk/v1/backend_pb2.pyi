@@ -462,6 +462,7 @@ class Chat(google.protobuf.message.Message):
     SINGLE_TOOL_CALL_FIELD_NUMBER: builtins.int
     TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
     ANSWER_PREFIX_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
     tool_choice: Global___ToolChoice.ValueType
     required_tool: builtins.str
     """If set, the answer is one call of this tool."""
@@ -471,6 +472,10 @@ class Chat(google.protobuf.message.Message):
     """More variables for the chat template, as the text of a JSON object."""
     answer_prefix: builtins.str
     """The start of the answer. The model goes on from it, and it is not sent back."""
+    reasoning_effort: builtins.str
+    """How much a model that can think should: "none", "minimal", "low", "medium", "high", "xhigh" or
+    "max". Empty: as its template has it. `template_variables` win over this.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @property
@@ -485,8 +490,9 @@ class Chat(google.protobuf.message.Message):
         single_tool_call: builtins.bool = ...,
         template_variables: builtins.str = ...,
         answer_prefix: builtins.str = ...,
+        reasoning_effort: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answer_prefix", b"answer_prefix", "messages", b"messages", "required_tool", b"required_tool", "single_tool_call", b"single_tool_call", "template_variables", b"template_variables", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_prefix", b"answer_prefix", "messages", b"messages", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "single_tool_call", b"single_tool_call", "template_variables", b"template_variables", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
 
 Global___Chat: typing_extensions.TypeAlias = Chat
 
