@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 
 from hostler_sdk import Gpu, Hardware
+from hostler_sdk._shared import cgroups
+from hostler_sdk._shared.cgroups import read
 
 _FEATURES = (
     "avx",
@@ -23,17 +25,12 @@ _FEATURES = (
     "amx_int8",
 )
 _ARM_FEATURES = ("asimd", "asimddp", "i8mm", "sve")
-# For cgroup v2 and v1: the limit's file, the usage's file, and the prefix of keys in memory.stat.
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", ""),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
 
 
 def probe(root: Path = Path("/")) -> Hardware:
     memory = psutil.virtual_memory()
     total, free = memory.total, memory.available
-    for limit, used in _memory_limits(root):
+    for limit, used in cgroups.memory_limits(root):
         total = min(total, limit)
         free = min(free, max(0, limit - used))
     threads = _cores(root)
@@ -46,7 +43,7 @@ def probe(root: Path = Path("/")) -> Hardware:
 
 
 def cpu_description() -> str:
-    info = dict(_pairs(_read(Path("/proc/cpuinfo")).splitlines()))
+    info = dict(_pairs(read(Path("/proc/cpuinfo")).splitlines()))
     name = info.get("model name", platform.machine())
     flags = (info.get("flags") or info.get("Features", "")).split()
     features = " ".join(feature for feature in (*_FEATURES, *_ARM_FEATURES) if feature in flags)
@@ -59,13 +56,6 @@ def _pairs(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
         yield key.strip(), value.strip()
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
 def _cores(root: Path) -> int:
     """Physical cores only: a second thread on a core adds no memory bandwidth."""
     if not hasattr(os, "sched_getaffinity"):
@@ -73,52 +63,21 @@ def _cores(root: Path) -> int:
     cores = set()
     for cpu in os.sched_getaffinity(0):
         # The logical CPUs of one core list the same siblings, so that list identifies the core.
-        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.add(siblings or str(cpu))  # where the topology is hidden, each CPU counts as a core
     return len(cores)
 
 
-def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, since the tightest limit may be on any of them."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:  # cgroup v2 has one hierarchy for all controllers
-            mount = root / "sys/fs/cgroup"
-        elif controller in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / controller
-        else:
-            continue
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            yield mount / group
-
-
 def _cpu_quotas(root: Path) -> Iterator[float]:
     """Each cgroup's CPU limit, in cores."""
-    for group in _cgroups(root, "cpu"):
-        words = _read(group / "cpu.max").split()
+    for group in cgroups.groups(root, "cpu"):
+        words = read(group / "cpu.max").split()
         if not words:  # cgroup v1
-            words = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+            words = [read(group / "cpu.cfs_quota_us"), read(group / "cpu.cfs_period_us")]
         # With no limit, the quota is "max" or -1.
         if len(words) == 2 and all(word.isdigit() for word in words):
             quota, period = words
             yield int(quota) / int(period)
-
-
-def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Each cgroup's memory limit and how much of it is used, in bytes."""
-    for group in _cgroups(root, "memory"):
-        for limit_file, usage_file, prefix in _MEMORY_FILES:
-            limit = _read(group / limit_file)
-            if not limit.isdigit():
-                continue
-            usage = int(_read(group / usage_file) or 0)
-            stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            # The usage includes the page cache, which the kernel reclaims on demand. Counting it
-            # would make a container look full once it has read a large model.
-            active_cache = int(stat.get(f"{prefix}active_file", 0))
-            inactive_cache = int(stat.get(f"{prefix}inactive_file", 0))
-            yield int(limit), usage - active_cache - inactive_cache
 
 
 def _gpus(total_ram: int, free_ram: int) -> tuple[Gpu, ...]:
