@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hostler_sdk._shared import cgroups
+from hostler_sdk._shared.errors import HostlerError
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -47,6 +50,9 @@ class LoadSpec:
     progress: Callable[[str, float | None], None]
     note: Callable[[str], None]  # a choice that the user should know of
     warn: Callable[[str], None]  # something that the user probably wants to fix
+    max_context_size: int = 0  # as in the `Attempt`
+    # How much more RAM the process could take now. Linux would rather kill it than refuse.
+    free_ram_bytes: Callable[[], int] = cgroups.free_ram_bytes
 
 
 class Tokenizer(ABC):
@@ -139,6 +145,10 @@ class Sequence(ABC):
         `forced_only` leaves out all but those that a constraint makes certain.
         """
         return []
+
+    def fail(self, error: HostlerError) -> None:
+        """End this request alone, with an error for its client. It is then finished."""
+        raise error
 
     @abstractmethod
     def advance(self, logits: Logits) -> int:

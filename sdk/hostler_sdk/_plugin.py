@@ -81,6 +81,8 @@ class PlanRequest:
     context_sizes: tuple[int, ...]
     # Those of the backend's `options` that the config sets, already checked against their types.
     options: Mapping[str, Any] = field(default_factory=dict)
+    # How far a context may grow past the first of `context_sizes`. 0: it is fixed.
+    max_context_size: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +98,9 @@ class Attempt:
     vram_bytes: int = 0
     kv_cache_bytes: int = 0
     warnings: tuple[str, ...] = ()
+    # For an engine that starts with `context_size` and grows on demand: how far it will, within
+    # the request's `max_context_size` and memory. The estimates above are for the start.
+    max_context_size: int = 0
 
 
 @dataclass(frozen=True)

@@ -189,6 +189,20 @@ async def test_the_least_recently_used_is_evicted_and_waited_for():
     assert not recent.asked_to_stop.is_set()
 
 
+async def test_the_ram_that_a_model_has_grown_by_is_not_free():
+    room = make_room()
+    grown = Tenant(room, "grown", 0)
+    await room.reserve(grown, Footprint(ram=30))
+    room.track_growth(grown)
+    await room.reserve(Tenant(room, "pinned", 0, pinned=True), Footprint(ram=30))
+    grown.private_memory = lambda: 20
+    newcomer = asyncio.create_task(room.reserve(Tenant(room, "new", 0), Footprint(ram=30)))
+    with anyio.fail_after(60):
+        await grown.asked_to_stop.wait()
+    grown.stop()
+    await newcomer
+
+
 async def test_vram_that_a_loading_model_has_yet_to_take_is_not_free():
     room = make_room()
     loading = await Tenant(room, "loading", 45).load(settle=False)

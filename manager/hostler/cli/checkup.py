@@ -60,6 +60,8 @@ def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[s
 
 def _attempt(attempt: Attempt) -> str:
     values = {"context_size": attempt.context_size, **attempt.settings}
+    if attempt.max_context_size:
+        values["max_context_size"] = attempt.max_context_size
     settings = ", ".join(
         f"{key} {value}" for key, value in values.items() if not isinstance(value, dict)
     )

@@ -9,6 +9,7 @@ from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Ski
 
 _DEFAULT_CONTEXT = 8192
 _SMALLER_CONTEXTS = (4096, 2048)
+_LARGEST_CONTEXT = 2**24  # past any real model's; a header may claim anything
 _NO_FALLBACK = Skip("the config sets fallback: false")
 
 
@@ -53,7 +54,11 @@ def make_plan(
         else:
             options = settings.options.get(backend.name, {})
             request = PlanRequest(
-                model=model, hardware=hardware, context_sizes=sizes, options=options
+                model=model,
+                hardware=hardware,
+                context_sizes=sizes,
+                options=options,
+                max_context_size=max_context_size(model, settings),
             )
             outcome = _ask(backend, request, settings, plugins)
         if isinstance(outcome, Skip):
@@ -94,6 +99,14 @@ def context_sizes(model: ModelFacts, settings: LoadSettings) -> tuple[int, ...]:
         return (trained,)
     first = min(trained, _DEFAULT_CONTEXT)
     return (first, *(size for size in _SMALLER_CONTEXTS if size < first))
+
+
+def max_context_size(model: ModelFacts, settings: LoadSettings) -> int:
+    """How far a backend may grow the context; 0 if it is fixed."""
+    is_ours_to_choose = model.task == "generate" and not settings.context_size
+    if is_ours_to_choose and model.trained_context > _DEFAULT_CONTEXT:
+        return min(model.trained_context, _LARGEST_CONTEXT)
+    return 0
 
 
 def _preferred(settings: LoadSettings, plugins: Plugins, plan: Plan) -> list[str]:

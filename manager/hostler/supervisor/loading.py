@@ -146,6 +146,8 @@ class Load:
         record.settings.update(
             {**attempt.settings, "context_size": attempt.context_size, "threads": plan.threads}
         )
+        if attempt.max_context_size:
+            record.settings["max_context_size"] = attempt.max_context_size
         started = anyio.current_time()
         try:
             instance = await self._start(candidate, request, record)
@@ -163,6 +165,8 @@ class Load:
             record.seconds = anyio.current_time() - started
             self.report.attempts.append(record)
         self._watch_files(instance, cache)
+        if attempt.max_context_size:
+            services.room.track_growth(self._tenant)
         self._accept(instance, plan, candidate, attempt)
         return instance
 
@@ -239,6 +243,7 @@ def load_request(
         name=entry.name,
         path=str(facts.path),
         context_size=attempt.context_size,
+        max_context_size=attempt.max_context_size,
         threads=plan.threads,
         chat_template=entry.config.load.chat_template,
         tool_formats=[backend_pb2.ToolFormat(**asdict(each)) for each in plugins.tool_formats],

@@ -25,6 +25,7 @@ class Room:
         self._probe = probe
         self._max_loaded = max_loaded
         self._tenants: dict[Tenant, Footprint] = {}
+        self._memory_at_load: dict[Tenant, int] = {}  # of those whose context can grow
         self._gpus: tuple[Gpu, ...] = ()  # as they would be with no model, when last measured
         self._line = anyio.Lock()
         self._changed = anyio.Event()
@@ -58,7 +59,16 @@ class Room:
                 await self._changed.wait()
             self._tenants[tenant] = need
 
+    def track_growth(self, tenant: Tenant) -> None:
+        """Add to a loaded tenant's reservation whatever RAM it takes from now on.
+
+        Reserving all that it might grow to would evict others for memory that is seldom used.
+        Growth in VRAM needs no tracking: it shows as less capacity.
+        """
+        self._memory_at_load[tenant] = tenant.private_memory()
+
     def release(self, tenant: Tenant) -> None:
+        self._memory_at_load.pop(tenant, None)
         if self._tenants.pop(tenant, None) is not None:
             self._changed.set()
             self._changed = anyio.Event()
@@ -83,7 +93,14 @@ class Room:
         return {tenant: tenant.is_settled for tenant in self._tenants}
 
     def _residents(self) -> dict[Tenant, Resident]:
-        return {tenant: tenant.as_resident(each) for tenant, each in self._tenants.items()}
+        return {tenant: tenant.as_resident(self._footprint(tenant)) for tenant in self._tenants}
+
+    def _footprint(self, tenant: Tenant) -> Footprint:
+        reserved = self._tenants[tenant]
+        if tenant not in self._memory_at_load:
+            return reserved
+        growth = max(0, tenant.private_memory() - self._memory_at_load[tenant])
+        return replace(reserved, ram=reserved.ram + growth)
 
     def _pinned(self) -> Footprint:
         pinned = [each.footprint for each in self._residents().values() if each.pinned]

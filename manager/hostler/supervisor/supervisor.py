@@ -1,6 +1,7 @@
 """What the fronts call. It finds each model's runner, and keeps count of the requests in flight."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -33,7 +34,7 @@ from hostler.supervisor.runner import Runner
 from hostler.supervisor.tasks import TASK_OF_REQUEST, find_sample
 from hostler.supervisor.trace import Trace
 from hostler.supervisor.work import Work
-from hostler_sdk import HostlerError
+from hostler_sdk import Hardware, HostlerError
 from hostler_sdk.v1 import backend_pb2
 from hostler_sdk.v1 import manager_pb2 as pb
 
@@ -138,7 +139,9 @@ class Supervisor:
     async def offers(self, entries: Sequence[Entry]) -> list[backend_pb2.Loaded]:
         """Each model's context size and capabilities: its backend's word, or else its files'."""
         findings = await self._services.inspector.findings(entries)
-        offers = await off_the_loop(lambda: list(map(_offer_of_files, entries, findings)))
+        machine = await self._services.room.available()
+        offer_of = functools.partial(_offer_of_files, self._services.plugins, machine)
+        offers = await off_the_loop(lambda: list(map(offer_of, entries, findings)))
         for position, entry in enumerate(entries):
             runner = self._runners.get(entry.name)
             is_ready = runner is not None and runner.state == pb.MODEL_STATE_READY
@@ -270,10 +273,12 @@ class Supervisor:
             await anyio.sleep(_CALM_SECONDS)
 
 
-def _offer_of_files(entry: Entry, finding: Finding) -> backend_pb2.Loaded:
+def _offer_of_files(
+    plugins: Plugins, machine: Hardware, entry: Entry, finding: Finding
+) -> backend_pb2.Loaded:
     if not isinstance(finding, HostlerError):
         with contextlib.suppress(ValueError):  # a context that no field can hold
-            return expected_offer(finding, entry.config.load)
+            return expected_offer(finding, entry.config.load, plugins, machine)
     return backend_pb2.Loaded()
 
 

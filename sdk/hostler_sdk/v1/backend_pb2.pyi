@@ -167,6 +167,7 @@ class LoadRequest(google.protobuf.message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: builtins.int
     CACHE_DIR_FIELD_NUMBER: builtins.int
     TOOL_FORMATS_FIELD_NUMBER: builtins.int
+    MAX_CONTEXT_SIZE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The model's name, for messages."""
     path: builtins.str
@@ -179,6 +180,10 @@ class LoadRequest(google.protobuf.message.Message):
     """Jinja source that replaces the model's chat template. Empty: use the model's own."""
     cache_dir: builtins.str
     """A folder for files derived from this model by this backend. It may not exist yet."""
+    max_context_size: builtins.int
+    """If not 0, start with room for `context_size` tokens, and grow on demand to this many. Set only
+    for a backend whose plugin planned it.
+    """
     @property
     def settings(self) -> google.protobuf.struct_pb2.Struct:
         """Engine-specific settings, as the backend's plugin planned them."""
@@ -198,9 +203,10 @@ class LoadRequest(google.protobuf.message.Message):
         chat_template: builtins.str = ...,
         cache_dir: builtins.str = ...,
         tool_formats: collections.abc.Iterable[Global___ToolFormat] | None = ...,
+        max_context_size: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_dir", b"cache_dir", "chat_template", b"chat_template", "context_size", b"context_size", "name", b"name", "path", b"path", "settings", b"settings", "threads", b"threads", "tool_formats", b"tool_formats"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_dir", b"cache_dir", "chat_template", b"chat_template", "context_size", b"context_size", "max_context_size", b"max_context_size", "name", b"name", "path", b"path", "settings", b"settings", "threads", b"threads", "tool_formats", b"tool_formats"]) -> None: ...
 
 Global___LoadRequest: typing_extensions.TypeAlias = LoadRequest
 

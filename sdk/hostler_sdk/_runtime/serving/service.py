@@ -59,6 +59,7 @@ class BackendService(BackendServicer):
             name=request.name,
             path=Path(request.path),
             context_size=request.context_size,
+            max_context_size=request.max_context_size,
             threads=request.threads,
             settings=_restore_integers(MessageToDict(request.settings)),
             cache_dir=Path(request.cache_dir),
