@@ -79,11 +79,18 @@ class BatchPolicy:
         self._sizes = sizes
         self._next_turn = 0  # where the next group starts, while sequences decode in groups
 
-    def schedule(self, computed: Mapping[Sequence, int], *, speculate: bool) -> list[Work]:
+    def schedule(
+        self,
+        computed: Mapping[Sequence, int],
+        *,
+        speculate: bool,
+        stops: Mapping[Sequence, int] | None = None,
+    ) -> list[Work]:
         """Decoding sequences go first, with their drafts. Chunks of prompts fill the rest.
 
         `computed` says how many tokens of each sequence are in the KV cache, oldest sequence first.
         `speculate` allows rows that may have to be taken back: drafts and padding.
+        `stops` has lengths that a prompt's chunk must not go past.
         """
         decoding: list[Sequence] = []
         prefilling: dict[Sequence, int] = {}
@@ -97,7 +104,7 @@ class BatchPolicy:
 
         batch = [_decode(sequence, len(computed), speculate) for sequence in decoding]
         if prefilling:
-            self._add_prefill(batch, prefilling)
+            self._add_prefill(batch, prefilling, stops or {})
             if speculate and self._sizes.pad_to_even:
                 _pad_to_even(batch)
         return batch
@@ -109,7 +116,9 @@ class BatchPolicy:
         self._next_turn = first + len(group)
         return group
 
-    def _add_prefill(self, batch: list[Work], prefilling: Mapping[Sequence, int]) -> None:
+    def _add_prefill(
+        self, batch: list[Work], prefilling: Mapping[Sequence, int], stops: Mapping[Sequence, int]
+    ) -> None:
         remaining = {each: len(each.tokens) - start for each, start in prefilling.items()}
         budget = self._prefill_budget(batch, list(remaining.values()))
         # The shortest first, so that a long prompt does not hold up a question that came after it.
@@ -117,13 +126,15 @@ class BatchPolicy:
             free_outputs = MAX_OUTPUTS - sum(work.outputs for work in batch)
             if not budget or not free_outputs:
                 return
+            start = prefilling[sequence]
             size = min(budget, remaining[sequence])
+            if sequence in stops:
+                size = min(size, stops[sequence] - start)
             if sequence.wants_prompt_logits:
                 outputs = size = min(size, free_outputs)
             else:
                 ends_prompt = size == remaining[sequence]
                 outputs = 1 if ends_prompt else 0
-            start = prefilling[sequence]
             batch.append(Work(sequence, start, sequence.tokens[start : start + size], outputs))
             budget -= size
 

@@ -6,8 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from hostler_llama_cpp import sizes
-from hostler_llama_cpp.convert.support import why_not_an_embedder, why_not_convertible
+from hostler_llama_cpp import growth, sizes
+from hostler_llama_cpp.convert.support import (
+    sliding_window_of,
+    why_not_an_embedder,
+    why_not_convertible,
+)
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
 
 _REQUIREMENT = "llama-cpp-python>=0.3.38,<0.3.39"
@@ -18,6 +22,7 @@ _GPU_BUILD = (
 _GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 _GPU_RUNTIME_BYTES = 512 * sizes.MIB  # the driver's own context, on each device
 _REPACKED = ("Q2_K", "Q3_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
+_GROWTH_SHARE = 0.9  # of free memory; the rest allows for error in the estimate
 ALL_LAYERS = -1
 
 
@@ -120,7 +125,9 @@ def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[i
     model, total = request.model, _layers(request)
     layered = sizes.weight_bytes(model, request.options)
     layered += sizes.kv_cache_bytes(model, context_size, request.options)
-    compute, process = sizes.compute_bytes(model, context_size), sizes.process_bytes(model)
+    layered += sizes.RECURRENT_SLOTS * sizes.recurrent_state_bytes(model)
+    compute = sizes.compute_bytes(model, context_size, request.options)
+    process = sizes.process_bytes(model)
     gpus = request.hardware.gpus
     if gpu_layers == 0 or any(gpu.kind == "metal" for gpu in gpus):  # Apple's GPUs share the RAM
         return layered + compute + process, 0
@@ -134,20 +141,64 @@ def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[i
 
 def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build: bool) -> Attempt:
     ram, vram = _memory(request, gpu_layers, context_size)
+    settings = {
+        **_mapping(request, gpu_layers, ram),
+        **request.options,
+        "gpu_layers": gpu_layers,
+        **_head(request.model),
+    }
+    checkpoint = sizes.checkpoint_bytes(request.model, request.options)
+    checkpoints = 0
+    if checkpoint and request.model.task == "generate":
+        checkpoints = _checkpoint_budget(checkpoint, request.hardware.free_ram_bytes - ram)
+        settings["checkpoint_bytes"] = checkpoints
+    limit = _growth_limit(request, gpu_layers, context_size, checkpoints)
+    if limit:
+        more_ram = _memory(request, gpu_layers, limit)[0] - ram
+        settings["ram_per_token"] = more_ram // (limit - context_size)
     return Attempt(
         context_size=context_size,
-        settings={
-            **_mapping(request, gpu_layers, ram),
-            **request.options,
-            "gpu_layers": gpu_layers,
-            **_head(request.model),
-        },
+        max_context_size=limit,
+        settings=settings,
         priority=_priority(request, gpu_build),
-        ram_bytes=ram,
+        ram_bytes=ram + checkpoints,
         vram_bytes=vram,
         kv_cache_bytes=sizes.kv_cache_bytes(request.model, context_size, request.options),
         warnings=tuple(_warnings(request, gpu_layers, gpu_build)),
     )
+
+
+def _checkpoint_budget(checkpoint: int, spare_ram: int) -> int:
+    """The RAM for all checkpoints. Where it is short a model gets fewer, and still loads."""
+    most = max(sizes.MAX_CHECKPOINT_BYTES, 2 * checkpoint)
+    return max(0, min(sizes.MAX_CHECKPOINTS * checkpoint, most, spare_ram // 2))
+
+
+def _growth_limit(request: PlanRequest, gpu_layers: int, initial: int, checkpoints: int) -> int:
+    """The largest pool that fits, even while it is grown. 0 if that is the initial one."""
+    if initial != request.context_sizes[0]:  # a smaller one is for when memory has run out
+        return 0
+    hardware = request.hardware
+    free_vram = sum(gpu.free_bytes for gpu in hardware.gpus)
+
+    def fits(limit: int) -> bool:
+        ram, vram = _memory(request, gpu_layers, limit)
+        copied = growth.largest_copy(initial, limit)
+        ram += checkpoints + sizes.kv_cache_bytes(request.model, copied, request.options)
+        return ram <= hardware.free_ram_bytes * _GROWTH_SHARE and vram <= free_vram * _GROWTH_SHARE
+
+    return growth.largest_limit(initial, _growth_ceiling(request, initial), fits)
+
+
+def _growth_ceiling(request: PlanRequest, initial: int) -> int:
+    """Past some lengths llama.cpp would compute the model wrongly."""
+    model, ceiling = request.model, request.max_context_size
+    if model.format != "GGUF":  # a conversion leaves the window out
+        return min(ceiling, sliding_window_of(model.metadata) or ceiling)
+    # LongRoPE's factors are chosen by the pool's size, so growing past this would spoil its keys.
+    original = sizes.header_number(model, "rope.scaling.original_context_length")
+    is_yarn = model.metadata.get(f"{model.architecture}.rope.scaling.type") == "yarn"
+    return min(ceiling, original) if original >= initial and not is_yarn else ceiling
 
 
 def _priority(request: PlanRequest, gpu_build: bool) -> int:

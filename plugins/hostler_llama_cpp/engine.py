@@ -41,6 +41,12 @@ class LlamaCppEngine(BatchEngine):
             vocabulary = beside.submit(lambda: tokenizer or GgufTokenizer(model))
             self._context = Context(model, spec)
         self.tokenizer = vocabulary.result()
+        self.context_size = self._context.limit
+        if spec.max_context_size:
+            spec.note(
+                f"the context starts at {spec.context_size} tokens and grows on demand to "
+                f"{self.context_size} (set context_size to fix it)"
+            )
         self.concurrency = min(sizes.ACTIVE_SEQUENCES, self._context.slots)
         offloaded, layers = LOG.gpu_layers
         passes = pass_sizes(

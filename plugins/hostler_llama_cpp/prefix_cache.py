@@ -1,12 +1,16 @@
 """The prefix cache: which tokens each slot of the KV pool holds, and which of them to reuse.
 
 A slot is leased to a sequence while that runs. Afterwards it is idle, and keeps its tokens for a
-later prompt that starts with them.
+later prompt that starts with them. Where the pool cannot rewind a slot to the end of the shared
+tokens, the prompt starts from the slot's last checkpoint before that.
 """
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from hostler_llama_cpp.checkpoints import checkpoint_lengths, stable_length
+from hostler_llama_cpp.sizes import MAX_CHECKPOINTS
 from hostler_sdk import common_length
 
 
@@ -14,13 +18,31 @@ class KvPool(Protocol):
     """What the cache needs of an engine."""
 
     slots: int
-    recurrent: bool  # such a model cannot drop a tail or share a part of its state
+    checkpoint_bytes: int  # for all checkpoints together; 0: none are taken
+
+    def can_rewind(self, slot: int, length: int) -> bool:
+        """Whether the slot could go on from an earlier `length` without a checkpoint."""
 
     def truncate(self, slot: int, length: int) -> bool:
         """Keep only the first `length` tokens. False if it cannot; 0 always works."""
 
     def share(self, source: int, target: int, length: int) -> None:
         """Give the empty slot `target` the first `length` tokens of `source`."""
+
+    def save(self, slot: int) -> bytearray:
+        """The part of the slot's state that cannot be rewound."""
+
+    def restore(self, slot: int, state: bytearray) -> bool:
+        """Put back what `save` gave, in any slot with those tokens. False if there is no room."""
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """The state after the first `length` tokens. Slots that share those tokens share it too."""
+
+    length: int
+    state: bytearray
+    last_used: int
 
 
 @dataclass(eq=False)
@@ -31,14 +53,21 @@ class Slot:
     # round differently, and the same request would not repeat its answer.
     prompt_length: int = 0
     prompt_logits: Any = None
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # shortest first
+    planned: set[int] = field(default_factory=set)  # the lengths of checkpoints yet to be taken
+
+    def checkpoints_within(self, length: int) -> list[Checkpoint]:
+        return [each for each in self.checkpoints if each.length <= length]
 
 
 @dataclass(frozen=True)
 class Match:
-    """A slot that holds the first `length` tokens of a prompt."""
+    """A slot from which the first `length` tokens of a prompt can be reused."""
 
     slot: Slot
     length: int
+    shared: int  # how many are cached, whether they can be reused or not
+    checkpoint: Checkpoint | None = None  # what must be restored first
 
 
 class PrefixCache:
@@ -46,55 +75,51 @@ class PrefixCache:
         self._pool = pool
         self._idle = [Slot(number) for number in range(pool.slots)]  # least recently used first
         self._leased: list[Slot] = []
+        self._clock = itertools.count()
 
     @property
     def has_idle_slot(self) -> bool:
         return bool(self._idle)
 
+    @property
+    def _slots(self) -> tuple[Slot, ...]:
+        return (*self._idle, *self._leased)
+
     def match(self, prompt: list[int]) -> Match:
-        """The longest prefix of `prompt` that can be reused. There must be an idle slot."""
-        if self._pool.recurrent:
-            return self._match_whole_state(prompt)
+        """The longest prefix of `prompt` that can be reused.
 
-        def merit(match: Match) -> tuple[int, bool]:
-            has_logits = match.slot.prompt_length == len(prompt)
-            return match.length, has_logits
+        That is the whole prompt only if its logits were kept. Otherwise at least the last token is
+        left to compute, since that gives the logits.
+        """
+        matches = [self._match_in(slot, prompt) for slot in self._slots]
+        best = max(matches, key=lambda match: (match.length, match.shared))
+        return replace(best, shared=max(match.shared for match in matches))
 
-        slots = (*self._idle, *self._leased)
-        return max((Match(slot, common_length(slot.tokens, prompt)) for slot in slots), key=merit)
-
-    def _match_whole_state(self, prompt: list[int]) -> Match:
-        """A recurrent state can only be continued: all of it, by one sequence."""
-        matches = [
-            Match(slot, len(slot.tokens))
-            for slot in self._idle
-            if len(slot.tokens) < len(prompt) and prompt[: len(slot.tokens)] == slot.tokens
-        ]
-        return max(matches, key=lambda match: match.length, default=Match(self._idle[0], 0))
+    def _match_in(self, slot: Slot, prompt: list[int]) -> Match:
+        shared = common_length(slot.tokens, prompt)
+        has_logits = slot.prompt_length == len(prompt)
+        length = shared if has_logits else min(shared, max(0, len(prompt) - 1))
+        if length in (0, len(slot.tokens)) or self._pool.can_rewind(slot.id, length):
+            return Match(slot, length, shared)
+        if earlier := slot.checkpoints_within(length):
+            return Match(slot, earlier[-1].length, shared, earlier[-1])
+        return Match(slot, 0, shared)
 
     def acquire(self, prompt: list[int], match: Match) -> Slot:
-        """Lease a slot that holds what `match` found.
-
-        It holds the whole prompt only together with `prompt_logits`. Otherwise at least the last
-        token is left to compute, since that gives the logits.
-        """
-        source = match.slot
-        repeated = match.length == len(prompt) == source.prompt_length
-        logits = source.prompt_logits if repeated else None
-        length = match.length if repeated else min(match.length, len(prompt) - 1)
-
+        """Lease a slot that holds what `match` found. There must be an idle one."""
+        source, length = match.slot, match.length
+        logits = source.prompt_logits
         slot = self._slot_for(source, length)
         self._idle.remove(slot)
         self._leased.append(slot)
-        if slot is source:
-            self.truncate(slot, length)
-        else:
-            self.truncate(slot, 0)
-            if length:
-                self._pool.share(source.id, slot.id, length)
-                slot.tokens = source.tokens[:length]
+        if slot is not source:
+            self._copy(source, slot, length)
+        if match.checkpoint is not None:
+            self._restore(slot, match.checkpoint)
+        self.truncate(slot, length)
 
-        if repeated and len(slot.tokens) == length:  # a failed truncation has emptied the slot
+        slot.planned = set()
+        if len(slot.tokens) == len(prompt):  # not if a failure above has emptied the slot
             slot.prompt_length, slot.prompt_logits = length, logits
         else:
             slot.prompt_length, slot.prompt_logits = 0, None
@@ -103,10 +128,23 @@ class PrefixCache:
     def _slot_for(self, source: Slot, length: int) -> Slot:
         """A follow-up takes over its conversation's slot. Any other prompt leaves that cached."""
         earlier_prompt_length = source.prompt_length or len(source.tokens)
-        if source in self._idle and length >= earlier_prompt_length:
+        if source in self._idle and length >= self._lasting_length(earlier_prompt_length):
             return source
         least_recently_used = self._idle[0]
         return next((slot for slot in self._idle if not slot.tokens), least_recently_used)
+
+    def _lasting_length(self, prompt_length: int) -> int:
+        """How much of a prompt its follow-up reuses."""
+        if not self._pool.checkpoint_bytes:
+            return prompt_length
+        return stable_length(prompt_length) or prompt_length
+
+    def _copy(self, source: Slot, target: Slot, length: int) -> None:
+        self.truncate(target, 0)
+        if length:
+            self._pool.share(source.id, target.id, length)
+            target.tokens = source.tokens[:length]
+            target.checkpoints = source.checkpoints_within(length)
 
     def extend(self, slot: Slot, tokens: list[int]) -> None:
         """Record tokens that the engine has written to the slot."""
@@ -123,6 +161,7 @@ class PrefixCache:
             length = 0
             self._pool.truncate(slot.id, 0)
         del slot.tokens[length:]
+        slot.checkpoints = slot.checkpoints_within(length)
         if length < slot.prompt_length:
             slot.prompt_length, slot.prompt_logits = 0, None
 
@@ -144,3 +183,52 @@ class PrefixCache:
                 self.truncate(slot, 0)
                 return True
         return False
+
+    # Checkpoints.
+
+    def plan_checkpoints(self, slot: Slot, prompt_length: int, match: Match) -> None:
+        """For a new lease. The engine must stop at each of `slot.planned`, and call `reached`."""
+        if self._pool.checkpoint_bytes:
+            slot.planned = checkpoint_lengths(prompt_length, len(slot.tokens), match.shared)
+            self.reached(slot)
+
+    def shareable_length(self, prompt_length: int, shared: int) -> int:
+        """How many of its `shared` tokens a prompt should take from one that is being computed."""
+        return min(shared, self._lasting_length(prompt_length))
+
+    def request_checkpoint(self, slot: Slot, length: int) -> None:
+        """Make sure that the first `length` tokens can be reused, once the slot has them."""
+        if self._pool.checkpoint_bytes:
+            slot.planned.add(length)
+
+    def reached(self, slot: Slot) -> None:
+        """Take the checkpoint that is planned for the slot's present length, if one is."""
+        if not slot.planned:
+            return
+        length = len(slot.tokens)
+        is_new = all(each.length != length for each in slot.checkpoints)
+        if length in slot.planned and is_new:
+            state = self._pool.save(slot.id)
+            slot.checkpoints.append(Checkpoint(length, state, next(self._clock)))
+            self._trim_checkpoints()
+        slot.planned = {each for each in slot.planned if each > length}
+
+    def _restore(self, slot: Slot, checkpoint: Checkpoint) -> None:
+        checkpoint.last_used = next(self._clock)
+        if not self._pool.restore(slot.id, checkpoint.state):
+            self.truncate(slot, 0)
+
+    def _trim_checkpoints(self) -> None:
+        """Drop the least recently used until the rest fit."""
+        slots = self._slots
+        # A conversation's next turn needs its last checkpoint, so those are dropped last.
+        tips = {slot.checkpoints[-1] for slot in slots if slot.checkpoints}
+        kept = sorted(
+            {each for slot in slots for each in slot.checkpoints},
+            key=lambda each: (each in tips, each.last_used),
+        )
+        del kept[:-MAX_CHECKPOINTS]
+        while sum(len(each.state) for each in kept) > self._pool.checkpoint_bytes:
+            del kept[0]
+        for slot in slots:
+            slot.checkpoints = [each for each in slot.checkpoints if each in kept]

@@ -4,14 +4,20 @@ from collections import deque
 from typing import Any, Protocol
 
 from hostler_llama_cpp.batching import BatchPolicy, PassSizes, Work
-from hostler_llama_cpp.prefix_cache import KvPool, PrefixCache, Slot
-from hostler_sdk import Sequence, common_length
+from hostler_llama_cpp.prefix_cache import KvPool, Match, PrefixCache, Slot
+from hostler_sdk import HostlerError, Sequence, common_length
 
 # A shared prefix shorter than this is cheaper to compute again than to wait a step for.
 _MIN_AWAITED_PREFIX = 16
 
 
 class Model(KvPool, Protocol):
+    recurrent: bool  # such a model cannot take back even the last token
+    size: int  # of the pool, in tokens
+
+    def grow(self, needed: int) -> bool:
+        """Make the pool hold at least `needed` tokens. Either way it keeps what it has."""
+
     def run(self, batch: list[Work], slots: list[int]) -> list[Any] | None:
         """Compute each work in its slot, and return each one's rows of logits.
 
@@ -26,17 +32,21 @@ class Scheduler:
         self._policy = BatchPolicy(sizes)
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # oldest first
+        self._prompt_lengths: dict[Sequence, int] = {}
         self._preempted: set[Sequence] = set()
         self._awaiting_prefix: set[Sequence] = set()
         # From a preemption until a sequence ends. Otherwise the preempted one would come straight
         # back, and fill the pool again.
         self._admission_closed = False
         self._retry_without_drafts = False
+        self._growth_failed = False
 
     def add(self, sequence: Sequence) -> None:
+        self._prompt_lengths[sequence] = len(sequence.tokens)
         self._waiting.append(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
+        del self._prompt_lengths[sequence]
         self._preempted.discard(sequence)
         self._awaiting_prefix.discard(sequence)
         if sequence in self._running:
@@ -47,6 +57,7 @@ class Scheduler:
 
     def step(self) -> None:
         self._admit()
+        self._fit_long_sequences()
         batch = self._schedule()
         if not batch:
             return
@@ -57,6 +68,7 @@ class Scheduler:
         self._retry_without_drafts = False
         for work, rows in zip(batch, logits, strict=True):
             self._postprocess(work, rows)
+            self._cache.reached(self._running[work.sequence])
 
     def _admit(self) -> None:
         """Give waiting sequences a slot each, with as much of their prompt as is cached."""
@@ -68,27 +80,43 @@ class Scheduler:
             # A cached token has no logits, so a prompt that is to be scored reuses nothing.
             reuses = not sequence.wants_prompt_logits
             match = self._cache.match(sequence.tokens if reuses else [])
-            if reuses and self._prefix_is_coming(sequence, match.length):
+            if reuses and self._await_prefix(sequence, match.length):
                 self._awaiting_prefix.add(sequence)
                 continue
             self._waiting.remove(sequence)
-            self._start(sequence, self._cache.acquire(sequence.tokens, match))
+            self._start(sequence, match)
 
-    def _prefix_is_coming(self, sequence: Sequence, cached: int) -> bool:
+    def _await_prefix(self, sequence: Sequence, cached: int) -> bool:
         """Whether a running sequence is about to compute enough more of this prompt to wait for."""
-        if self._model.recurrent:
-            return False
         # A wait that has begun is seen out, to the last shared token.
         least_gain = 1 if sequence in self._awaiting_prefix else _MIN_AWAITED_PREFIX
-        shared = (common_length(other.tokens, sequence.tokens) for other in self._running)
-        return any(length >= cached + least_gain for length in shared)
+        for other, slot in self._running.items():
+            shared = common_length(other.tokens, sequence.tokens)
+            length = self._cache.shareable_length(len(sequence.tokens), shared)
+            # A slot that has passed that length without a checkpoint will never be of use.
+            if length >= cached + least_gain and len(slot.tokens) < length:
+                self._cache.request_checkpoint(slot, length)
+                return True
+        return False
 
-    def _start(self, sequence: Sequence, slot: Slot) -> None:
-        self._running[sequence] = slot
+    def _start(self, sequence: Sequence, match: Match) -> None:
+        slot = self._running[sequence] = self._cache.acquire(sequence.tokens, match)
+        self._cache.plan_checkpoints(slot, self._prompt_lengths[sequence], match)
         if sequence not in self._preempted:  # usage tells of the first admission
             sequence.cached_tokens = len(slot.tokens)
         if slot.prompt_logits is not None:  # a repeated prompt needs no pass for its first token
             sequence.advance(slot.prompt_logits)
+
+    def _fit_long_sequences(self) -> None:
+        """Grow the pool for a sequence that it could not hold even alone, or else fail that one."""
+        for sequence in self._running:
+            length = len(sequence.tokens)
+            if length > self._model.size and not sequence.finished and not self._grow(length):
+                sequence.fail(_out_of_memory(length, self._model.size))
+
+    def _grow(self, needed: int) -> bool:
+        self._growth_failed = not self._model.grow(needed)
+        return not self._growth_failed
 
     def _schedule(self) -> list[Work]:
         computed = {
@@ -98,7 +126,8 @@ class Scheduler:
         }
         # A recurrent model cannot take back a rejected draft, and a full pool cannot hold one.
         speculate = not self._model.recurrent and not self._retry_without_drafts
-        return self._policy.schedule(computed, speculate=speculate)
+        stops = {each: min(slot.planned) for each, slot in self._running.items() if slot.planned}
+        return self._policy.schedule(computed, speculate=speculate, stops=stops)
 
     def _run(self, batch: list[Work]) -> list[Any] | None:
         slots = [self._running[work.sequence].id for work in batch]
@@ -126,11 +155,14 @@ class Scheduler:
                 return
 
     def _relieve_full_pool(self) -> None:
-        """Take the cheapest measure that is left: evict a prefix, drop the drafts, or preempt."""
+        """Take the cheapest measure that is left: evict, drop the drafts, grow, or preempt."""
         if self._cache.evict():
             return
         if not self._retry_without_drafts:
             self._retry_without_drafts = True
+            return
+        # A failed growth can be slow, so only a sequence that has no other way tries again.
+        if not self._growth_failed and self._grow(self._model.size + 1):
             return
         self._preempt_newest()
 
@@ -143,3 +175,13 @@ class Scheduler:
         self._waiting.appendleft(sequence)
         self._preempted.add(sequence)
         self._admission_closed = True
+
+
+def _out_of_memory(needed: int, size: int) -> HostlerError:
+    # Clients retry "overloaded" as it is. This code makes an agent shorten its conversation.
+    return HostlerError(
+        "context_length_exceeded",
+        f"The request needs a context of {needed} tokens, but there is not enough free memory now "
+        f"to grow it from {size}. Shorten the request, or unload another model. A context_size "
+        "in the model's config reserves the memory when it loads.",
+    )

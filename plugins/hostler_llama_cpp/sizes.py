@@ -1,5 +1,6 @@
 """How large the engine's batches and buffers are, and so how much memory a model needs."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,9 @@ from hostler_sdk import ModelFacts
 MIB = 2**20
 ACTIVE_SEQUENCES = 16
 SLOTS = 32  # active sequences and cached idle ones
+RECURRENT_SLOTS = 8  # fewer, since each holds a whole state, used or not
+MAX_CHECKPOINTS = 16
+MAX_CHECKPOINT_BYTES = 1024 * MIB  # of all together, unless two take more
 BATCH_TOKENS = 512
 MAX_OUTPUTS = 64  # rows of logits in one batch
 K_QUANT_BLOCK = 256  # rows of weights that do not fill such blocks get a wider type
@@ -64,13 +68,57 @@ def weight_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
 
 def kv_cache_bytes(model: ModelFacts, context_size: int, options: Mapping[str, Any]) -> int:
     bits = sum(CACHE_BITS[options.get(key, "f16")] for key in ("cache_type_k", "cache_type_v")) / 2
-    return int(model.shape.kv_values_per_token * context_size * bits / 8)
+    # Other hybrids give a count of heads for each layer, and the shape has the mean of those.
+    layers_per_attention = header_number(model, "full_attention_interval") or 1
+    return int(model.shape.kv_values_per_token * context_size * bits / 8 / layers_per_attention)
 
 
-def compute_bytes(model: ModelFacts, context_size: int) -> int:
+def header_number(model: ModelFacts, key: str) -> int:
+    value = model.metadata.get(f"{model.architecture}.{key}")
+    return max(0, value) if isinstance(value, int) else 0
+
+
+def recurrent_state_bytes(model: ModelFacts) -> int:
+    """One sequence's state in the recurrent layers, which is in float32."""
+    number, shape = functools.partial(header_number, model), model.shape
+    inner, state = number("ssm.inner_size"), number("ssm.state_size")
+    conv_steps = max(0, number("ssm.conv_kernel") - 1)
+    if head := number("wkv.head_size"):  # RWKV
+        values = shape.hidden_size * (head + 2)
+    elif steps := number("shortconv.l_cache"):  # LFM2
+        values = shape.hidden_size * (steps - 1)
+    elif head := number("kda.head_dim"):  # Kimi Linear
+        values = shape.heads * head * (head + 3 * conv_steps)
+    else:  # Mamba and gated delta nets; 0 for a model with no recurrent layers
+        values = inner * state + conv_steps * (inner + 2 * number("ssm.group_count") * state)
+    return 4 * values * _recurrent_layers(model)
+
+
+def _recurrent_layers(model: ModelFacts) -> int:
+    layers = model.shape.layers
+    kv_heads = model.metadata.get(f"{model.architecture}.attention.head_count_kv")
+    if isinstance(kv_heads, list):
+        return kv_heads.count(0)
+    interval = header_number(model, "full_attention_interval")
+    return layers - layers // interval if interval else layers
+
+
+def checkpoint_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
+    """At most this much is in one checkpoint. 0 for a model that needs none."""
+    window = header_number(model, "attention.sliding_window")
+    if window >= model.trained_context:  # some headers say so when they mean that there is none
+        window = 0
+    return recurrent_state_bytes(model) + kv_cache_bytes(model, window, options)
+
+
+def compute_bytes(model: ModelFacts, context_size: int, options: Mapping[str, Any]) -> int:
     """One batch's activations, attention mask and logits."""
     shape = model.shape
-    per_token = 4 * (3 * shape.feed_forward_size + 4 * shape.hidden_size) + 2 * context_size
+    per_token = 4 * (3 * shape.feed_forward_size + 4 * shape.hidden_size)
+    if shape.heads:
+        per_token += 2 * context_size
+    if options.get("flash_attention") is False:  # then the whole matrix of scores is in memory
+        per_token += 4 * shape.heads * context_size
     return BATCH_TOKENS * per_token + MAX_OUTPUTS * 4 * shape.vocab_size
 
 

@@ -11,8 +11,10 @@ from hostler.backends.discovery import discover
 from hostler.backends.environments import Environment
 from hostler.catalog.models.config import LoadSettings
 from hostler.planning.eviction import Footprint, Resident, choose_victims
+from hostler.planning.offers import expected_offer
 from hostler.planning.planner import make_plan
 from hostler_sdk import Gpu, Hardware, ModelFacts, Shape
+from hostler_sdk._shared.cgroups import free_ram_bytes
 from tests.support.server import run_cli
 
 GIB = 2**30
@@ -38,12 +40,20 @@ def machine(ram=128, vram=0):
     return Hardware(threads=8, total_ram_bytes=ram * GIB, free_ram_bytes=ram * GIB, gpus=gpus)
 
 
-def plan(kind="GGUF", on=None, quantization="F16", metadata=CONFIG, plugins=PLUGINS, **settings):
-    model = ModelFacts(
+def facts(kind="GGUF", quantization="F16", metadata=CONFIG):
+    return ModelFacts(
         path=Path("model"), format=kind, size_bytes=8 * GIB, parameters=13 * 10**9, quantization=quantization,
-        trained_context=131072, shape=SHAPE, metadata=metadata,
+        architecture="x", trained_context=131072, shape=SHAPE, metadata=metadata,
     )  # fmt: skip
+
+
+def plan(kind="GGUF", on=None, quantization="F16", metadata=CONFIG, plugins=PLUGINS, **settings):
+    model = facts(kind, quantization, metadata)
     return make_plan(model, LoadSettings(**settings), plugins, on or machine())
+
+
+def first_attempt(*arguments, **options):
+    return plan(*arguments, **options).candidates[0].attempts[0]
 
 
 def order(result):
@@ -146,6 +156,63 @@ def test_steps_down_to_fewer_layers_then_a_smaller_context_then_the_cpu():
 def test_the_configs_values_are_never_stepped_down():
     options = {"llama-cpp": {"gpu_layers": 30}}
     assert steps(plan(on=machine(vram=24), context_size=6000, options=options)) == [(30, 6000)]
+
+
+@pytest.mark.usefixtures("cpu_builds")
+@pytest.mark.parametrize(("ram", "limit"), [(128, 131072), (24, 49152), (14, 16384), (10, 0)])
+def test_a_context_grows_as_far_as_training_and_memory_allow_and_reserves_only_its_start(
+    ram, limit
+):
+    on = machine(ram)
+    attempt = first_attempt(on=on)
+    assert (attempt.context_size, attempt.max_context_size) == (8192, limit)
+    assert attempt.ram_bytes == first_attempt(on=on, context_size=8192).ram_bytes
+    assert expected_offer(facts(), LoadSettings(), PLUGINS, on).context_size == (limit or 8192)
+
+
+@pytest.mark.usefixtures("gpu_builds")
+def test_on_a_gpu_a_context_grows_within_its_memory():
+    assert first_attempt(on=machine(vram=16)).max_context_size == 32768
+
+
+@pytest.mark.usefixtures("cpu_builds")
+@pytest.mark.parametrize("size", [4096, 16384, -1])
+def test_a_context_from_the_config_never_grows(size):
+    assert first_attempt(context_size=size).max_context_size == 0
+
+
+@pytest.mark.usefixtures("cpu_builds")
+def test_a_backend_that_cannot_grow_offers_what_it_starts_with():
+    model, settings = facts("safetensors"), LoadSettings(backends=("transformers",))
+    assert expected_offer(model, settings, PLUGINS, machine()).context_size == 8192
+
+
+@pytest.mark.usefixtures("cpu_builds")
+@pytest.mark.parametrize(
+    ("kind", "metadata", "limit"),
+    [
+        ("safetensors", CONFIG | {"model_type": "mistral", "sliding_window": 20000}, 20000),
+        ("GGUF", {"x.rope.scaling.original_context_length": 32768}, 32768),
+        ("GGUF", {"x.rope.scaling.original_context_length": 4096}, 131072),
+        (
+            "GGUF",
+            {"x.rope.scaling.original_context_length": 32768, "x.rope.scaling.type": "yarn"},
+            131072,
+        ),
+    ],
+)
+def test_a_context_stops_growing_where_the_model_would_be_computed_wrongly(kind, metadata, limit):
+    assert first_attempt(kind, metadata=metadata).max_context_size == limit
+
+
+@pytest.mark.usefixtures("cpu_builds")
+def test_checkpoints_are_in_the_estimate_and_give_way_where_memory_is_short():
+    window, plain = {"x.attention.sliding_window": 1024}, first_attempt()
+    roomy = first_attempt(metadata=window)
+    assert roomy.ram_bytes - plain.ram_bytes == roomy.settings["checkpoint_bytes"] == GIB
+    tight = first_attempt(metadata=window, on=machine(10))
+    assert tight.context_size == 8192
+    assert 0 < tight.settings["checkpoint_bytes"] < GIB // 2
 
 
 def warning_for(layers, **more):
@@ -270,3 +337,17 @@ def resident(name, ram, last_used, **more):
 def test_eviction(residents, need, max_loaded, expected):
     victims = choose_victims(residents, Footprint(need), Footprint(10), max_loaded)
     assert (victims if victims is None else "".join(each.name for each in victims)) == expected
+
+
+@pytest.mark.parametrize(("limit", "free"), [("max", 4 * GIB), (str(3 * GIB), 2 * GIB)])
+def test_an_engine_is_told_the_ram_that_is_free_within_its_cgroup(tmp_path, limit, free):
+    files = {
+        "proc/meminfo": f"MemFree: 1 kB\nMemAvailable: {4 * 2**20} kB",
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/memory.max": limit,
+        "sys/fs/cgroup/memory.current": str(GIB),
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert free_ram_bytes(tmp_path) == free

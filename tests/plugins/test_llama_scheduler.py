@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_llama_cpp.batching import PAD_TOKEN, PassSizes
+from hostler_llama_cpp.batching import PassSizes
+from hostler_llama_cpp.growth import largest_copy, next_sizes
 from hostler_llama_cpp.scheduler import Scheduler
 from hostler_sdk import Sequence, common_length
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
@@ -20,6 +21,8 @@ def next_token(tokens):
 
 
 class Request(Sequence):
+    error = None
+
     def __init__(self, prompt, answer_length):
         self.tokens = list(prompt)
         self.max_length = len(prompt) + answer_length
@@ -30,6 +33,9 @@ class Request(Sequence):
         self.tokens.append(logits[0])
         self.finished = len(self.tokens) == self.max_length
         return logits[0]
+
+    def fail(self, error):
+        self.error, self.finished = error, True
 
 
 class Drafter(Request):
@@ -43,43 +49,66 @@ class Drafter(Request):
 
 
 class Pool:
-    def __init__(self, size=10_000, slots=8, recurrent=False):
-        self.size, self.slots, self.recurrent = size, slots, recurrent
+    """Beside its cells, each slot has a state: the tokens so far, with None for those forgotten.
+
+    A recurrent state cannot be cut. With a window, tokens are forgotten as soon as they may be.
+    """
+
+    def __init__(self, size=10_000, slots=8, recurrent=False, window=0, checkpoints=0, limit=0):
+        self.size, self.slots, self.recurrent, self.window = size, slots, recurrent, window
+        self.checkpoint_bytes = checkpoints if recurrent or window else 0
+        self.limit = limit
         self.cells = [[] for _ in range(slots)]  # (a number for the cell, its token)
+        self.states = [[] for _ in range(slots)]
         self.numbers = itertools.count()
         self.batches = []
+        self.growths = []
+
+    def grow(self, needed):
+        self.growths.append(needed)
+        if needed <= self.limit:
+            self.size = next_sizes(needed, self.limit)[0]
+        return needed <= self.size
+
+    def can_rewind(self, slot, length):
+        return not self.recurrent and None not in self.states[slot][:length][-self.window :]
 
     def truncate(self, slot, length):
-        if self.recurrent and 0 < length < len(self.cells[slot]):
+        if self.recurrent and 0 < length < len(self.states[slot]):
             return False
-        del self.cells[slot][length:]
+        del self.cells[slot][length:], self.states[slot][length:]
         return True
 
     def share(self, source, target, length):
-        assert not self.recurrent
         assert not self.cells[target]
         self.cells[target] = self.cells[source][:length]
+        self.states[target] = self.states[source][: None if self.recurrent else length]
+
+    def save(self, slot):
+        return [list(self.states[slot])]  # of length 1, so the budget is a count
+
+    def restore(self, slot, state):
+        self.states[slot] = list(state[0])
+        return True
 
     def run(self, batch, slots):
-        sizes = [len(work.tokens) + work.padded for work in batch]
+        sizes = [len(work.rows) for work in batch]
         if len({cell for cells in self.cells for cell in cells}) + sum(sizes) > self.size:
             return None
         self.batches.append(sizes)
-        rows = []
-        for work, slot in zip(batch, slots, strict=True):
-            cells = self.cells[slot]
-            assert [token for _, token in cells] == work.sequence.tokens[: work.start]
-            cells += [(next(self.numbers), token) for token in work.tokens]
-            held = [token for _, token in cells]
-            rows.append(
-                [
-                    [next_token(held[: end + 1])]
-                    for end in range(len(held) - work.outputs, len(held))
-                ]
-            )
-        if batch[-1].padded:
-            cells.append((next(self.numbers), PAD_TOKEN))
-        return rows
+        return [self._compute(work, slot) for work, slot in zip(batch, slots, strict=True)]
+
+    def _compute(self, work, slot):
+        cells, state = self.cells[slot], self.states[slot]
+        before = work.sequence.tokens[: work.start]
+        assert [token for _, token in cells] == before
+        assert (len(state), state[-self.window :]) == (len(before), before[-self.window :])
+        if self.window:
+            state[: -self.window] = [None] * len(state[: -self.window])
+        cells += [(next(self.numbers), token) for token in work.rows]
+        state += work.rows
+        held = before + work.tokens
+        return [[next_token(held[: end + 1])] for end in range(work.end - work.outputs, work.end)]
 
     @property
     def computed(self):
@@ -121,20 +150,35 @@ waves = st.lists(
 )
 
 
-@given(waves, st.sampled_from([80, 120, 10_000]), st.integers(1, 8), st.booleans(), st.booleans())
-def test_sharing_drafting_preempting_and_batching_never_change_an_answer(
-    waves, size, slots, recurrent, shaped
+KINDS = [{}, {"recurrent": True}, {"window": 6}]
+pools = st.builds(
+    lambda kind, sizes, slots, checkpoints: Pool(
+        slots=slots, checkpoints=checkpoints, **kind, **sizes
+    ),
+    st.sampled_from(KINDS),
+    st.sampled_from([{"size": 120}, {"size": 160}, {"size": 20, "limit": 160}, {}]),
+    st.integers(1, 8),
+    st.sampled_from([0, 1, 3, 99]),
+)
+
+
+@given(waves, pools, st.booleans(), st.integers(0, 12))
+def test_sharing_drafting_preempting_growing_and_batching_never_change_an_answer(
+    waves, pool, shaped, dropped
 ):
-    pool = Pool(size, slots, recurrent)
     scheduler = (
         make(pool, pad_to_even=True, slow_decode_sizes=range(3, 6), decode_group=2)
         if shaped
         else make(pool)
     )
+    follow_ups = []
     for wave in waves:
-        requests = [Drafter(*each) for each in wave]
+        asked = wave + follow_ups
+        requests = [Drafter(*each) for each in asked]
         run(scheduler, *requests)
-        assert [request.tokens for request in requests] == [uninterrupted(*each) for each in wave]
+        assert [request.tokens for request in requests] == [uninterrupted(*each) for each in asked]
+        histories = [request.tokens[: -dropped or None] for request in requests[: len(wave)]]
+        follow_ups = [([*history, 4], 20) for history in histories]
 
 
 def test_a_repetitive_answer_takes_fewer_passes_than_tokens():
@@ -205,12 +249,60 @@ def test_a_slow_number_of_streams_take_fair_turns():
     assert [len(request.tokens) for request in requests] == [2 + 1 + 4] * 5
 
 
-def test_a_prefix_that_arrives_together_is_computed_once():
-    pool = Pool()
-    requests = [Request([*range(100), n], 1) for n in range(5)]
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prefix_that_arrives_together_is_computed_once(kind):
+    pool = Pool(checkpoints=8, **kind)
+    requests = [Request([*range(100), *[n] * 20], 1) for n in range(5)]
     run(make(pool), *requests)
-    assert pool.computed == 100 + 5
+    assert pool.computed == 100 + 5 * 20
     assert [request.cached_tokens for request in requests] == [0, 100, 100, 100, 100]
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_a_preempted_conversation_still_gets_a_checkpoint_before_its_prompts_end(kind):
+    pool = Pool(size=230, checkpoints=8, **kind)
+    scheduler = make(pool)
+    run(scheduler, Request(range(100), 60), Request(range(100, 200), 60))
+    assert pool.computed > 2 * 160
+    run(scheduler, follow_up := Request([*range(100, 197), 0, 0], 1))
+    assert follow_up.cached_tokens == 90
+
+
+def test_the_pool_grows_for_a_long_prompt_before_anything_is_evicted():
+    pool = Pool(size=50, limit=400)
+    scheduler = make(pool)
+    run(scheduler, Request(range(200, 230), 1))
+    run(scheduler, Request(range(120), 1))
+    run(scheduler, again := Request(range(200, 230), 1))
+    assert (pool.size, again.cached_tokens) == (200, 30)
+
+
+def test_the_pool_grows_in_place_of_preempting_but_not_to_keep_idle_prefixes():
+    pool = Pool(size=30, limit=60)
+    scheduler = make(pool)
+    for first in (100, 200):
+        run(scheduler, Request(range(first, first + 20), 1))
+    assert pool.size == 30
+    run(scheduler, Request(range(10), 11), Request(range(20, 30), 11))
+    assert (pool.size, pool.computed) == (60, 4 * 20)
+
+
+def test_a_failed_growth_fails_only_the_sequence_that_needed_it_and_is_not_repeated():
+    pool = Pool(size=30)
+    requests = [Request(range(10), 11), Request(range(100, 140), 1), Request(range(20, 30), 11)]
+    run(make(pool), *requests)
+    assert [request.error is None for request in requests] == [True, False, True]
+    assert requests[2].tokens == uninterrupted(range(20, 30), 11)
+    assert pool.growths == [40]
+
+
+@given(st.integers(8193, 10**6))
+def test_no_growth_copies_more_than_the_plan_allows_for(limit):
+    size = 8192
+    while size < limit:
+        assert size <= largest_copy(8192, limit)
+        size = next_sizes(size + 1, limit)[0]
+    assert size == limit
 
 
 def test_interleaved_conversations_each_stay_cached():
