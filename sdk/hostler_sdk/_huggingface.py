@@ -49,10 +49,7 @@ class HuggingFaceTokenizer(Tokenizer):
         settings |= _read_json(folder / "tokenizer_config.json")
         generation = _read_json(folder / "generation_config.json")
         self.template_tokens = _named_tokens(settings)
-        self.chat_template = _template(folder / "chat_template.jinja", settings, "default")
-        self.tool_template = _template(
-            folder / "additional_chat_templates/tool_use.jinja", settings, "tool_use"
-        )
+        self.chat_template, self.tool_template = chat_templates(folder)
         self.sampling_defaults = _sampling_defaults(generation)
 
         added = self._parsing.get_added_tokens_decoder()
@@ -141,6 +138,15 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
         if key.endswith("_token")
     }
     return {key: value for key, value in named.items() if isinstance(value, str)}
+
+
+def chat_templates(folder: Path) -> tuple[str | None, str | None]:
+    """The usual one, and any that is for chats with tools."""
+    settings = _read_json(folder / "tokenizer_config.json")
+    return (
+        _template(folder / "chat_template.jinja", settings, "default"),
+        _template(folder / "additional_chat_templates/tool_use.jinja", settings, "tool_use"),
+    )
 
 
 def _template(file: Path, settings: dict[str, Any], name: str) -> str | None:

@@ -119,6 +119,7 @@ def test_doctor_shows_hardware_backends_the_plan_and_the_real_placement(tmp_path
         "Reinstall second",
         "1. llama-cpp: context_size 8192",
         "180 MiB KV cache",
+        "Format: tool calls: JSON (generic",
         "Placement: ",
     )
     assert [part for part in expected if part not in output] == []

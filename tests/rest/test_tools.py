@@ -177,18 +177,16 @@ def test_the_real_model_gives_valid_arguments_when_a_call_is_required(server):
         jsonschema.validate(arguments, tools.CITY)
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_unless_the_call_is_optional_and_lax(server):
+def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(server):
     parameters = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
     function = {"name": "tag", "parameters": parameters}
     model = server.script(first={"say": ["ok"]})
-    for fields in (
-        {"tool_choice": "required", "tools": [{"function": function}]},
-        {"tools": [{"function": function | {"strict": True}}]},
-    ):
-        assert (
-            "uniqueItems"
-            in error_of(server.chat(model, **fields), 400, "invalid_request")["message"]
-        )
+    refusal = server.chat(model, tools=[{"function": function | {"strict": True}}])
+    assert "uniqueItems" in error_of(refusal, 400, "invalid_request")["message"]
+    assert (
+        server.chat(model, tools=[{"function": function}], tool_choice="required").status_code
+        == 200
+    )
     assert text_of(server.chat(model, tools=[{"function": function}])) == "ok"
 
 

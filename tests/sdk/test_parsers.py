@@ -6,17 +6,39 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_sdk._runtime.parsing.parsers import AnswerParser, ThinkingParser, ToolCallParser
-from hostler_sdk._runtime.parsing.tool_formats import FAMILIES, GENERIC, HERMES, LLAMA3, write_calls
+from hostler_sdk import ToolFormat
+from hostler_sdk._runtime.parsing.formats import GENERIC_STYLE, AnswerFormat, calls_in, write_calls
+from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
 from hostler_sdk._shared.chunks import join_chunks
 
-NAMES = ("get", "get_time")
-each_format = pytest.mark.parametrize("style", [*FAMILIES, GENERIC], ids=lambda style: style.name)
+TOOLS = {"get": {}, "get_time": {}}
+NAMES = tuple(TOOLS)
+HERMES = ToolFormat(
+    name="hermes",
+    trigger="<tool_call>",
+    opening='<tool_call>\n{"name": "',
+    middle='", "arguments": ',
+    separator='}\n</tool_call>\n<tool_call>\n{"name": "',
+    closing="}\n</tool_call>",
+)
+LLAMA3 = ToolFormat(
+    name="llama3",
+    trigger='{"name"',
+    opening='{"name": "',
+    middle='", "parameters": ',
+    closing="}",
+    only_at_start=True,
+)
+each_format = pytest.mark.parametrize(
+    "style", [HERMES, LLAMA3, GENERIC_STYLE], ids=lambda style: style.name
+)
 
 
 def parse(pieces, style=None, opened=None):
-    parser = AnswerParser(ThinkingParser(opened), style and ToolCallParser(style, NAMES))
-    total = join_chunks([*map(parser.feed, pieces), parser.feed("", last=True)])
+    form = AnswerFormat(calls=style and calls_in(style, "a test"))
+    stage = Stage.THINKING if opened else Stage.START
+    parser = AnswerParser(form, TOOLS, stage=stage, thinking=form.thinking_opened_by(opened or ""))
+    total = join_chunks([*map(parser.feed, pieces), parser.finish(cut=False)])
     assert len({call.id for call in total.tool_calls}) == len(total.tool_calls)
     return (
         total.reasoning,
@@ -99,7 +121,8 @@ def test_any_text_parses_the_same_however_it_is_split_and_without_a_call_loses_n
     pieces = data.draw(st.lists(st.sampled_from(bits), max_size=8))
     whole = parse(["".join(pieces)], style)
     assert parse(pieces, style) == parse("".join(pieces), style) == whole
-    assert whole[2] or whole[1] == "".join(pieces)
+    lost = "".join(pieces).removeprefix(whole[1]).strip()
+    assert whole[2] or not lost or lost.startswith("<tool_call>")  # a call cut before its name
 
 
 def test_white_space_in_markup_may_vary():

@@ -1,6 +1,9 @@
 """The checks that doctor runs: starting each backend, and planning and loading a model."""
 
+import subprocess
+import sys
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import anyio
@@ -8,6 +11,7 @@ import anyio
 from hostler import logs
 from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Catalog
+from hostler.catalog.models.gguf_header import read_header
 from hostler.catalog.models.inspection import describe, inspect
 from hostler.catalog.snapshot import Entry
 from hostler.planning.backends import backend_statuses
@@ -17,7 +21,10 @@ from hostler.settings import SupervisorSettings
 from hostler.supervisor.launcher import Launcher
 from hostler.supervisor.supervisor import supervise
 from hostler.units import format_bytes
-from hostler_sdk import Attempt, Hardware, HostlerError
+from hostler_sdk import Attempt, Hardware, HostlerError, ModelFacts
+from hostler_sdk.v1 import backend_pb2
+
+_LONGEST_TEMPLATE = 2**20
 
 
 def check_backends(plugins: Plugins, hardware: Hardware, timeout: float) -> list[dict[str, Any]]:
@@ -50,12 +57,35 @@ def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[s
             yield f"       if memory or the GPU fails: {_attempt(attempt)}"
         for text in (*candidate.warnings, *first.warnings):
             yield f"       warning: {text}"
+    if facts.task == "generate" and (answer_format := _answer_format(entry, facts, plugins)):
+        yield f"  Format: {answer_format}"
     for name, skip in plan.skipped.items():
         yield f"  -  {name} skipped: {skip.reason}. {skip.remedy}".rstrip()
     for text in (*entry.config.warnings, *plan.warnings):
         yield f"  warning: {text}"
     if not plan.candidates:
         raise HostlerError("model_load_failed", f'No backend can run "{entry.name}" here.')
+
+
+def _answer_format(entry: Entry, facts: ModelFacts, plugins: Plugins) -> str:
+    """Empty where only a plugin knows the model's template."""
+    template = entry.config.load.chat_template
+    if not template and facts.format == "GGUF":
+        metadata = read_header(facts.path, _LONGEST_TEMPLATE).metadata
+        key = "tokenizer.chat_template"
+        template = str(metadata.get(f"{key}.tool_use") or metadata.get(key, ""))
+    if not template and not facts.path.is_dir():
+        return ""
+    request = backend_pb2.LoadRequest(
+        path=str(facts.path),
+        chat_template=template,
+        tool_formats=[backend_pb2.ToolFormat(**asdict(each)) for each in plugins.tool_formats],
+    )
+    command = [sys.executable, "-P", "-m", "hostler_sdk._runtime.describe"]
+    result = subprocess.run(
+        command, input=request.SerializeToString(), capture_output=True, check=False
+    )
+    return result.stdout.decode() or "unknown; --load says why"
 
 
 def _attempt(attempt: Attempt) -> str:

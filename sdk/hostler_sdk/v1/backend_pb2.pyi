@@ -414,7 +414,7 @@ class Tool(google.protobuf.message.Message):
     parameters: builtins.str
     """The JSON Schema of its arguments, as JSON text. Empty: it takes none."""
     strict: builtins.bool
-    """Refuse the request if the schema cannot be enforced in full. A required call always does."""
+    """Refuse the request if the schema cannot be enforced in full."""
     def __init__(
         self,
         *,

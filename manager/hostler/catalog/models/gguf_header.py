@@ -61,9 +61,10 @@ def model_name(file_name: str) -> str:
     return match[1] if match else re.sub(r"(?i)\.gguf$", "", file_name)
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, kept_bytes: int = _MAX_KEPT_BYTES) -> Header:
+    """A string is cut after `kept_bytes`."""
     with path.open("rb") as file:
-        reader = _Reader(file)
+        reader = _Reader(file, kept_bytes)
         _, version, tensor_count, key_count = reader.unpack("4sIQQ")
         if version not in (2, 3):
             raise DamagedError(
@@ -101,8 +102,9 @@ def read_header(path: Path) -> Header:
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, kept_bytes: int) -> None:
         self._file = file
+        self._kept_bytes = kept_bytes
         self._size = os.fstat(file.fileno()).st_size
         self._strings_left = _MAX_STRINGS
 
@@ -122,7 +124,7 @@ class _Reader:
     def string(self) -> str:
         (length,) = self.unpack("Q")
         self._require(length)
-        kept = self._file.read(min(length, _MAX_KEPT_BYTES))
+        kept = self._file.read(min(length, self._kept_bytes))
         self._skip(length - len(kept))
         return kept.decode(errors="replace")
 

@@ -1,121 +1,155 @@
-"""Holds an answer to a grammar, by ruling out the tokens that would break it."""
+"""Holds an answer to its grammars, by ruling out the tokens that would break them.
 
-import threading
-from typing import Any
+The parser says which part of the answer is being written, and the guide runs the grammars that may
+apply there, side by side, until the tokens have ruled out all but one. Thinking is never held.
+"""
+
+from collections.abc import Mapping
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from hostler_sdk._engine import Tokenizer
-from hostler_sdk._runtime.decoding.grammars import CallGrammar, answer_grammar
-from hostler_sdk._runtime.parsing.parsers import AnswerParser
+from hostler_sdk._runtime.decoding.calls import CallGrammar
+from hostler_sdk._runtime.decoding.grammars import answer_grammar
+from hostler_sdk._runtime.decoding.lark import Rules, either
+from hostler_sdk._runtime.decoding.vocabulary import vocabulary_of
+from hostler_sdk._runtime.parsing.formats import AnswerFormat
+from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
+from hostler_sdk._runtime.prompting.messages import must_call, offered_tools
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
-_SPECIAL = b"\xff"  # llguidance's mark for a token that is not text
-_vocabularies: dict[Tokenizer, LLTokenizer] = {}
-_lock = threading.Lock()
-
-
-class _Adapter:
-    """A Tokenizer in the shape that llguidance reads."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.eos_token_id = min(_end_tokens(tokenizer))
-        special = {*tokenizer.control_tokens.values(), *tokenizer.end_tokens}
-        self.tokens = [
-            _SPECIAL * (token in special) + tokenizer.piece(token)
-            for token in range(tokenizer.vocab_size)
-        ]
-
-    def __call__(self, text: Any) -> list[int]:
-        if not isinstance(text, str):
-            raise TypeError("only text")  # how llguidance learns not to send bytes
-        if not self._tokenizer.strips_leading_space:
-            return self._tokenizer.encode(text, control=False)
-        # Such a tokenizer puts a space before a text, unless that follows a character that merges
-        # with nothing.
-        lead = self._tokenizer.encode("\x02", control=False)
-        return self._tokenizer.encode(f"\x02{text}", control=False)[len(lead) :]
-
-
-def _end_tokens(tokenizer: Tokenizer) -> list[int]:
-    """Those that the model has. A config can name others."""
-    return sorted(token for token in tokenizer.end_tokens if token < tokenizer.vocab_size)
-
-
-def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
-    """Takes most of a second, so it is made once, and only when a request needs it."""
-    if not _end_tokens(tokenizer):
-        raise HostlerError(
-            "unsupported", "The model has no end token, so a constrained answer could not end."
-        )
-    with _lock:  # requests are prepared side by side, and each would build its own
-        if tokenizer not in _vocabularies:
-            wrapper = TokenizerWrapper(_Adapter(tokenizer))
-            _vocabularies[tokenizer] = LLTokenizer(wrapper, eos_token=_end_tokens(tokenizer))
-        return _vocabularies[tokenizer]
+_SPACES_AFTER_A_MARKER = 2  # tokens
 
 
 class Guide:
-    """A required form applies once any thinking ends; an optional call, from its trigger."""
-
     def __init__(
         self,
+        request: pb.GenerateRequest,
+        form: AnswerFormat,
+        parser: AnswerParser,
         tokenizer: Tokenizer,
-        parser: AnswerParser | None,
-        required: str | None,
-        calls: CallGrammar | None,
+        markup: Mapping[str, int],
+        end_tokens: frozenset[int],
     ) -> None:
-        self._vocabulary = _vocabulary(tokenizer)
-        self._end_tokens = _end_tokens(tokenizer)
-        self._parser = parser
-        self._required = self._compile(required) if required else None
-        self._optional_calls = None if required else calls
-        self._matcher: LLMatcher | None = None
-        self._engage()
+        """`markup` has the control tokens that the format's markers spell."""
+        self._form, self._parser, self._tokenizer, self._markup = form, parser, tokenizer, markup
+        self._end_tokens = sorted(token for token in end_tokens if token < tokenizer.vocab_size)
+        self._vocabulary = vocabulary_of(tokenizer, frozenset(self._end_tokens))
+        chat = request.chat
+        self._answer = self._calls = None
+        self._text_may_follow = False
+        if request.constraint.WhichOneof("form"):
+            answer = self._compile(answer_grammar(request.constraint))
+            self._answer = None if must_call(chat) else answer
+        if form.calls is not None and offered_tools(chat):
+            grammar = CallGrammar(form.calls, chat, markup, self._end_tokens)
+            self._calls = self._compile(grammar.build())
+            self._text_may_follow = grammar.text_may_follow and self._answer is None
+        # Otherwise the text is free, and only a call that the model itself begins is held.
+        self._required = self._answer is not None or must_call(chat)
+
+        self._live: list[LLMatcher] = []
+        self._prelude: LLMatcher | None = None  # the markers that may come before the answer
+        self._markers_seen = 0
+        self._spaces_left = 0
+        if self._required:
+            self._start_over("")
+
+    def restrict(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        end_tokens = [token for token in self._end_tokens if token < len(logits)]
+        if not self._live:
+            if self._required:  # still thinking, and the answer is yet to come
+                logits = logits.copy()
+                logits[end_tokens] = -np.inf
+            return logits
+        allowed = None
+        for matcher in self._live:
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            _check(matcher)
+            mask = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+            if matcher is self._prelude:
+                mask[end_tokens] = False
+            allowed = mask if allowed is None else allowed | mask
+        assert allowed is not None
+        return np.where(allowed, logits, np.float32(-np.inf))
+
+    def accept(self, token: int) -> None:
+        """Called once the parser has seen the token's text."""
+        parser = self._parser
+        if len(self._live) == 1:
+            self._live[0].consume_token(token)
+            _check(self._live[0])
+        else:
+            self._live = [each for each in self._live if each.try_consume_tokens([token])]
+
+        if self._required:
+            self._follow_markers(token)
+        elif self._live and self._text_may_follow and parser.stage is Stage.TEXT and parser.calls:
+            self._live = [] if parser.begun_call is None else self._live
+        elif not self._live and parser.begun_call is not None:
+            self._live = self._replayed([self._calls], parser.begun_call)
+
+    def forced_tokens(self) -> list[int]:
+        return self._live[0].compute_ff_tokens() if len(self._live) == 1 else []
+
+    def _follow_markers(self, token: int) -> None:
+        parser = self._parser
+        if parser.markers_passed > self._markers_seen and not parser.calls:
+            self._markers_seen = parser.markers_passed
+            self._spaces_left = _SPACES_AFTER_A_MARKER
+            self._start_over(parser.after_marker.lstrip())
+        elif self._spaces_left and self._tokenizer.piece(token).isspace():
+            self._spaces_left -= 1
+            self._start_over("")
+        else:
+            self._spaces_left = 0
+
+    def _start_over(self, written: str) -> None:
+        """A part of the answer begins, of which the last token has brought `written` already."""
+        form, parser = self._form, self._parser
+        if parser.stage is Stage.THINKING:
+            self._live, self._spaces_left = [], 0
+            return
+        at_start = parser.stage is Stage.START and not written
+        markers = []
+        if at_start and form.thinking is not None and not parser.has_thought:
+            markers.append(form.thinking.opening)
+        if parser.stage is Stage.START and self._answer is not None:
+            markers += form.text_openings
+        self._prelude = self._compile_prelude(markers)
+        needs_opening = parser.stage is Stage.START and form.text_openings
+        is_past_calls = parser.stage is Stage.TEXT and form.text_openings and self._answer
+        matchers = [None if needs_opening else self._answer, None if is_past_calls else self._calls]
+        self._live = self._replayed([*matchers, self._prelude], written)
+        self._spaces_left = 0 if written else self._spaces_left
+
+    def _compile_prelude(self, markers: list[str]) -> LLMatcher | None:
+        rules = Rules(self._markup)
+        alternatives = [f"{rules.marker(marker)} {rules.space}" for marker in markers]
+        if self._spaces_left:
+            alternatives.append(rules.space.removesuffix("?"))
+        return self._compile(rules.grammar(either(alternatives))) if alternatives else None
+
+    def _replayed(self, matchers: list[LLMatcher | None], text: str) -> list[LLMatcher]:
+        """Fresh copies of those that allow `text`, after it."""
+        tokens = []
+        for part in Rules(self._markup).split_at_control_tokens(text):
+            is_control = part in self._markup
+            tokens += [self._markup[part]] if is_control else self._vocabulary.tokenize_str(part)
+        copies = [x if x is self._prelude else x.deep_copy() for x in matchers if x is not None]
+        live = [each for each in copies if each.try_consume_tokens(tokens) == len(tokens)]
+        if not live:
+            message = f"The model began with {text[-40:]!r}, which the constraint does not allow."
+            raise HostlerError("internal", f"{message} Send the request again.")
+        return live
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         _check(matcher)
         return matcher
-
-    def _engage(self) -> None:
-        if self._parser is not None and self._parser.thinking.thinking:
-            return
-        if self._required is not None:
-            self._matcher = self._required
-            return
-        call_parser = self._parser.tools if self._parser else None
-        if self._optional_calls and call_parser and call_parser.markup:
-            grammar = self._optional_calls.after(call_parser.markup)
-            self._matcher = self._compile(grammar) if grammar else None
-
-    def restrict(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        if self._matcher is None:
-            if self._required is not None:  # still thinking, and the answer is yet to come
-                logits = logits.copy()
-                logits[[token for token in self._end_tokens if token < len(logits)]] = -np.inf
-            return logits
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        _check(self._matcher)
-        allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(bool)
-        return np.where(allowed, logits, np.float32(-np.inf))
-
-    def accept(self, token: int) -> None:
-        """Called once the parser has seen the token's text."""
-        if self._matcher is None:
-            self._engage()
-        else:
-            self._matcher.consume_token(token)
-            _check(self._matcher)
-
-    def forced_tokens(self) -> list[int]:
-        return self._matcher.compute_ff_tokens() if self._matcher is not None else []
 
 
 def _check(matcher: LLMatcher) -> None:
@@ -123,17 +157,3 @@ def _check(matcher: LLMatcher) -> None:
         # Only the first line: the others quote the answer.
         reason = matcher.get_error().strip().splitlines()[0][:300]
         raise HostlerError("invalid_request", f"The constraint cannot be enforced: {reason}")
-
-
-def guide_for(
-    request: pb.GenerateRequest,
-    tokenizer: Tokenizer,
-    parser: AnswerParser | None,
-    calls: CallGrammar | None,
-    *,
-    must_call: bool,
-) -> Guide:
-    required = answer_grammar(request.constraint) if request.constraint.WhichOneof("form") else None
-    if calls is not None and (must_call or required):
-        required = calls.after(or_answer=None if must_call else request.constraint)
-    return Guide(tokenizer, parser, required, calls)

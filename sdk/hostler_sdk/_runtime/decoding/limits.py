@@ -69,7 +69,7 @@ def _embedded_schemas(lark: str) -> Iterator[Any]:
 
 def _check_properties(schemas: Iterable[Any], param: str) -> None:
     properties = pattern_pairs = 0
-    for schema in _subschemas(list(schemas)):
+    for schema in subschemas(list(schemas)):
         names = _of_type(dict, schema.get("properties"))
         listed = _of_type(list, schema.get("required"))
         required = {name for name in listed if isinstance(name, str)}
@@ -90,7 +90,7 @@ def _check_properties(schemas: Iterable[Any], param: str) -> None:
     _check(param, pattern_pairs, MAX_PATTERN_PAIRS, what, "Join patterns with |.")
 
 
-def _subschemas(value: Any) -> Iterator[dict[str, Any]]:
+def subschemas(value: Any) -> Iterator[dict[str, Any]]:
     """Also those under unknown keywords, since a $ref can point anywhere."""
     pending = [value]
     while pending:

@@ -1,172 +1,239 @@
 """Splits an answer into thinking, text and tool calls, the same however it is cut into pieces."""
 
+import enum
 import secrets
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from hostler_sdk._plugin import ToolFormat
-from hostler_sdk._runtime.parsing.tool_formats import squeeze
+from hostler_sdk._runtime.parsing.arguments import ArgumentReader, reader_for
+from hostler_sdk._runtime.parsing.formats import USUAL_THINKING, AnswerFormat, Thinking
+from hostler_sdk._runtime.parsing.markers import (
+    NAME,
+    TAG,
+    Finding,
+    Markers,
+    Reading,
+    read,
+    shared_start,
+    squeeze,
+)
+from hostler_sdk._runtime.parsing.text import StopFilter
 from hostler_sdk.v1.backend_pb2 import GenerateChunk
 
-THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 
-
-def open_thinking_tag(prompt_end: str) -> str | None:
-    """Some templates open the thinking block themselves."""
-    return next((tag for tag in THINKING_TAGS if prompt_end.rstrip().endswith(tag)), None)
-
-
-def _safe_length(text: str, marker: str) -> int:
-    """How much of `text` is neither the start of `marker` nor white space before that."""
-    earliest = max(0, len(text) - len(marker) + 1)
-    start = next(n for n in range(earliest, len(text) + 1) if marker.startswith(text[n:]))
-    return len(text[:start].rstrip())
-
-
-class ThinkingParser:
-    """Takes off a thinking block at the start of an answer, and the white space around it."""
-
-    def __init__(self, opened: str | None = None, *, may_open: bool = True) -> None:
-        self._closing = THINKING_TAGS[opened] if opened else ""
-        self._undecided = may_open and not opened
-        self._skip_space = bool(opened)
-        self._held = ""
-
-    @property
-    def thinking(self) -> bool:
-        return bool(self._closing)
-
-    def feed(self, text: str) -> tuple[str, str]:
-        """New reasoning, and new text after it."""
-        text = self._held + text
-        self._held = reasoning = ""
-        if self._undecided:
-            start = text.lstrip()
-            if tag := next((tag for tag in THINKING_TAGS if start.startswith(tag)), None):
-                text = start.removeprefix(tag)
-                self._closing = THINKING_TAGS[tag]
-                self._skip_space = True
-            elif any(tag.startswith(start) for tag in THINKING_TAGS):
-                self._held = text
-                return "", ""
-            self._undecided = False
-        if self._closing:
-            text = self._without_first_space(text)
-            reasoning, closed, rest = text.partition(self._closing)
-            if not closed:
-                safe = _safe_length(text, self._closing)
-                self._held = text[safe:]
-                return text[:safe], ""
-            text = rest
-            self._closing = ""
-            self._skip_space = True
-        return reasoning.rstrip(), self._without_first_space(text)
-
-    def _without_first_space(self, text: str) -> str:
-        if self._skip_space:
-            text = text.lstrip()
-            self._skip_space = not text
-        return text
-
-    def flush(self) -> tuple[str, str]:
-        held, self._held = self._held, ""
-        return (held, "") if self.thinking else ("", held)
-
-
-class ToolCallParser:
-    """Finds calls in any ToolFormat. What begins like a call but names no tool stays text."""
-
-    def __init__(
-        self, style: ToolFormat, names: Collection[str], *, only_at_start: bool = False
-    ) -> None:
-        self.calls = 0
-        # What has been read of a call's heading, from the trigger on.
-        self.markup: str | None = None
-        self._style = style
-        self._names = names
-        self._only_at_start = only_at_start or style.only_at_start
-        self._watching = True
-        self._held = ""
-        self._depth = 0
-        self._in_arguments = self._in_string = self._escaped = False
-
-    @property
-    def complete(self) -> bool:
-        return self.calls > 0 and not self._in_arguments
-
-    def feed(self, text: str, chunk: GenerateChunk) -> None:
-        for character in text:
-            if self._in_arguments:
-                self._read_arguments(character, chunk)
-            elif self.markup is not None:
-                self._read_heading(self.markup + character, chunk)
-            else:
-                self._read_text(character, chunk)
-
-    def flush(self, chunk: GenerateChunk) -> None:
-        if not self.calls:
-            chunk.text += self._held + (self.markup or "")
-        self._held, self.markup = "", None
-
-    def _read_text(self, character: str, chunk: GenerateChunk) -> None:
-        text, trigger = self._held + character, self._style.trigger
-        if self._watching and text.endswith(trigger):
-            self._held, self.markup = text.removesuffix(trigger), trigger
-            return
-        safe = _safe_length(text, trigger) if self._watching else len(text)
-        if safe and self._only_at_start:
-            self._watching, safe = False, len(text)
-        chunk.text += text[:safe]
-        self._held = text[safe:]
-
-    def _read_heading(self, markup: str, chunk: GenerateChunk) -> None:
-        style, read = self._style, squeeze(markup)
-        self.markup = markup
-        lead = style.separator if self.calls else style.opening
-        headings = {squeeze(lead + name + style.middle): name for name in self._names}
-        if read in headings:
-            chunk.tool_calls.add(
-                index=self.calls, id=f"call_{secrets.token_hex(12)}", name=headings[read]
-            )
-            self.calls += 1
-            self._in_arguments = True
-            self._held = self.markup = ""
-        elif not self.calls and not any(heading.startswith(read) for heading in headings):
-            chunk.text += self._held + markup[0]
-            self._held, self.markup = "", None
-            self._watching = not self._only_at_start
-            self.feed(markup[1:], chunk)
-
-    def _read_arguments(self, character: str, chunk: GenerateChunk) -> None:
-        if not self._depth and character.isspace():
-            return
-        if self._in_string:
-            self._in_string = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
-        else:
-            self._in_string = character == '"'
-            self._depth += (character in "{[") - (character in "}]")
-        if not chunk.tool_calls:
-            chunk.tool_calls.add(index=self.calls - 1)
-        chunk.tool_calls[-1].arguments += character
-        self._in_arguments = self._depth > 0
+class Stage(enum.Enum):
+    START = enum.auto()  # between parts: any may begin
+    THINKING = enum.auto()
+    TEXT = enum.auto()
+    ARGUMENTS = enum.auto()
+    AFTER_CALL = enum.auto()
 
 
 class AnswerParser:
-    """Thinking first, then text and calls."""
+    def __init__(
+        self,
+        form: AnswerFormat,
+        tools: Mapping[str, Mapping[str, Any]],
+        *,
+        stage: Stage,
+        thinking: Thinking | None = None,
+        stops: Iterable[str] = (),
+        verbatim: bool = False,
+    ) -> None:
+        """`tools` has each one's parameters, and `thinking` is the block that the prompt opened.
 
-    def __init__(self, thinking: ThinkingParser, tools: ToolCallParser | None = None) -> None:
-        self.thinking = thinking
-        self.tools = tools
+        With `verbatim`, the text is under a constraint, and nothing in it is a marker.
+        """
+        self.stage = stage
+        self.calls = 0
+        self.stops = StopFilter(stops)
+        self.has_thought = stage is Stage.THINKING
+        # For the guide: how many markers have passed, and what came with the latest in its token.
+        self.markers_passed = 0
+        self.after_marker = ""
+        self.begun_call: str | None = None  # set once the text can only be a call's start
 
-    def feed(self, text: str, *, last: bool = False) -> GenerateChunk:
-        reasoning, text = self.thinking.feed(text)
-        if last:
-            held_reasoning, held_text = self.thinking.flush()
-            reasoning, text = reasoning + held_reasoning, text + held_text
-        if self.tools is None:
-            return GenerateChunk(reasoning=reasoning, text=text)
-        chunk = GenerateChunk(reasoning=reasoning)
-        self.tools.feed(text, chunk)
-        if last:
-            self.tools.flush(chunk)
+        self._form, self._tools, self._verbatim = form, tools, verbatim
+        self._calls = form.calls if tools else None
+        self._thinking = thinking
+        usual = () if verbatim else USUAL_THINKING
+        self._thinkings = {each.opening: each for each in (*usual, form.thinking) if each}
+        self._markers: dict[object, Markers] = {}
+        self._reader: ArgumentReader | None = None
+        self._held = ""
+        self._skips_space = stage is Stage.THINKING
+        self._last = False
+        self._thoughts: list[str] = []
+        self._texts: list[str] = []
+        self._chunk = GenerateChunk()
+
+    @property
+    def ends_with_a_call(self) -> bool:
+        return self.calls > 0 and self.stage is not Stage.ARGUMENTS
+
+    def feed(self, text: str) -> GenerateChunk:
+        self._held += text
+        while self.stops.matched is None and self._step():
+            pass
+        chunk, self._chunk = self._chunk, GenerateChunk()
+        chunk.reasoning, chunk.text = "".join(self._thoughts), "".join(self._texts)
+        self._thoughts.clear()
+        self._texts.clear()
         return chunk
+
+    def finish(self, *, cut: bool) -> GenerateChunk:
+        """What was held back. `cut` says that the model did not end the answer itself."""
+        self._last = True
+        chunk = self.feed("")
+        chunk.text += self.stops.flush()
+        ends_in_arguments = self.stage is Stage.ARGUMENTS and not cut
+        if ends_in_arguments and self._reader is not None and (ending := self._reader.close()):
+            chunk.tool_calls.add(index=self.calls - 1, arguments=ending)
+            self.stage = Stage.AFTER_CALL
+        return chunk
+
+    def _step(self) -> bool:
+        """Use up what can be of the held text. Returns whether the stage has changed."""
+        if self.stage is Stage.ARGUMENTS:
+            return self._read_arguments()
+        if self.stage is Stage.AFTER_CALL:
+            return self._read_after_call()
+        if self.stage is Stage.START:
+            return self._read_start()
+        return self._read_prose()
+
+    # The markers that can end each stage.
+
+    def _exits(self) -> Markers:
+        key = self.stage, self._thinking, self.has_thought
+        if key not in self._markers:
+            self._markers[key] = Markers(self._exit_list(), self._tools)
+        return self._markers[key]
+
+    def _exit_list(self) -> list[str]:
+        form, calls = self._form, self._calls
+        if self.stage is Stage.THINKING:
+            return [self._thinking.closing] if self._thinking else []
+        if self.stage is Stage.AFTER_CALL:
+            return list(calls.next_headings) if calls else []
+        if self.stage is Stage.TEXT and self._verbatim:
+            return []
+        has_channels = bool(form.text_openings)
+        if self.stage is Stage.START:
+            # Without channels, a second block of thinking is only text.
+            exits = list(self._thinkings) if has_channels or not self.has_thought else []
+            exits += [*form.text_openings, *(calls.headings if calls else ())]
+        else:
+            exits = [form.thinking.closing] if form.thinking and has_channels else []
+        if calls:
+            exits += calls.headings_after_text
+        # The turn's last tag is the end token, which never gets here. Those before it do.
+        is_needed = len(TAG.findall(form.turn_end)) > 1 or any(
+            shared_start(form.turn_end, each) for each in exits
+        )
+        if is_needed and TAG.match(form.turn_end.lstrip()) and not self._verbatim:
+            exits.append(form.turn_end)
+        return exits
+
+    # The stages.
+
+    def _read_start(self) -> bool:
+        finding = self._exits().at(self._held, 0, last=self._last)
+        if finding is not None:
+            if finding.reading is not None:
+                self._pass(finding.reading)
+                return True
+            if self._awaits(finding):
+                return False
+        self.stage = Stage.TEXT
+        return True
+
+    def _read_prose(self) -> bool:
+        if self._skips_space:
+            self._held = self._held.lstrip()
+            self._skips_space = not self._held
+        exits, held = self._exits(), self._held
+        finding = exits.search(held, last=self._last)
+        if finding is not None and (finding.reading is not None or self._awaits(finding)):
+            prose = held[: finding.start].rstrip()
+        else:
+            # White space is held, since a marker may follow.
+            prose = held.rstrip() if exits and not self._last else held
+            finding = None
+        self._emit(prose)
+        if finding is None or finding.reading is None:
+            self._held = "" if self._last else held[len(prose) :]
+            return False
+        if self.stops.matched is None:
+            self._pass(finding.reading)
+        return True
+
+    def _awaits(self, finding: Finding) -> bool:
+        """Whether to hold back what may be the start of a marker; or at the end, to drop it."""
+        if self._last:
+            return any(TAG.search(each.spelled) for each in finding.candidates)
+        trigger = self._calls.trigger if self._calls else ""
+        only_calls = all(NAME in each.marker for each in finding.candidates)
+        spelled = finding.candidates[0].spelled
+        if trigger and only_calls and trigger in squeeze(spelled):
+            self.begun_call = spelled
+        return True
+
+    def _emit(self, prose: str) -> None:
+        if self.stage is Stage.THINKING:
+            self._thoughts.append(prose)
+        else:
+            self._texts.append(self.stops.feed(prose))
+
+    def _pass(self, reading: Reading) -> None:
+        self._held = self.after_marker = self._held[reading.end :]
+        self._skips_space = True
+        if reading.name:
+            self._begin_call(reading)
+            return
+        self.markers_passed += 1
+        if self.stage is Stage.START and reading.marker in self._thinkings:
+            self.stage, self._thinking = Stage.THINKING, self._thinkings[reading.marker]
+            self.has_thought = True
+        elif self.stage is Stage.START and reading.marker in self._form.text_openings:
+            self.stage = Stage.TEXT
+        else:
+            self.stage = Stage.START
+
+    def _begin_call(self, heading: Reading) -> None:
+        assert self._calls is not None
+        if self.stage is not Stage.AFTER_CALL:
+            self.begun_call = heading.spelled + self.after_marker
+        self._texts.append(self.stops.flush())
+        call_id = f"call_{secrets.token_hex(12)}"
+        self._chunk.tool_calls.add(index=self.calls, id=call_id, name=heading.name)
+        self._reader = reader_for(self._calls.arguments, self._tools[heading.name])
+        self.calls += 1
+        self.stage = Stage.ARGUMENTS
+
+    def _read_arguments(self) -> bool:
+        assert self._reader is not None
+        arguments, self._held = self._reader.read(self._held)
+        if arguments and self._chunk.tool_calls:
+            self._chunk.tool_calls[-1].arguments += arguments
+        elif arguments:
+            self._chunk.tool_calls.add(index=self.calls - 1, arguments=arguments)
+        if self._reader.done:
+            self.stage = Stage.AFTER_CALL
+        return self._reader.done
+
+    def _read_after_call(self) -> bool:
+        assert self._calls is not None
+        finding = self._exits().at(self._held, 0, last=self._last)
+        if finding is not None and finding.reading is not None:
+            self._pass(finding.reading)
+            return True
+        closings = [
+            read(closing, self._held, 0, self._tools, last=self._last)
+            for closing in self._calls.closings
+        ]
+        if finding is not None or any(closing.may_go_on for closing in closings):
+            return False
+        self._held = self._held[max((closing.end for closing in closings), default=0) :]
+        self.stage, self.begun_call = Stage.TEXT, None
+        return True

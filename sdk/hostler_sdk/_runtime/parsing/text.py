@@ -30,6 +30,16 @@ def decode(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
     return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
 
 
+def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids of text that follows other text. Control tokens do not count."""
+    if not tokenizer.strips_leading_space:
+        return tokenizer.encode(text, control=False)
+    # Such a tokenizer puts a space before a text, unless that follows a character that merges
+    # with nothing.
+    lead = tokenizer.encode("\x02", control=False)
+    return tokenizer.encode(f"\x02{text}", control=False)[len(lead) :]
+
+
 class StopFilter:
     """Passes text on up to the first complete stop string, holding back what may become one."""
 

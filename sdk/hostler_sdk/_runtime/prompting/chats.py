@@ -1,50 +1,40 @@
-"""A conversation as its model's template wants it, tools included."""
+"""From a chat to its prompt, and the format in which the answer will come."""
 
 import functools
-import hashlib
-import itertools
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
 from typing import Any
 
+import jinja2
+
 from hostler_sdk._plugin import ToolFormat
-from hostler_sdk._runtime.parsing.tool_formats import FAMILIES, GENERIC, squeeze, write_calls
-from hostler_sdk._runtime.prompting.templates import ChatTemplate
-from hostler_sdk._shared.errors import HostlerError
+from hostler_sdk._runtime.parsing.derivation import derive_format
+from hostler_sdk._runtime.parsing.formats import GENERIC, AnswerFormat, calls_in
+from hostler_sdk._runtime.parsing.markers import TAG, squeeze
+from hostler_sdk._runtime.prompting import samples
+from hostler_sdk._runtime.prompting.effort import effort_variables
+from hostler_sdk._runtime.prompting.messages import (
+    Message,
+    offered_tools,
+    plain_messages,
+    plain_tools,
+)
+from hostler_sdk._runtime.prompting.probes import ProbedTemplate, fitted_id
+from hostler_sdk._runtime.prompting.reshaping import reshaped
+from hostler_sdk._runtime.prompting.teaching import calls_as_text, with_lesson
 from hostler_sdk.v1 import backend_pb2 as pb
 
-Messages = list[dict[str, Any]]
-Conversation = dict[str, Any]  # "variables" for the template, and the answer's "prefix"
-
-_SAMPLE = pb.Chat(
-    tools=[
-        pb.Tool(
-            name="probe",
-            description="A sample tool.",
-            parameters='{"type": "object", "properties": {}}',
-        )
-    ],
-    messages=[
-        pb.Message(role="user", content="Call it."),
-        pb.Message(
-            role="assistant",
-            tool_calls=[pb.ToolCall(id="abcdef123", name="probe", arguments='{"a": 1}')],
-        ),
-        pb.Message(role="tool", tool_call_id="abcdef123", content="Done."),
-    ],
-)
+# Plain data, so that PromptEncoder can find the user's text in it.
+Conversation = dict[str, Any]
+TEMPLATE_ERRORS = (jinja2.TemplateError, SyntaxError, RecursionError)
 
 
-def offered_tools(chat: pb.Chat) -> list[pb.Tool]:
-    return [] if chat.tool_choice == pb.TOOL_CHOICE_NONE else list(chat.tools)
-
-
-def must_call(chat: pb.Chat) -> bool:
-    return chat.tool_choice == pb.TOOL_CHOICE_REQUIRED or bool(chat.required_tool)
-
-
-def parameters_of(tool: pb.Tool) -> dict[str, Any]:
-    return dict(json.loads(tool.parameters or "{}")) or {"type": "object", "properties": {}}
+def tool_formats_of(load: pb.LoadRequest) -> list[ToolFormat]:
+    names = [field.name for field in fields(ToolFormat)]
+    return [
+        ToolFormat(**{name: getattr(each, name) for name in names}) for each in load.tool_formats
+    ]
 
 
 class ChatRenderer:
@@ -55,150 +45,96 @@ class ChatRenderer:
         variables: Mapping[str, Any],
         formats: Iterable[ToolFormat] = (),
     ) -> None:
-        """Raises what ChatTemplate does."""
-        self._template = ChatTemplate(source, variables)
-        self._tool_source = tool_source or source
-        self._tool_template = (
-            ChatTemplate(tool_source, variables) if tool_source else self._template
-        )
-        self._formats = (*formats, *FAMILIES)
+        """Raises one of TEMPLATE_ERRORS if a source is not a template."""
+        self._template = ProbedTemplate(source, variables)
+        self._tool_template = self._template
+        if tool_source:
+            self._tool_template = ProbedTemplate(tool_source, variables)
+        self._plugin_formats = tuple(formats)
 
     @functools.cached_property
-    def tool_format(self) -> ToolFormat:
-        """The model's own, if its template shows tools and writes calls in a way that we know."""
-        try:
-            rendered = self._tool_template.render(_messages(_SAMPLE, 0), tools=_tools(_SAMPLE))
-        except HostlerError:
-            return GENERIC
-        written = squeeze(rendered)
-        if squeeze(_SAMPLE.tools[0].description) not in written:
-            return GENERIC
-
-        def is_used(style: ToolFormat) -> bool:
-            if style.recognised_by:
-                return style.recognised_by in self._tool_source and style.trigger in written
-            # A format with no marker of its own must not be taken for the inside of another's.
-            sample = squeeze(f'{style.opening}probe{style.middle}{{"a": 1}}')
-            return sample in written and not (style.only_at_start and f"[{sample}" in written)
-
-        return next(filter(is_used, self._formats), GENERIC)
-
-    def _shows(self, role: str, tools: list[Any] | None) -> bool:
-        messages = [{"role": role, "content": "A sample."}]
-        if role != "user":
-            messages.append({"role": "user", "content": "Hi"})
-        try:
-            return "A sample." in self._template.render(messages, tools=tools)
-        except HostlerError:
-            return False
+    def format(self) -> AnswerFormat:
+        """That of an answer which may call tools."""
+        form = derive_format(self._tool_template.turn)
+        if style := next(filter(self._uses, self._plugin_formats), None):
+            return replace(form, calls=calls_in(style, f"a plugin's format {style.name}"))
+        return form if form.calls else replace(form, calls=GENERIC)
 
     @functools.cached_property
-    def _no_tools(self) -> list[Any] | None:
-        """None, as in transformers; but a template made only for tools needs a list."""
-        if "tools" not in self._tool_source or self._shows("user", None):
-            return None
-        return [] if self._shows("user", []) else None
+    def _format_without_tools(self) -> AnswerFormat:
+        is_same = self._template is self._tool_template
+        return replace(self.format if is_same else derive_format(self._template.turn), calls=None)
 
-    @functools.cached_property
-    def _takes_system(self) -> bool:
-        return self._shows("system", self._no_tools)
+    def format_of(self, chat: pb.Chat) -> AnswerFormat:
+        return self.format if offered_tools(chat) else self._format_without_tools
+
+    def tags(self) -> set[str]:
+        """What the template writes that may be a token of its own."""
+        texts = (self._template.source, self._tool_template.source, self.format.all_markers())
+        return {tag for text in texts for tag in TAG.findall(text)}
+
+    def _uses(self, style: ToolFormat) -> bool:
+        call = samples.call(0, {"a": 1})
+        written = squeeze(self._tool_template.turn(samples.answer(calls=[call])))
+        if style.recognised_by:
+            is_named = style.recognised_by in self._tool_template.source
+            return is_named and squeeze(style.trigger) in written
+        # A format with no marker of its own must not be taken for the inside of another's.
+        sample = squeeze(f'{style.opening}{samples.TOOLS[0]}{style.middle}{{"a": 1}}')
+        return sample in written and not (style.only_at_start and f"[{sample}" in written)
 
     def conversation(self, chat: pb.Chat) -> Conversation:
-        tools = _tools(chat)
-        involves_tools = tools or any(
-            message.tool_calls or message.role == "tool" for message in chat.messages
-        )
-        messages = _messages(chat, self.tool_format.id_length if involves_tools else 0)
-        if involves_tools and self.tool_format is GENERIC:
-            teaching_role = "system" if self._takes_system else "user"
-            messages = _taught(messages, tools, teaching_role)
-            tools = []
-        variables = {
-            **json.loads(chat.template_variables or "{}"),
-            "messages": messages,
-            "tools": tools or self._no_tools,
+        messages, tools, calls = plain_messages(chat), plain_tools(chat), self.format.calls
+        assert calls is not None
+        has_calls = any(message.tool_calls or message.role == "tool" for message in chat.messages)
+        is_native = bool(tools or has_calls) and calls is not GENERIC
+        template = self._tool_template if is_native else self._template
+        if not is_native:
+            messages = calls_as_text(messages)
+        elif calls.id_length:
+            messages = [_with_fitted_ids(message, calls.id_length) for message in messages]
+        if tools and not (is_native and template.shows(tools)):
+            messages, tools = with_lesson(messages, tools, calls), []
+
+        keeps = functools.partial(template.keeps, with_tools=bool(tools))
+        own_variables = json.loads(chat.template_variables or "{}")
+        switched_on = own_variables.get("enable_thinking") or own_variables.get("thinking")
+        return {
+            "messages": reshaped(messages, keeps),
+            "tools": tools,
+            "variables": effort_variables(chat.reasoning_effort, template) | own_variables,
+            "prefix": chat.answer_prefix,
+            "uses_tool_template": is_native,
+            "skips_thinking": chat.reasoning_effort == "none" and not switched_on,
         }
-        return {"variables": variables, "prefix": chat.answer_prefix}
 
     def render(self, conversation: Conversation) -> str:
-        variables = conversation["variables"]
-        template = self._tool_template if variables["tools"] else self._template
-        return template.render(**variables) + str(conversation["prefix"])
-
-
-def _tools(chat: pb.Chat) -> list[dict[str, Any]]:
-    return [
-        {
-            "type": "function",
-            "function": {
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": parameters_of(tool),
-            },
-        }
-        for tool in offered_tools(chat)
-    ]
-
-
-def _messages(chat: pb.Chat, id_length: int) -> Messages:
-    def fitted(call_id: str) -> str:
-        fits = not id_length or (len(call_id) == id_length and call_id.isalnum())
-        return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:id_length]
-
-    def one(message: pb.Message) -> dict[str, Any]:
-        calls = [
-            {
-                "id": fitted(call.id),
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.loads(call.arguments or "{}")},
-            }
-            for call in message.tool_calls
-        ]
-        optional = {
-            "name": message.name,
-            "reasoning_content": message.reasoning,
-            "tool_calls": calls,
-            "tool_call_id": message.role == "tool" and fitted(message.tool_call_id),
-        }
-        present = {key: value for key, value in optional.items() if value}
-        return {"role": message.role, "content": message.content, **present}
-
-    return list(map(one, chat.messages))
-
-
-def _taught(messages: Messages, tools: list[dict[str, Any]], teaching_role: str) -> Messages:
-    """The same conversation in plain turns, for a template that knows nothing of tools."""
-    names = {
-        call["id"]: call["function"]["name"]
-        for each in messages
-        for call in each.get("tool_calls", ())
-    }
-    turns = []
-    for message in messages:
-        role, text = message["role"], message["content"]
-        if role == "tool":
-            name = names.get(message["tool_call_id"], "the call")
-            role, text = "user", f"Result of {name}: {text}"
-        elif functions := [call["function"] for call in message.get("tool_calls", ())]:
-            calls = [
-                (function["name"], json.dumps(function["arguments"], ensure_ascii=False))
-                for function in functions
-            ]
-            written = write_calls(GENERIC, calls)
-            text = f"{text}\n{written}".lstrip()
-        turns.append((role, text))
-    if tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = write_calls(GENERIC, [("TOOL_NAME", '{"ARGUMENT": "VALUE"}')])
-        lesson = (
-            f"You can call these tools:\n{listing}\n"
-            f"To call one or more, reply with only this JSON:\n{example}\n"
-            "If you need no tool, answer as usual."
+        template, form = self._template, self._format_without_tools
+        if conversation["uses_tool_template"]:
+            template, form = self._tool_template, self.format
+        prompt = template.render(
+            conversation["messages"], conversation["tools"], conversation["variables"]
         )
-        first_role, _ = turns[0]
-        turns.insert(1 if first_role == "system" else 0, (teaching_role, lesson))
-    # Many templates insist that the roles alternate.
-    merged = itertools.groupby(turns, key=lambda turn: turn[0])
-    return [
-        {"role": role, "content": "\n\n".join(text for _, text in group)} for role, group in merged
-    ]
+        prefix = str(conversation["prefix"])
+        prefix_is_text = bool(prefix) and not form.has_thinking_marker(prefix)
+        skips_thinking = conversation["skips_thinking"] and not prefix
+
+        if opened := form.thinking_opened_by(prompt):
+            if prefix_is_text or skips_thinking:
+                prompt += opened.closing
+        elif skips_thinking and form.thinking is not None:
+            is_off = template.can_switch_thinking or form.ends_thinking(prompt)
+            if not is_off:
+                prompt += form.thinking.opening + form.thinking.closing
+        if prefix_is_text and form.text_openings and not form.opens_text(prompt):
+            prompt += form.text_openings[0]
+        return prompt + prefix
+
+
+def _with_fitted_ids(message: Message, length: int) -> Message:
+    if message["role"] == "tool":
+        return message | {"tool_call_id": fitted_id(message["tool_call_id"], length)}
+    if calls := message.get("tool_calls"):
+        fitted = [call | {"id": fitted_id(call["id"], length)} for call in calls]
+        return message | {"tool_calls": fitted}
+    return message

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hostler_sdk._engine import Tokenizer
+from hostler_sdk._runtime.parsing.formats import USUAL_THINKING
+from hostler_sdk._runtime.parsing.text import encode_continuation
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1.backend_pb2 import Message
 
@@ -16,6 +18,7 @@ Messages = list[Message]
 _MAX_CHARACTERS_PER_TOKEN = 64
 _ALWAYS_COUNTED_CHARACTERS = 2**20
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
+_THINKING_TAGS = {tag for each in USUAL_THINKING for tag in (each.opening, each.closing)}
 
 
 def max_characters(context_size: int) -> int:
@@ -23,13 +26,17 @@ def max_characters(context_size: int) -> int:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, context_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, context_size: int, tags: Iterable[str] = ()) -> None:
+        """`tags` are what the template writes. Some are tokens without being control tokens."""
         self._tokenizer = tokenizer
         self._context_size = context_size
-        spellings = sorted(
-            (text for text in tokenizer.control_tokens if len(text) > 1), key=len, reverse=True
-        )
-        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        control = {text for text in tokenizer.control_tokens if len(text) > 1}
+        encoded = {tag: encode_continuation(tokenizer, tag) for tag in set(tags) - control}
+        added = {tag: tokens[0] for tag, tokens in encoded.items() if len(tokens) == 1}
+        self._added_ids = frozenset(added.values())
+        self._control = _any_of(control | added.keys())
+        # Clients send an answer's thinking back inside its text, and templates look for it there.
+        self._control_in_answers = _any_of(control | (added.keys() - _THINKING_TAGS))
 
     def plain(self, text: str) -> list[int]:
         tokens = self._encode(text, control=True)
@@ -38,6 +45,11 @@ class PromptEncoder:
 
     def chat(self, render: Callable[[Any], str], conversation: Any) -> list[int]:
         """The template's control tokens count. Those that the conversation spells stay text."""
+        tokens, start = self._chat(render, conversation), list(self._tokenizer.start_tokens)
+        # Most templates write the start token themselves, a few after some white space.
+        return tokens if set(start) <= set(tokens[: len(start) + 2]) else start + tokens
+
+    def _chat(self, render: Callable[[Any], str], conversation: Any) -> list[int]:
         written = json.dumps(conversation, ensure_ascii=False)
         self._check_size(written)
         if not any(self._control.search(text) for text in _strings(conversation)):
@@ -48,26 +60,43 @@ class PromptEncoder:
         mark = next((chr(code) for code in _PRIVATE_USE if chr(code) not in used), None)
         if mark is None:
             raise HostlerError("invalid_request", "The messages use every private-use character.")
-        rendered = render(self._marked(conversation, mark))
+        rendered = render(self._marked(conversation, mark, self._control))
         tokens: list[int] = []
         done = 0
         for start, end in self._stretches_between_control_tokens(rendered):
             if mark in rendered[start:end]:
                 tokens += self._encode(rendered[done:start], control=True)
-                tokens += self._encode(rendered[start:end].replace(mark, ""), control=False)
+                tokens += self._encode_as_text(rendered[start:end], mark)
                 done = end
         return tokens + self._encode(rendered[done:], control=True)
 
-    def _marked(self, value: Any, mark: str) -> Any:
+    def _encode_as_text(self, marked: str, mark: str) -> list[int]:
+        tokens = self._encode(marked.replace(mark, ""), control=False)
+        if self._added_ids.isdisjoint(tokens):
+            return tokens
+        # A tokenizer finds its added tokens whatever it is told, unless they come in two parts.
+        first, *others = marked.split(mark)
+        tokens = self._encode(first, control=False)
+        for part in others:
+            tokens += encode_continuation(self._tokenizer, part)
+        return tokens
+
+    def _marked(self, value: Any, mark: str, spellings: re.Pattern[str]) -> Any:
         if isinstance(value, str):
-            while self._control.search(value):  # again, for spellings that overlap
-                value = self._control.sub(lambda found: found[0][0] + mark + found[0][1:], value)
+            while spellings.search(value):  # again, for spellings that overlap
+                value = spellings.sub(lambda found: found[0][0] + mark + found[0][1:], value)
             return value
-        if isinstance(value, dict):
-            return {
-                self._marked(key, mark): self._marked(item, mark) for key, item in value.items()
-            }
-        return [self._marked(item, mark) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self._marked(item, mark, spellings) for item in value]
+        if not isinstance(value, dict):
+            return value
+        answer_key = "content" if value.get("role") == "assistant" else "prefix"
+        return {
+            self._marked(key, mark, spellings): self._marked(
+                item, mark, self._control_in_answers if key == answer_key else spellings
+            )
+            for key, item in value.items()
+        }
 
     def _stretches_between_control_tokens(self, text: str) -> Iterable[tuple[int, int]]:
         start = 0
@@ -83,6 +112,11 @@ class PromptEncoder:
     def _check_size(self, text: str) -> None:
         if len(text) > max_characters(self._context_size):
             raise too_long(f"{len(text)} characters", self._context_size)
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def _strings(value: Any) -> Iterable[str]:

@@ -80,6 +80,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 raise SecurityError("it computes too large a number")
         return super().call_binop(context, operator, left, right)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Kimi's templates build lists.
+        if isinstance(obj, list) and attr in ("append", "pop"):
+            return True
+        return super().is_safe_attribute(obj, attr, value)
+
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         raise SecurityError(f"it reads the forbidden attribute {attribute!r}")
 
@@ -102,7 +108,7 @@ def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
 
 def _check_time() -> None:
     if time.thread_time() > _render.deadline:
-        raise SecurityError(f"it ran for more than {_RENDER_SECONDS:g} seconds")
+        raise TimeoutError(f"it ran for more than {_RENDER_SECONDS:g} seconds")
 
 
 def _check_length(length: int) -> None:
@@ -131,6 +137,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     # Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on.
+    value = list(value) if isinstance(value, Iterator) else value
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
-import jinja2
-
 from hostler_sdk._engine import (
     SAMPLING_FIELDS,
     BatchEngine,
@@ -15,37 +13,28 @@ from hostler_sdk._engine import (
     TextEngine,
     TextRequest,
 )
-from hostler_sdk._plugin import ToolFormat
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
-from hostler_sdk._runtime.parsing.parsers import (
-    THINKING_TAGS,
-    AnswerParser,
-    ThinkingParser,
-    ToolCallParser,
-    open_thinking_tag,
-)
+from hostler_sdk._runtime.parsing.formats import AnswerFormat
 from hostler_sdk._runtime.parsing.text import decode
-from hostler_sdk._runtime.prompting.chats import (
-    ChatRenderer,
-    Conversation,
-    must_call,
-    offered_tools,
-)
+from hostler_sdk._runtime.prompting.chats import TEMPLATE_ERRORS, ChatRenderer, tool_formats_of
+from hostler_sdk._runtime.prompting.messages import plain_messages
 from hostler_sdk._runtime.prompting.prompts import (
     PromptEncoder,
     drop_old_turns,
     max_characters,
     too_long,
 )
+from hostler_sdk._runtime.prompting.teaching import calls_as_text
 from hostler_sdk._runtime.prompting.templates import TEMPLATE_REMEDY
 from hostler_sdk._runtime.serving.driver import Driver, unsupported
 from hostler_sdk._runtime.serving.jobs import Job, TextJob
 from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._runtime.serving.reading import guide_for, parser_for, token_roles
 from hostler_sdk._runtime.serving.token_job import TokenJob
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
-_THINKING_MARKUP = " ".join(tag for pair in THINKING_TAGS.items() for tag in pair)
+_TAIL_TOKENS = 128  # of a prompt: enough for the markers with which it may begin the answer
 
 
 class _GeneratingDriver(Driver):
@@ -62,11 +51,11 @@ class _GeneratingDriver(Driver):
         self._no_chat_reason = f"The model has no chat template. {TEMPLATE_REMEDY}"
         self._source = load.chat_template or own
         for_tools = None if load.chat_template else own_for_tools
-        formats = [_tool_format(each) for each in load.tool_formats]
+        formats = tool_formats_of(load)
         try:
             if self._source:
                 self._renderer = ChatRenderer(self._source, for_tools, variables, formats)
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+        except TEMPLATE_ERRORS as error:
             line = getattr(error, "lineno", "?")
             self._no_chat_reason = (
                 f"The chat template is broken at line {line}: {error} {TEMPLATE_REMEDY}"
@@ -88,19 +77,20 @@ class _GeneratingDriver(Driver):
             raise HostlerError("unsupported", self._no_chat_reason, param="messages")
         return self._renderer
 
-    def _conversation(
-        self, request: pb.GenerateRequest, length: Callable[[Conversation], int]
-    ) -> Conversation:
+    def _format(self, request: pb.GenerateRequest) -> AnswerFormat | None:
+        return self._chats.format_of(request.chat) if request.HasField("chat") else None
+
+    def _chat(self, request: pb.GenerateRequest, length: Callable[[pb.Chat], int]) -> pb.Chat:
         """The request's chat, without its oldest turns if it is too long and asks for that."""
         if not request.truncate:
-            return self._chats.conversation(request.chat)
+            return request.chat
 
-        def with_messages(messages: list[pb.Message]) -> Conversation:
+        def with_messages(messages: list[pb.Message]) -> pb.Chat:
             chat = pb.Chat()
             chat.CopyFrom(request.chat)
             del chat.messages[:]
             chat.messages.extend(messages)
-            return self._chats.conversation(chat)
+            return chat
 
         limit = self._truncated_length(request)
 
@@ -133,7 +123,8 @@ class BatchDriver(_GeneratingDriver):
             "start_tokens": decode(tokenizer, tokenizer.start_tokens),
         }
         super().__init__(engine, load, tokenizer.chat_template, tokenizer.tool_template, variables)
-        self._encoder = PromptEncoder(tokenizer, engine.context_size)
+        tags = self._renderer.tags() if self._renderer is not None else set()
+        self._encoder = PromptEncoder(tokenizer, engine.context_size, tags)
         self._control_ids = frozenset(tokenizer.control_tokens.values())
 
     def describe(self, loaded: pb.Loaded) -> None:
@@ -148,6 +139,7 @@ class BatchDriver(_GeneratingDriver):
         )
         if self._renderer is not None:
             loaded.capabilities.append(pb.CAPABILITY_TOOLS)
+            loaded.notes.append(self._renderer.format.describe())
         if self.engine.scores_prompts:
             loaded.capabilities.append(pb.CAPABILITY_PROMPT_LOGPROBS)
         loaded.sampling_fields.extend(SAMPLING_FIELDS)
@@ -163,7 +155,8 @@ class BatchDriver(_GeneratingDriver):
         max_tokens = self._max_tokens(request, len(prompt))
         # Text too can give such ids, where tokens were added to the tokenizer but not to the model.
         self._check_ids(prompt, "messages" if request.HasField("chat") else "prompt")
-        parser, markup, guide = self._form(request, prompt)
+        form = self._format(request)
+        parser = parser_for(request, form, decode(self._tokenizer, prompt[-_TAIL_TOKENS:]))
         job = TokenJob(
             stream,
             request,
@@ -172,8 +165,8 @@ class BatchDriver(_GeneratingDriver):
             max_tokens=max_tokens,
             sampling=_sampling(request, self._tokenizer.sampling_defaults),
             parser=parser,
-            markup=markup,
-            guide=guide,
+            roles=token_roles(self._tokenizer, form),
+            guide=guide_for(request, form, parser, self._tokenizer),
             lookup=PromptLookup(self._is_boundary),
         )
         job.resume(wrapped.resume_tokens)
@@ -182,37 +175,12 @@ class BatchDriver(_GeneratingDriver):
     def _is_boundary(self, token: int) -> bool:
         return token in self._control_ids or b"```" in self._tokenizer.piece(token)
 
-    def _form(
-        self, request: pb.GenerateRequest, prompt: list[int]
-    ) -> tuple[AnswerParser | None, str, Any]:
-        """How the answer is parsed, the markup that it may hold, and what keeps it in form."""
-        chat, constrained = request.chat, bool(request.constraint.WhichOneof("form"))
-        parser, markup, calls = None, "", None
-        if request.HasField("chat"):
-            opened = open_thinking_tag(decode(self._tokenizer, prompt[-16:]))
-            parser = AnswerParser(ThinkingParser(opened, may_open=not constrained))
-            markup = _THINKING_MARKUP
-        if not constrained and not offered_tools(chat):
-            return parser, markup, None
-        # Imported only now, since llguidance would slow down every start.
-        from hostler_sdk._runtime.decoding.grammars import CallGrammar, style_text
-        from hostler_sdk._runtime.decoding.guide import guide_for
-
-        if parser is not None and offered_tools(chat):
-            style = self._chats.tool_format
-            calls = CallGrammar(chat, style, self._tokenizer.control_tokens)
-            parser.tools = ToolCallParser(style, calls.arguments.keys(), only_at_start=constrained)
-            markup += style_text(style)
-        guide = guide_for(request, self._tokenizer, parser, calls, must_call=must_call(chat))
-        return parser, markup, guide
-
-    def _encode(self, conversation: Conversation) -> list[int]:
-        return self._encoder.chat(self._chats.render, conversation)
+    def _encode(self, chat: pb.Chat) -> list[int]:
+        return self._encoder.chat(self._chats.render, self._chats.conversation(chat))
 
     def _prompt(self, request: pb.GenerateRequest) -> list[int]:
         if request.HasField("chat"):
-            conversation = self._conversation(request, lambda each: len(self._encode(each)))
-            return self._encode(conversation)
+            return self._encode(self._chat(request, lambda chat: len(self._encode(chat))))
         if request.HasField("prompt_tokens"):
             tokens = list(request.prompt_tokens.ids)
             self._check_ids(tokens, "prompt")
@@ -245,7 +213,7 @@ class BatchDriver(_GeneratingDriver):
 
     def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
         if request.HasField("chat"):
-            return self._encode(self._chats.conversation(request.chat))
+            return self._encode(request.chat)
         return self._tokenizer.encode(request.text, control=True)
 
     def detokenize(self, tokens: list[int]) -> str:
@@ -268,12 +236,10 @@ class TextDriver(_GeneratingDriver):
         request, count = wrapped.request, self.engine.count_tokens
         if request.HasField("prompt_tokens") or wrapped.resume_tokens:
             raise unsupported("token ids")
-        prompt, messages, parser = request.prompt, [], None
+        prompt, messages = request.prompt, []
         if request.HasField("chat"):
-            conversation = self._conversation(request, lambda each: count(self._chats.render(each)))
-            prompt = self._chats.render(conversation)
-            messages = conversation["variables"]["messages"]
-            parser = AnswerParser(ThinkingParser(open_thinking_tag(prompt)))
+            chat = self._chat(request, lambda chat: count(self._render(chat)))
+            prompt, messages = self._render(chat), calls_as_text(plain_messages(chat))
         elif request.truncate:
             limit = self._truncated_length(request)
             while prompt and (length := count(prompt)) > limit:
@@ -288,7 +254,11 @@ class TextDriver(_GeneratingDriver):
             sampling=_sampling(request, Sampling()),
             max_tokens=self._max_tokens(request, prompt_tokens),
         )
-        return TextJob(stream, text_request, prompt_tokens, request.stop, parser)
+        parser = parser_for(request, self._format(request), prompt)
+        return TextJob(stream, text_request, prompt_tokens, parser)
+
+    def _render(self, chat: pb.Chat) -> str:
+        return self._chats.render(self._chats.conversation(chat))
 
     def add(self, job: TextJob) -> None:
         def pieces() -> Generator[str, None, None]:
@@ -306,11 +276,6 @@ class TextDriver(_GeneratingDriver):
                     job.emit(next(pieces))
                 except StopIteration:
                     job.finish(pb.FINISH_REASON_STOP)
-
-
-def _tool_format(message: pb.ToolFormat) -> ToolFormat:
-    names = [field.name for field in dataclasses.fields(ToolFormat)]
-    return ToolFormat(**{name: getattr(message, name) for name in names})
 
 
 def _sampling(request: pb.GenerateRequest, defaults: Sampling) -> Sampling:

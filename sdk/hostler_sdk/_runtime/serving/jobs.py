@@ -3,12 +3,12 @@
 import contextlib
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from hostler_sdk._engine import TextRequest
-from hostler_sdk._runtime.parsing.parsers import AnswerParser
-from hostler_sdk._runtime.parsing.text import StopFilter
+from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
 from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._shared.chunks import join_chunks
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -52,13 +52,11 @@ class AnswerJob(Job):
         stream: Stream,
         prompt_tokens: int,
         max_tokens: int,
-        stops: Iterable[str],
-        parser: AnswerParser | None,
+        parser: AnswerParser,
     ) -> None:
         super().__init__(stream)
         self._prompt_tokens = prompt_tokens
         self._max_tokens = max_tokens
-        self._stops = StopFilter(stops)
         self._parser = parser
         self._reasoning_tokens = 0
         self._arrived = time.monotonic()
@@ -73,34 +71,36 @@ class AnswerJob(Job):
         ends: bool = False,
     ) -> None:
         """Record one generated token and its text."""
-        self.generated += 1
-        text = self._stops.feed(text)
-        if ends or self._stops.matched is not None:
-            self.finish(pb.FINISH_REASON_STOP, text, token, logprob)
+        chunk = self._parse(text)
+        if logprob is not None:
+            chunk.logprobs.append(logprob)
+        if ends or self._parser.stops.matched is not None:
+            self.finish(pb.FINISH_REASON_STOP, chunk, token)
         elif self.generated >= self._max_tokens:
-            self.finish(pb.FINISH_REASON_LENGTH, text, token, logprob)
+            self.finish(pb.FINISH_REASON_LENGTH, chunk, token)
         else:
-            self._stream.write(self._chunk(text, logprob), token)
+            self._note_first_token(chunk)
+            self._stream.write(chunk, token)
 
     def finish(
         self,
         reason: pb.FinishReason.ValueType,
-        text: str = "",
+        last_chunk: pb.GenerateChunk | None = None,
         token: int | None = None,
-        logprob: pb.TokenLogprob | None = None,
     ) -> None:
         self.finished = True
-        text += self._stops.feed(self._undecoded())
-        text += self._stops.flush()
-        # The parser sees the last text here, and that may complete a call.
-        chunk = self._chunk(text, logprob, last=True)
-        calls = self._parser.tools if self._parser is not None else None
-        if reason == pb.FINISH_REASON_STOP and calls is not None and calls.complete:
+        parser = self._parser
+        rest = parser.feed(self._undecoded()), parser.finish(cut=reason != pb.FINISH_REASON_STOP)
+        chunk = join_chunks([last_chunk or pb.GenerateChunk(), *rest])
+        self._note_first_token(chunk)
+        if parser.stops.matched is not None:  # perhaps in text that was held back until now
+            reason = pb.FINISH_REASON_STOP
+        if reason == pb.FINISH_REASON_STOP and parser.ends_with_a_call:
             reason = pb.FINISH_REASON_TOOL_CALLS
 
         finish = chunk.finish
         finish.reason = reason
-        finish.stop = self._stops.matched or ""
+        finish.stop = parser.stops.matched or ""
         finish.usage.prompt_tokens = self._prompt_tokens
         finish.usage.completion_tokens = self.generated
         finish.usage.cached_tokens = min(self.cached_tokens, self._prompt_tokens)
@@ -113,24 +113,20 @@ class AnswerJob(Job):
         finish.timings.generation_seconds = now - first_token
         self._stream.write(chunk, token)
 
-    def _parse(self, text: str, *, last: bool = False) -> pb.GenerateChunk:
-        if self._parser is None:
-            return pb.GenerateChunk(text=text)
-        if self._parser.thinking.thinking:
+    def _parse(self, text: str) -> pb.GenerateChunk:
+        """Count one token, and read its text."""
+        self.generated += 1
+        was_thinking = self._parser.stage is Stage.THINKING
+        chunk = self._parser.feed(text)
+        if was_thinking or self._parser.stage is Stage.THINKING:
             self._reasoning_tokens = self.generated
-        return self._parser.feed(text, last=last)
+        return chunk
 
-    def _chunk(
-        self, text: str, logprob: pb.TokenLogprob | None, *, last: bool = False
-    ) -> pb.GenerateChunk:
-        chunk = self._parse(text, last=last)
-        if logprob is not None:
-            chunk.logprobs.append(logprob)
+    def _note_first_token(self, chunk: pb.GenerateChunk) -> None:
         if self._first_token is None:
             self._first_token = time.monotonic()
             if self.generated <= 1:  # otherwise an earlier process has sent this
                 self._describe_prompt(chunk.prompt)
-        return chunk
 
     def _describe_prompt(self, prompt: pb.Prompt) -> None:
         prompt.tokens = self._prompt_tokens
@@ -146,8 +142,7 @@ class TextJob(AnswerJob):
         stream: Stream,
         request: TextRequest,
         prompt_tokens: int,
-        stops: Iterable[str],
-        parser: AnswerParser | None,
+        parser: AnswerParser,
     ) -> None:
-        super().__init__(stream, prompt_tokens, request.max_tokens, stops, parser)
+        super().__init__(stream, prompt_tokens, request.max_tokens, parser)
         self.request = request

@@ -14,6 +14,7 @@ from hostler_sdk._runtime.parsing.parsers import AnswerParser
 from hostler_sdk._runtime.parsing.text import Detokenizer, decode
 from hostler_sdk._runtime.serving.jobs import AnswerJob
 from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._runtime.serving.reading import TokenRoles
 from hostler_sdk.v1 import backend_pb2 as pb
 
 if TYPE_CHECKING:
@@ -33,13 +34,12 @@ class TokenJob(AnswerJob, Sequence):
         prompt: list[int],
         max_tokens: int,
         sampling: Sampling,
-        parser: AnswerParser | None,
-        markup: str,
+        parser: AnswerParser,
+        roles: TokenRoles,
         guide: Guide | None,
         lookup: PromptLookup,
     ) -> None:
-        """Control tokens that `markup` spells are passed to the parser. Others leave no text."""
-        super().__init__(stream, len(prompt), max_tokens, request.stop, parser)
+        super().__init__(stream, len(prompt), max_tokens, parser)
         self.tokens = prompt
         self.max_length = len(prompt) + max(1, max_tokens)
         self._request = request
@@ -56,18 +56,17 @@ class TokenJob(AnswerJob, Sequence):
         constrained = request.constraint.WhichOneof("form")
         self._detokenizer = Detokenizer(tokenizer, starts_text=not (continues_text or constrained))
         control = tokenizer.control_tokens
-        self._hidden = frozenset(token for text, token in control.items() if text not in markup)
+        self._hidden = roles.hidden
         # A stop string that spells a control token stops at its id.
         stop_tokens = {control[stop] for stop in request.stop if stop in control}
-        self._end_tokens = tokenizer.end_tokens | stop_tokens
+        self._end_tokens = roles.ends | stop_tokens
 
     def resume(self, tokens: Iterable[int]) -> None:
         """Reach the state that an earlier process had after these tokens, sending nothing."""
         for token in tokens:
             self.tokens.append(token)
-            self.generated += 1
             self.wants_prompt_logits = False
-            self._parse(self._stops.feed(self._text_of(token)))
+            self._parse(self._text_of(token))
             if self._guide is not None:
                 self._guide.accept(token)
 

@@ -2,7 +2,7 @@
 
 import json
 
-from hostler_sdk._runtime.parsing.tool_formats import GENERIC
+from hostler_sdk._runtime.parsing.formats import GENERIC
 from hostler_sdk._runtime.prompting.chats import ChatRenderer
 from hostler_sdk.v1 import backend_pb2 as pb
 from tests.support.llama_source import chat_templates
@@ -23,23 +23,14 @@ TALK = [
 CALL = {
     "id": "abc123xyz",
     "type": "function",
-    "function": {"name": "weather", "arguments": {"city": "Köln"}},
+    "function": {"name": "weather", "arguments": {"city": "Köln-Deutz"}},
 }
 ROUND_TRIP = [
     *TALK,
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "content": "Rain", "tool_call_id": CALL["id"]},
 ]
-KNOWN_FORMATS = {
-    "Qwen-Qwen3-0.6B": "hermes",
-    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
-    "meta-llama-Llama-3.1-8B-Instruct": "llama3",
-    "meta-llama-Llama-3.2-3B-Instruct": "llama3",
-    "mistralai-Mistral-Nemo-Instruct-2407": "mistral-list",
-    "Mistral-Small-3.2-24B-Instruct-2506": "mistral",
-    "Qwen3-Coder": "generic",
-    "google-gemma-2-2b-it": "generic",
-}
+WORDS = ("Be brief.", "Hello.", "Today", "Deutz", "Rain")
 
 
 def as_chat(messages, tools):
@@ -67,7 +58,6 @@ def test_the_text_is_that_of_transformers(subtests):
             if compare_with_transformers(path):
                 rendered.add(path.stem)
     assert len(rendered) >= FEWEST_TEMPLATES
-    assert rendered >= KNOWN_FORMATS.keys()
 
 
 def compare_with_transformers(path):
@@ -90,11 +80,14 @@ def compare_with_transformers(path):
         except Exception:
             continue
         renderer = ChatRenderer(source, None, VARIABLES)
-        assert renderer.tool_format.name == KNOWN_FORMATS.get(path.stem, renderer.tool_format.name)
         found = renderer.render(renderer.conversation(as_chat(messages, with_tools)))
-        if with_tools and renderer.tool_format is GENERIC:
-            assert FUNCTION["description"] in found
-        else:
+        given = [
+            word for word in WORDS if word in json.dumps([messages, tools], ensure_ascii=False)
+        ]
+        assert all(word in found for word in given)
+        # We differ on purpose where transformers' prompt lacks a part, or a way to write a call.
+        is_taught = with_tools and renderer.format.calls is GENERIC
+        if all(word in expected for word in given) and not is_taught:
             assert found == expected
-        compared += 1
+            compared += 1
     return compared

@@ -1,0 +1,358 @@
+"""A JSON Schema as grammar rules that leave a model free to write what it means.
+
+llguidance's own rules fix the order of an object's keys. A model that writes them in another order
+then loses those that it has passed. So objects, and what holds them, are built here, and llguidance
+gets the scalars.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from llguidance import LLMatcher
+
+from hostler_sdk._runtime.decoding.lark import SPACE, Rules, either, literal, regex
+from hostler_sdk._runtime.parsing.formats import Notation
+from hostler_sdk._runtime.parsing.schema_types import JSON_TYPES, resolve, types_of
+
+Schema = Mapping[str, Any]
+# With free white space a model can pad an answer for ever. A fixed layout also forces more tokens.
+_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,
+}
+_KEYWORDS = {  # those that restrict a value, by its type
+    "object": {"properties", "required", "additionalProperties"},
+    "array": {"items", "minItems", "maxItems"},
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+}
+_COMBINING = {"$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
+# Only llguidance enforces these.
+_INTRICATE = {"patternProperties", "minProperties", "maxProperties", "prefixItems", "not"}
+_RESTRICTING = _COMBINING.union(_INTRICATE, *_KEYWORDS.values(), {"type"})
+_BITS = 64  # of a rule's parameter, in which an object keeps the keys that it has had
+_DEEPEST = 64
+_LARGEST_COUNT = 10_000
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = rf'\\["\\/bfnrt]|\\u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]){_HEX}{{2}}'
+_PAIR = rf"\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+_JSON_CHARACTER = rf'([^"\\\x00-\x1f]|{_ESCAPE}|{_PAIR})'
+_JSON_STRING = f'"{_JSON_CHARACTER}*"'
+_PYTHON_STRING = r"'([^'\\]|\\.)*'"
+_BARE_KEY = r"""[^\s"'<>=:,(){}\[\]]+"""
+
+
+class TooIntricateError(Exception):
+    """These rules could not enforce the schema in full."""
+
+
+def json_rule(schema: Any) -> str:
+    """llguidance's own rule."""
+    schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
+    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
+
+
+@functools.lru_cache(maxsize=256)
+def _short_rule_problem(rule: str) -> str:
+    return rule_problem(rule)
+
+
+def rule_problem(rule: str) -> str:
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(rule.removeprefix("%json "))
+    except ValueError as error:  # JSON that Python reads and llguidance does not, such as 1e999
+        return str(error)[:400]
+    return grammar_problem(grammar)
+
+
+def grammar_problem(grammar: str) -> str:
+    return " ".join(LLMatcher.validate_grammar(grammar).split())[:400]
+
+
+def spellings_of(text: str) -> str:
+    """A regex for a JSON string with this value, with or without its optional escapes."""
+
+    def spell(character: str) -> str:
+        plain = re.sub(r"\W", _hex_escape, json.dumps(character, ensure_ascii=False)[1:-1])
+        if character.isascii():
+            return r"\\?/" if character == "/" else plain
+        escaped = json.dumps(character)[1:-1].replace("\\", "\\\\")
+        either_case = re.sub("[a-f]", lambda found: f"[{found[0]}{found[0].upper()}]", escaped)
+        return f"({plain}|{either_case})"
+
+    return '"' + "".join(map(spell, text)) + '"'
+
+
+def _hex_escape(found: re.Match[str]) -> str:
+    return f"\\x{{{ord(found[0]):x}}}"
+
+
+class SchemaRules:
+    """With `strict`, what cannot be enforced raises. Otherwise it is left to the model.
+
+    With `for_answer`, the layout is fixed and required keys keep their order, since nothing is lost
+    by that.
+    """
+
+    def __init__(
+        self,
+        rules: Rules,
+        root: Schema,
+        notation: Notation,
+        *,
+        strict: bool,
+        for_answer: bool = False,
+    ) -> None:
+        self._rules, self._root, self._notation = rules, root, notation
+        self._strict, self._for_answer = strict, for_answer
+        self._references: dict[str, str] = {}
+        self._any_value = ""
+        self._depth = 0
+
+    # Values.
+
+    def value(self, schema: Any) -> str:
+        self._depth += 1
+        try:
+            if self._depth > _DEEPEST:
+                return self._give_up(None)
+            return self._value(schema)
+        finally:
+            self._depth -= 1
+
+    def _value(self, schema: Any) -> str:
+        if not isinstance(schema, Mapping):
+            return self._give_up(schema) if schema is False else self.any_value()
+        keywords = _RESTRICTING & schema.keys()
+        if keywords & _COMBINING:
+            return self._combination(schema, keywords)
+        if keywords & _INTRICATE:
+            return self._give_up(schema)
+        if not keywords:
+            return self.any_value()
+        types = types_of(schema, self._root) or JSON_TYPES
+        return self._rules.rule(either(self._of_type(each, schema) for each in sorted(types)))
+
+    def _combination(self, schema: Schema, keywords: set[str]) -> str:
+        if (choices := string_choices(schema)) is not None:
+            return either(map(self._string_literal, choices))
+        keyword = min(keywords & _COMBINING)
+        operand = schema[keyword]
+        if self._strict and len(keywords) > 1:
+            return self._give_up(schema)
+        if keyword == "$ref":
+            return self._reference(operand)
+        if isinstance(operand, list) and operand and keyword.endswith("Of"):
+            # The branches of a oneOf may overlap, and then it allows less than an anyOf.
+            is_union = keyword == "anyOf" or (keyword == "oneOf" and not self._strict)
+            if is_union or len(operand) == 1:
+                return self._rules.rule(either(map(self.value, operand)))
+        scalars = types_of(schema, self._root) - {"object", "array"}
+        if keyword in ("enum", "const") and scalars and self._notation.is_json:
+            return self._scalar({keyword: operand}) or self._give_up(schema)
+        if keyword in ("enum", "const") and scalars <= {"integer", "number"}:
+            return self._scalar({keyword: operand}) or self._give_up(schema)
+        return self._give_up(schema)
+
+    def _reference(self, reference: Any) -> str:
+        target = resolve(reference, self._root)
+        if target is None or (
+            types_of(target, self._root) == frozenset() and "$ref" in str(target)
+        ):
+            return self._give_up(None)  # perhaps a loop of references, which has no value at all
+        if reference not in self._references:
+            name = self._references[reference] = self._rules.new_name()
+            self._rules.define(name, self.value(target))
+        return self._references[reference]
+
+    def _give_up(self, schema: Any) -> str:
+        """llguidance's rule for a strict schema, and otherwise any value of its type."""
+        if not self._strict:
+            types = sorted(types_of(schema, self._root))
+            return self.value({"type": types}) if types and self._depth < 64 else self.any_value()
+        if schema is None or '"$ref"' in json.dumps(schema):  # those need the whole schema
+            raise TooIntricateError
+        return self._rules.rule(json_rule(schema))
+
+    def any_value(self) -> str:
+        if not self._any_value:
+            self._any_value = self._rules.new_name()
+            alternatives = [self._of_type(each, {}) for each in sorted(JSON_TYPES - {"integer"})]
+            self._rules.define(self._any_value, either(alternatives))
+        return self._any_value
+
+    def _of_type(self, kind: str, schema: Schema) -> str:
+        if kind == "object":
+            return self.object(schema)
+        if kind == "array":
+            return self._array(schema)
+        if kind == "string":
+            return self._string(schema)
+        if kind in ("integer", "number"):
+            limits = {key: schema[key] for key in _KEYWORDS["number"] & schema.keys()}
+            return self._scalar({"type": kind, **limits}) or self._scalar({"type": kind})
+        words = {"boolean": ["true", "false", "True", "False"], "null": ["null", "None"]}[kind]
+        is_json = self._notation.is_json
+        return either(literal(word) for word in words if word.islower() or not is_json)
+
+    def _scalar(self, schema: Schema) -> str:
+        """llguidance's rule, or nothing if it has none and the schema is not strict."""
+        rule = json_rule(schema)
+        if (_short_rule_problem if len(rule) < 1000 else rule_problem)(rule):
+            if self._strict:
+                raise TooIntricateError
+            return ""
+        return self._rules.rule(rule)
+
+    # Strings.
+
+    def _string(self, schema: Schema) -> str:
+        limits = {key: schema[key] for key in _KEYWORDS["string"] & schema.keys()}
+        if not self._strict:
+            # Under a pattern llguidance rules out most escapes, which would change the value.
+            limits.pop("pattern", None)
+        quote, rules = self._notation.quote, self._rules
+        if limits and (self._strict or self._notation.is_json):
+            if repeats := _repeats(limits):  # llguidance's own rule lacks the escape \/
+                return rules.terminal(regex(f'"{_JSON_CHARACTER}{repeats}"'))
+            if rule := self._scalar({"type": "string", **limits}):
+                return rule
+        if quote:
+            return rules.rule(" ".join([*rules.symbols(quote), rules.text_until(quote)]))
+        pattern = f"{_JSON_STRING}|{_PYTHON_STRING}" if self._notation.python else _JSON_STRING
+        return rules.terminal(regex(pattern))
+
+    def _string_literal(self, text: str) -> str:
+        quote, rules = self._notation.quote, self._rules
+        if quote:
+            return " ".join([*rules.symbols(quote), literal(text), *rules.symbols(quote)])
+        as_json = spellings_of(text)
+        if as_json == json.dumps(text):
+            as_json = literal(as_json)
+        else:
+            as_json = rules.terminal(regex(as_json))
+        return either([as_json, literal(repr(text))]) if self._notation.python else as_json
+
+    # Arrays and objects.
+
+    def punctuation(self, sign: str) -> str:
+        if self._for_answer:
+            return literal(f"{sign} " if sign in ",:" else sign)
+        escaped = f"\\{sign}" if sign in "{}[]()" else sign
+        pattern = f"{SPACE}?{escaped}" if sign in "}])" else f"{escaped}{SPACE}?"
+        return self._rules.terminal(regex(pattern))
+
+    def _array(self, schema: Schema) -> str:
+        items = schema.get("items")
+        fewest, most = schema.get("minItems", 0), schema.get("maxItems")
+        if not _are_counts(fewest, most) or items is False or isinstance(items, list):
+            return self._give_up({**schema, "type": "array"} if self._strict else {"type": "array"})
+        item, comma = self.value(items), self.punctuation(",")
+        repeats = f"{{{max(0, fewest - 1)},{'' if most is None else most - 1}}}"
+        content = item if most == 1 else f"{item} ({comma} {item}){repeats}"
+        content = "" if most == 0 else content if fewest else f"({content})?"
+        return self._rules.rule(f"{self.punctuation('[')} {content} {self.punctuation(']')}")
+
+    def object(self, schema: Schema) -> str:
+        colon = self.punctuation(":")
+
+        def member(key: str, value: Any) -> str:
+            return f"{key} {colon} {self.value(value)}"
+
+        members = self.members(
+            schema, member, self.punctuation(","), bare=bool(self._notation.quote)
+        )
+        return self._rules.rule(f"{self.punctuation('{')} {members} {self.punctuation('}')}")
+
+    def members(
+        self, schema: Schema, member: Callable[[str, Any], str], separator: str, *, bare: bool
+    ) -> str:
+        """All of an object's members: in any order, each once, and with every required one.
+
+        `member` gives the symbols for a key's symbol and a value's schema.
+        """
+        properties, required, others = _parts_of(schema)
+        if self._strict and len(required) > _BITS:
+            raise TooIntricateError
+        rules, spell = self._rules, literal if bare else self._string_literal
+        some, more = rules.new_name(), rules.new_name()
+        alternatives = []
+        for bit, key in enumerate([*required, *(x for x in properties if x not in required)]):
+            symbols = member(spell(key), properties.get(key, others))
+            condition = f"bit_clear({bit})"
+            if self._for_answer and 0 < bit < len(required):
+                condition = f"and({condition}, bit_set({bit - 1}))"
+            has_bit = f"{symbols} {more}::set_bit({bit}) %if {condition}"
+            alternatives.append(has_bit if bit < _BITS else f"{symbols} {more}::_")
+        declared = len(alternatives)
+        if others is not False:
+            other_key = self._other_key([*properties, *required], bare=bare)
+            alternatives.append(f"{member(other_key, others)} {more}::_")
+        if not alternatives:
+            return ""
+
+        go_on, stop = f"{separator} {some}::_", '""'
+        if others is False and declared <= _BITS:  # no comma after the last that there can be
+            go_on += f" %if not(is_ones([0:{declared}]))"
+        if required:
+            stop += f" %if is_ones([0:{min(len(required), _BITS)}])"
+        rules.define(f"{some}::_", "\n  | ".join(alternatives))
+        rules.define(f"{more}::_", f"{go_on}\n  | {stop}")
+        whole = rules.rule(f"{some}::0x0")
+        return whole if required else f"{whole}?"
+
+    def _other_key(self, declared: list[str], *, bare: bool) -> str:
+        """Not a declared one, or that could be written again with a value of any kind."""
+        if bare:
+            anything, taken = regex(_BARE_KEY), [literal(key) for key in declared]
+        else:
+            python = f"|{_PYTHON_STRING}" if self._notation.python else ""
+            anything = regex(_JSON_STRING + python)
+            taken = [regex(spellings_of(key)) for key in declared]
+            taken += [literal(repr(key)) for key in declared if self._notation.python]
+            if declared:
+                taken.append(regex(rf'".*\\u00[2-7]{_HEX}.*'))
+        return self._rules.terminal(f"{anything} & ~{either(taken)}" if taken else anything)
+
+
+def _repeats(limits: Schema) -> str:
+    """A regex's count of characters, if a string's limits are only on its length."""
+    fewest, most = limits.get("minLength", 0), limits.get("maxLength")
+    if limits.keys() - {"minLength", "maxLength"} or not _are_counts(fewest, most):
+        return ""
+    return f"{{{fewest},{'' if most is None else most}}}"
+
+
+def _are_counts(fewest: Any, most: Any) -> bool:
+    counts = [fewest] if most is None else [fewest, most]
+    in_range = all(type(count) is int and 0 <= count < _LARGEST_COUNT for count in counts)
+    return in_range and counts == sorted(counts)
+
+
+def string_choices(schema: Any) -> list[str] | None:
+    """The strings of an enum or a const, if that is all that the schema says."""
+    if not isinstance(schema, Mapping) or schema.get("type", "string") != "string":
+        return None
+    if _RESTRICTING & schema.keys() - {"type"} not in ({"enum"}, {"const"}):
+        return None
+    choices = [schema["const"]] if "const" in schema else schema["enum"]
+    is_strings = isinstance(choices, list) and all(isinstance(each, str) for each in choices)
+    return choices if is_strings and choices else None
+
+
+def is_plain_object(schema: Schema) -> bool:
+    return not (_COMBINING | _INTRICATE) & schema.keys()
+
+
+def _parts_of(schema: Schema) -> tuple[dict[str, Any], list[str], Any]:
+    """Its properties, the required keys, and the schema of other keys. Nonsense counts as none."""
+    properties, required = schema.get("properties"), schema.get("required")
+    properties = dict(properties) if isinstance(properties, Mapping) else {}
+    listed = {x for x in required if isinstance(x, str)} if isinstance(required, list) else set()
+    in_order = [key for key in properties if key in listed] + sorted(listed - properties.keys())
+    return properties, in_order, schema.get("additionalProperties", True)
