@@ -62,13 +62,17 @@ class BlocksDialect(ABC):
         if not self._begun:
             self._begun = True
             yield from self.begun(chunk.prompt)
+        calls = list(chunk.tool_calls)
+        # Only a call's first piece has an id. The open call is ended before any text that follows.
+        while calls and not calls[0].id:
+            yield from self._add(calls.pop(0).arguments)
         for kind, text in (("reasoning", chunk.reasoning), ("text", chunk.text)):
             continues_a_block = self.blocks and self.blocks[-1].kind == kind
             if text and not continues_a_block:
                 yield from self._open(kind)
             yield from self._add(text)
-        for call in chunk.tool_calls:
-            if call.id:  # only a call's first piece has one
+        for call in calls:
+            if call.id:
                 yield from self._open("call", call.id, call.name)
             yield from self._add(call.arguments)
         if chunk.HasField("finish"):
