@@ -9,6 +9,7 @@ from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _ROLES = ("system", "user", "assistant", "tool")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _RANGES = {
     "temperature": (0, 2),
@@ -80,6 +81,16 @@ def _check_json_object(param: str, utf8: bytes) -> None:
         parse_object(utf8, param)
 
 
+def _check_arguments(param: str, utf8: bytes) -> None:
+    """Only the limits apply. A call that max_tokens cut comes back in the history as it was."""
+    try:
+        _check_json_object(param, utf8)
+    except HostlerError as error:
+        too_deep = f"nests more than {limits.MAX_NESTING} levels" in error.message
+        if too_deep or error.code == "request_too_large":
+            raise
+
+
 def _validate_constraint(request: pb.GenerateRequest) -> None:
     form, chat = request.constraint.WhichOneof("form"), request.chat
     must_call = chat.required_tool or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
@@ -130,11 +141,16 @@ def _validate_chat(chat: pb.Chat) -> None:
         raise invalid("messages", "is empty. Send at least one.")
     check_count("messages", len(chat.messages), limits.MAX_MESSAGES)
     _validate_tools(chat)
+    if chat.reasoning_effort and chat.reasoning_effort not in _EFFORTS:
+        raise invalid(
+            "reasoning_effort",
+            f"is {chat.reasoning_effort[:40]!r}, and must be one of {', '.join(_EFFORTS)}.",
+        )
     _check_json_object("chat_template_kwargs", chat.template_variables.encode())
     for position, message in enumerate(chat.messages):
         for call in message.tool_calls:
             param = f"messages[{position}].tool_calls.arguments"
-            _check_json_object(param, call.arguments.encode())
+            _check_arguments(param, call.arguments.encode())
         if message.role == "developer":
             message.role = "system"
         if message.role not in _ROLES:
