@@ -128,11 +128,13 @@ def _strings(value: Any) -> Iterable[str]:
 
 
 def too_long(size: str, context_size: int) -> HostlerError:
+    """Clients match this wording: Claude Code the first sentence, and LiteLLM the second."""
+    excess = f"{size} > {context_size - 1} maximum" if size.endswith("tokens") else size
     return HostlerError(
         "context_length_exceeded",
-        f"The prompt has {size}, but the model's context holds {context_size} tokens, "
-        "answer included. Shorten the prompt, ask for truncate, or raise context_size in the "
-        "model's config.",
+        f"The prompt is too long: {excess}. "
+        f"This model's maximum context length is {context_size} tokens, answer included. "
+        "Shorten the prompt, ask for truncate, or raise context_size in the model's config.",
     )
 
 
