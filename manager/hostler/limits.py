@@ -19,6 +19,9 @@ MAX_TOOLS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_TOKENIZE_CHARACTERS = 4 * 2**20
+# For the responses that later requests may refer to.
+MAX_STORED_BYTES = 64 * 2**20
+MAX_STORED_SECONDS = 24 * 3600
 
 
 def invalid(param: str, problem: str) -> HostlerError:

@@ -1,5 +1,7 @@
 """Real client libraries, unchanged, against the real server."""
 
+import json
+import re
 from typing import Literal
 
 import anthropic
@@ -7,7 +9,10 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
+from hostler.rest.errors import openai_error
+from hostler_sdk import HostlerError
 from tests.support import models, tools
+from tests.support.server import error_of
 
 QUESTION = models.FRANCE[0]["content"]
 FUNCTIONS = [{"type": "function", **each["function"]} for each in (tools.WEATHER, tools.CLOCK)]
@@ -100,8 +105,52 @@ def test_responses_stream_tools_and_a_round_trip(server):
     assert reply.output[3].call_id[-9:] in server.wait_for("added", model=model, count=2)["line"]
 
 
+def test_responses_calls_come_back_as_their_kinds_of_tools(server):
+    patch = 'a "b"\n\tc'
+    calls = [("files__read", {}), ("patch", {"input": patch})]
+    written = [json.dumps({"name": name, "arguments": arguments}) for name, arguments in calls]
+    said = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
+    members = [{"type": "function", "name": "read"}]
+    ask = {
+        "model": server.script(first={"template": tools.HERMES, "say": list(said)}),
+        "input": "hi",
+        "tools": [
+            {"type": "namespace", "name": "files", "description": "On disk.", "tools": members},
+            {"type": "custom", "name": "patch"},
+        ],
+    }
+    with server.openai.responses.stream(**ask) as stream:
+        deltas = [each.delta for each in stream if each.type.endswith("tool_call_input.delta")]
+        streamed = stream.get_final_response()
+    assert "".join(deltas) == patch
+    for reply in (streamed, server.openai.responses.create(**ask)):
+        read, custom = reply.output
+        assert (read.type, read.namespace, read.name) == ("function_call", "files", "read")
+        assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", patch)
+
+    cut = server.openai.responses.create(**ask, max_output_tokens=said.index("\\n"))
+    assert (cut.output[1].status, cut.output[1].input) == ("incomplete", 'a "b"')
+
+
+def test_a_long_prompt_is_refused_in_words_that_clients_know(server):
+    long = [{"role": "user", "content": "x" * 99}]
+    body = {"model": server.script({"context_size": 64}), "stream": True, "max_tokens": 1}
+    body |= {"messages": long, "input": long}
+    for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages"):
+        error = error_of(server.http.post(path, json=body), 400, "context_length_exceeded")
+        assert re.search(r"prompt is too long: 1\d\d tokens > 63 maximum", error["message"])
+        assert "This model's maximum context length is 64 tokens" in error["message"]
+
+    for_codex = server.http.post("/v1/responses", json=body, headers={"Originator": "codex_exec"})
+    last = json.loads(for_codex.text.splitlines()[-2].removeprefix("data: "))
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+
+    foreign = openai_error(HostlerError("context_length_exceeded", "No room."))["error"]["message"]
+    assert re.search("prompt is too long.*longer than the model's context length.*No room", foreign)
+
+
 def test_responses_errors(server):
-    with pytest.raises(openai.BadRequestError, match="stores no responses") as caught:
+    with pytest.raises(openai.NotFoundError, match="'resp_1' not found") as caught:
         server.openai.responses.create(model="smol", input="hi", previous_response_id="resp_1")
     assert caught.value.param == "previous_response_id"
     with pytest.raises(openai.APIError, match="backend died"):
@@ -143,6 +192,7 @@ def test_messages_stream_tools_and_a_round_trip(server, claude):
     with claude.messages.stream(messages=messages, **ask) as stream:
         reply = stream.get_final_message()
     assert [block.type for block in reply.content] == ["thinking", "text", "tool_use", "tool_use"]
+    assert reply.content[0].signature  # or some clients would not send the thinking back
     assert (reply.content[2].input, reply.stop_reason) == ({"city": "Rome"}, "tool_use")
     result = {
         "type": "tool_result",

@@ -67,6 +67,12 @@ def test_usage_is_the_same_streamed_or_cached(server):
     )
 
 
+def test_usage_counts_the_tokens_of_thinking(server):
+    model = server.script(first={"say": list("<think>hm</think>ok")})
+    usage = server.chat(model, n=2, max_tokens=99).json()["usage"]
+    assert usage["completion_tokens_details"] == {"reasoning_tokens": 2 * len("<think>hm</think>")}
+
+
 def test_unknown_fields_are_named_in_a_header(server):
     messages = [{"role": "user", "content": "hi", "mood": "fine"}]
     reply = server.chat(
@@ -86,7 +92,7 @@ def test_unknown_fields_are_named_in_a_header(server):
         ({"temperature": "hot"}, "temperature"),
         ({"top_p": -0.1}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"n": 0}, "n"),
         ({"n": 129}, "n"),
         ({"logprobs": True, "top_logprobs": 21}, "logprobs"),

@@ -114,7 +114,9 @@ class Replica:
             # Ray is told of the model only after a successful reply. Until then the name may be no
             # model's, or the caller may have no key, and it would displace a loaded model's name.
             loaded = "X-Hostler-Backend" in response.headers or call.target == "/admin/load"
-            if response.ok and loaded and call.model:
+            # A stream that is kept alive through a long load begins before it has a backend.
+            loading = response.content_type == "text/event-stream"
+            if response.ok and (loaded or loading) and call.model:
                 await self._note_loaded(call.model)
             yield Head(response.status, _end_to_end(list(response.headers.items())))
             async for data in response.content.iter_any():

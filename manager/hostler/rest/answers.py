@@ -1,9 +1,10 @@
 """The one path from a generating request's chunks to its reply, in any dialect."""
 
+import asyncio
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from aiohttp import web
@@ -17,6 +18,9 @@ from hostler.supervisor.work import Work
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.chunks import join_chunks
 from hostler_sdk.v1 import backend_pb2 as pb
+
+# The longest that a stream is silent. Some clients and proxies give up after 15 seconds.
+KEEP_ALIVE_SECONDS = 10.0
 
 
 def logprobs_in(chunk: pb.GenerateChunk) -> Iterator[pb.TokenLogprob]:
@@ -63,6 +67,7 @@ class Dialect(Protocol):
     """How one API writes an answer. `finishes` has each choice's, in order."""
 
     def events(self, chunk: pb.GenerateChunk) -> Iterable[Event]: ...
+    def keep_alive_events(self) -> Iterable[Event]: ...
     def last_events(self, finishes: Sequence[pb.Finish]) -> Iterable[Event]: ...
     def error_events(self, error: HostlerError) -> Iterable[Event]: ...
     def whole(self, answers: Answers, finishes: Sequence[pb.Finish]) -> Json: ...
@@ -75,28 +80,47 @@ class Generation(NamedTuple):
     dialect: Dialect
     streamed: bool
     prompts: Sequence[pb.GenerateRequest] = ()  # variants of the request, if it has several
+    streamed_errors: Collection[str] = ()  # codes that are events even before a stream has begun
 
 
 async def respond(request: web.Request, generation: Generation) -> web.StreamResponse:
     supervisor, trace = request.app[SUPERVISOR], request[TRACE]
     async with supervisor.run(trace, generation.request, generation.prompts) as work:
-        send = _send_events if generation.streamed else _send_whole
-        return await send(request, generation.dialect, work)
+        if generation.streamed:
+            return await _send_events(request, generation, work)
+        return await _send_whole(request, generation.dialect, work)
 
 
-async def _send_events(request: web.Request, dialect: Dialect, work: Work) -> web.StreamResponse:
+async def _send_events(
+    request: web.Request, generation: Generation, work: Work
+) -> web.StreamResponse:
+    dialect = generation.dialect
     stream, finishes = Stream(request, "text/event-stream; charset=utf-8"), _Finishes()
     try:
-        async for chunk in work:
+        while (chunk := await _next_chunk(work, stream, dialect)) is not None:
             finishes.note(chunk)
             await stream.send(dialect.events(chunk))
     except HostlerError as error:
-        if not stream.started:
+        if not stream.started and error.code not in generation.streamed_errors:
             raise
         await stream.send(dialect.error_events(error))
     else:
         await stream.send(dialect.last_events(finishes.in_order()))
     return stream.response
+
+
+async def _next_chunk(work: Work, stream: Stream, dialect: Dialect) -> pb.GenerateChunk | None:
+    """Keeps the stream alive while it waits.
+
+    It sends events and not SSE comments, which clients drop before their idle timers see them.
+    """
+    while True:
+        try:
+            # From the last write, since a dialect may hold chunks back.
+            async with asyncio.timeout_at(stream.silent_since + KEEP_ALIVE_SECONDS):
+                return await anext(work, None)
+        except TimeoutError:
+            await stream.send(dialect.keep_alive_events())
 
 
 async def _send_whole(request: web.Request, dialect: Dialect, work: Work) -> web.StreamResponse:

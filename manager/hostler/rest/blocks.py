@@ -42,6 +42,8 @@ class BlocksDialect(ABC):
     @abstractmethod
     def ended(self, finish: pb.Finish) -> Iterator[Json]: ...
     @abstractmethod
+    def waiting(self) -> Iterator[Json]: ...
+    @abstractmethod
     def result(self, finish: pb.Finish) -> Json: ...
 
     def event(self, data: Json) -> Event:
@@ -49,6 +51,9 @@ class BlocksDialect(ABC):
 
     def events(self, chunk: pb.GenerateChunk) -> Iterable[Event]:
         return map(self.event, self._follow(chunk))
+
+    def keep_alive_events(self) -> Iterable[Event]:
+        return map(self.event, self.waiting())
 
     def last_events(self, finishes: Sequence[pb.Finish]) -> Iterable[Event]:
         return map(self.event, self.ended(finishes[0]))
@@ -58,10 +63,13 @@ class BlocksDialect(ABC):
             pass  # only the blocks that this builds are wanted
         return self.result(finishes[0])
 
-    def _follow(self, chunk: pb.GenerateChunk) -> Iterator[Json]:
+    def begin_once(self, prompt: pb.Prompt) -> Iterator[Json]:
         if not self._begun:
             self._begun = True
-            yield from self.begun(chunk.prompt)
+            yield from self.begun(prompt)
+
+    def _follow(self, chunk: pb.GenerateChunk) -> Iterator[Json]:
+        yield from self.begin_once(chunk.prompt)
         calls = list(chunk.tool_calls)
         # Only a call's first piece has an id. The open call is ended before any text that follows.
         while calls and not calls[0].id:

@@ -15,8 +15,9 @@ from hostler.backends.registry import describe_exception
 from hostler.rest import admin, monitoring, page
 from hostler.rest.anthropic import messages
 from hostler.rest.errors import error_body
-from hostler.rest.keys import HEADERS, SETTINGS, SUPERVISOR, TRACE
+from hostler.rest.keys import HEADERS, RESPONSES, SETTINGS, SUPERVISOR, TRACE
 from hostler.rest.openai import chat, completions, encoding, models, responses
+from hostler.rest.openai.response_store import ResponseStore
 from hostler.rest.replies import reply
 from hostler.settings import Address, FrontSettings
 from hostler.supervisor.supervisor import Supervisor
@@ -94,6 +95,7 @@ def make_app(
 ) -> web.Application:
     app = web.Application(middlewares=[_guard])
     app[SUPERVISOR], app[SETTINGS] = supervisor, settings
+    app[RESPONSES] = ResponseStore()
     app.on_response_prepare.append(_add_headers)
     app.add_routes(routes)
     for route in app.router.routes():

@@ -3,7 +3,7 @@
 Requests are filled in place. Building a part and then assigning it would copy all its text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -13,13 +13,15 @@ from hostler.rest.shapes import Body, Count, Items, Json, at_most, joined, json_
 from hostler_sdk._engine import SAMPLING_FIELDS
 from hostler_sdk.v1 import backend_pb2 as pb
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_NO_LIMIT = 2**31 - 1  # a value, so that it wins over the model's config
 _TOOL_CHOICES = {
     "auto": pb.TOOL_CHOICE_UNSPECIFIED,
     "none": pb.TOOL_CHOICE_NONE,
     "required": pb.TOOL_CHOICE_REQUIRED,
 }
 _Biases = Annotated[dict[Annotated[Count, Field(strict=False)], float], at_most(MAX_BIASES)]
+MaxTokens = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is how other servers say "no limit"
 
 
 class Generating(Body):
@@ -54,7 +56,7 @@ class Generating(Body):
         request = pb.GenerateRequest(
             model=self.model,
             sampling=self._sampling(),
-            max_tokens=max_tokens,
+            max_tokens=_NO_LIMIT if max_tokens == -1 else max_tokens,
             stop=[stop] if isinstance(stop, str) else stop,
             truncate=self.truncate,
         )
@@ -88,6 +90,10 @@ class Generating(Body):
             chat.template_variables = json_text(self.chat_template_kwargs)
 
 
+class Reasoning(Body):
+    effort: str = ""
+
+
 class TextPart(Body):
     type: str
     text: str = ""
@@ -102,21 +108,58 @@ class TextPart(Body):
         return self.text
 
 
+class ResultPart(TextPart):
+    """A part of a tool's result. Refusing a picture here would end an agent's session for good."""
+
+    tool_name: str = ""  # in a tool_reference, with which a search for tools names what it found
+
+    def ignored_fields(self) -> Iterator[str]:
+        if self.type in (*_TEXT_PARTS, "tool_reference"):
+            yield from super().ignored_fields()
+        else:
+            yield self.type[:40]
+
+    def as_text(self, param: str) -> str:
+        if self.type in _TEXT_PARTS:
+            return self.text
+        if self.type == "tool_reference":
+            return found_tool(self.tool_name)
+        return f"[{self.type[:40]} left out: this model takes text only]"
+
+
 Content = str | Items[TextPart]
+Result = str | Items[ResultPart]
 
 
-def texts_of(content: Content, param: str) -> list[str]:
+def texts_of(content: Content | Result, param: str) -> list[str]:
     return [content] if isinstance(content, str) else [part.as_text(param) for part in content]
 
 
-def text_of(content: Content, param: str) -> str:
+def text_of(content: Content | Result, param: str) -> str:
     return joined(texts_of(content, param), "\n")
+
+
+def found_tool(name: str) -> str:
+    """What the model reads of a search's result. The tool itself is among the chat's tools."""
+    return f"The tool {name[:128]} can now be called."
 
 
 def require_content(role: str, has_content: bool, param: str) -> None:
     """Clients do leave out an assistant's, a tool's and a system's."""
     if role == "user" and not has_content:
         raise invalid(f"{param}.content", "is missing. A user's message needs its text there.")
+
+
+def continue_last_turn(chat: pb.Chat) -> bool:
+    """Makes an assistant's text at the end the start of the answer. Returns whether it could."""
+    if len(chat.messages) < 2:
+        return False
+    last = chat.messages[-1]
+    if last.role != "assistant" or last.tool_calls:
+        return False
+    chat.answer_prefix = last.content
+    del chat.messages[-1]
+    return True
 
 
 def add_tool(

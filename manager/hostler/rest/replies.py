@@ -62,6 +62,8 @@ class Stream:
             "X-Accel-Buffering": "no",
         }
         self.response = web.StreamResponse(headers=headers)
+        self._now = asyncio.get_running_loop().time
+        self.silent_since = self._now()
 
     @property
     def started(self) -> bool:
@@ -94,6 +96,8 @@ class Stream:
             if self._request.transport is not None:
                 self._request.transport.abort()
             raise ConnectionResetError("the client stopped reading") from None
+        if data:
+            self.silent_since = self._now()
 
 
 def _next_block(pieces: Iterator[bytes]) -> bytes:

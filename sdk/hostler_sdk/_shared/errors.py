@@ -20,6 +20,7 @@ STATUSES = {
     "unauthenticated": Statuses(401, "UNAUTHENTICATED"),
     "forbidden": Statuses(403, "PERMISSION_DENIED"),
     "model_not_found": Statuses(404, "NOT_FOUND"),
+    "response_not_found": Statuses(404, "NOT_FOUND"),
     "request_too_large": Statuses(413, "RESOURCE_EXHAUSTED"),
     "model_invalid": Statuses(422, "FAILED_PRECONDITION"),
     "overloaded": Statuses(429, "RESOURCE_EXHAUSTED"),

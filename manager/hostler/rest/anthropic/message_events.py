@@ -17,6 +17,7 @@ _DELTAS = {  # by the kind of block: the delta's type, and the key of its text
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_SIGNATURE = "hostler"  # it proves nothing, but clients send back only thinking that has one
 _STOP_REASONS = {pb.FINISH_REASON_LENGTH: "max_tokens", pb.FINISH_REASON_TOOL_CALLS: "tool_use"}
 
 
@@ -46,12 +47,18 @@ class MessagesDialect(BlocksDialect):
         yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
     def closed(self, block: Block, finish: pb.Finish) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
     def ended(self, finish: pb.Finish) -> Iterator[Json]:
         usage = _usage(finish.usage)
         yield {"type": "message_delta", "delta": self._ending(finish), "usage": usage}
         yield {"type": "message_stop"}
+
+    def waiting(self) -> Iterator[Json]:
+        yield {"type": "ping"}
 
     def result(self, finish: pb.Finish) -> Json:
         content, usage = [_content(block) for block in self.blocks], _usage(finish.usage)
@@ -74,7 +81,8 @@ def _content(block: Block) -> Json:
         arguments = pydantic_core.from_json(block.text or "{}", allow_partial=True)
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
+        signature = _SIGNATURE if block.pieces else ""  # a stream signs a block at its end
+        return {"type": "thinking", "thinking": block.text, "signature": signature}
     return {"type": "text", "text": block.text}
 
 

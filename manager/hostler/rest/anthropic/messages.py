@@ -1,5 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens: their requests."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
@@ -13,9 +14,12 @@ from hostler.rest.bodies import read_body
 from hostler.rest.generating import (
     Content,
     Generating,
+    MaxTokens,
+    Result,
+    ResultPart,
     TextPart,
     add_tool,
-    text_of,
+    continue_last_turn,
     texts_of,
 )
 from hostler.rest.keys import SUPERVISOR, TRACE
@@ -25,6 +29,9 @@ from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
 _REFUSED = {"mcp_servers": "hostler calls no other servers. Send their tools in tools."}
+# How the types of the tools begin that Anthropic's own servers would run.
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
+_BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 class _Block(TextPart):
@@ -32,12 +39,23 @@ class _Block(TextPart):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: Content = ""
+    content: Result | ResultPart = ""  # a hosted tool's result may be a single object
     is_error: bool = False
     thinking: str = ""
     signature: Any = None
 
+    @property
+    def is_unreadable(self) -> bool:
+        """Encrypted thinking and hosted tools' work, from a conversation that began elsewhere."""
+        is_hosted = self.type == "server_tool_use" or self.type.endswith("_tool_result")
+        return is_hosted or self.type == "redacted_thinking"
+
+    def ignored_fields(self) -> Iterator[str]:
+        return iter([self.type[:40]]) if self.is_unreadable else super().ignored_fields()
+
     def result_text(self) -> str:
+        if isinstance(self.content, ResultPart):
+            raise invalid("messages.content", "has a tool_result whose content is not a list.")
         first, *rest = texts_of(self.content, "messages.content") or [""]
         label = ["Error: "] if self.is_error else []
         return joined([*label, first, *(piece for text in rest for piece in ("\n", text))])
@@ -62,7 +80,7 @@ class _Message(Body):
                 calls.append((block.id, block.name, json_text(block.input)))
             elif block.type == "thinking":
                 thoughts.append(block.thinking)
-            else:
+            elif not block.is_unreadable:
                 texts.append(block.as_text("messages.content"))
         if texts or not has_results:
             content, reasoning = joined(texts, "\n"), joined(thoughts)
@@ -79,6 +97,13 @@ class _Tool(Body):
     strict: bool = False
     cache_control: Any = None
 
+    @property
+    def is_hosted(self) -> bool:
+        return self.type.startswith(_HOSTED_TOOLS)
+
+    def ignored_fields(self) -> Iterator[str]:
+        return iter([self.type[:40]]) if self.is_hosted else super().ignored_fields()
+
 
 class _ToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"]
@@ -93,10 +118,21 @@ class _Format(Body):
 
 class _OutputConfig(Body):
     format: _Format | None = None
+    effort: str = ""
 
 
 class _Thinking(Body):
     type: str
+    budget_tokens: Count | None = None
+
+    def effort(self, asked: str) -> str:
+        if self.type == "disabled":
+            return "none"
+        if asked or self.budget_tokens is None:
+            return asked
+        if self.budget_tokens < 4096:
+            return "low"
+        return "medium" if self.budget_tokens < 16384 else "high"
 
 
 class _Conversation(Generating):
@@ -119,32 +155,35 @@ class _Conversation(Generating):
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
             raise invalid("tool_choice.name", "is missing.")
+        chat.reasoning_effort = self.output_config.effort
         if self.thinking is not None:
+            chat.reasoning_effort = self.thinking.effort(self.output_config.effort)
             thinks = self.thinking.type != "disabled"
             self.chat_template_kwargs.setdefault("enable_thinking", thinks)
         mode = "required" if choice.type in ("any", "tool") else choice.type
         self.set_up_chat(chat, mode, choice.name, not choice.disable_parallel_tool_use)
         for tool in self.tools:
+            if tool.is_hosted:
+                continue
             kind = "function" if tool.type == "custom" else tool.type
             add_tool(chat, kind, tool.name, tool.description, tool.input_schema, tool.strict)
-        if self.system:
-            chat.messages.add(role="system", content=text_of(self.system, "system"))
+        if system := _without_billing_header(texts_of(self.system, "system")):
+            chat.messages.add(role="system", content=system)
         for message in self.messages:
             message.add_to(chat)
-        _continue_last_turn(chat)
+        continue_last_turn(chat)  # this API always does
 
 
-def _continue_last_turn(chat: pb.Chat) -> None:
-    """In this API, an assistant's text at the end is the start of the answer."""
-    if len(chat.messages) > 1:
-        last = chat.messages[-1]
-        if last.role == "assistant" and not last.tool_calls:
-            chat.answer_prefix = last.content
-            del chat.messages[-1]
+def _without_billing_header(texts: list[str]) -> str:
+    """Claude Code's first line has a new stamp at each request, so no prefix would be reused."""
+    if texts and texts[0].startswith(_BILLING_HEADER):
+        _, _, rest = texts[0].partition("\n")
+        texts[:1] = [rest] if rest else []
+    return joined(texts, "\n")
 
 
 class _Request(_Conversation):
-    max_tokens: Count
+    max_tokens: MaxTokens
     stop_sequences: Strings = []
 
     def translate(self) -> Generation:

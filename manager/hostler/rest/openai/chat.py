@@ -1,5 +1,6 @@
 """/v1/chat/completions."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
@@ -8,7 +9,15 @@ from hostler.access import Caller, allow
 from hostler.limits import MAX_MESSAGES, invalid
 from hostler.rest.answers import Generation, respond
 from hostler.rest.bodies import read_body
-from hostler.rest.generating import Content, add_tool, require_content, text_of
+from hostler.rest.generating import (
+    Content,
+    MaxTokens,
+    Reasoning,
+    add_tool,
+    continue_last_turn,
+    require_content,
+    text_of,
+)
 from hostler.rest.json_output import Rows
 from hostler.rest.openai.choices import ChoicesDialect, Logprobs, WithChoices
 from hostler.rest.shapes import FAIL_FAST, Body, Count, Items, Json, at_most, refuse
@@ -58,7 +67,10 @@ class _Message(Body):
     name: str = ""
     tool_calls: Items[_Call] = Items()
     tool_call_id: str = ""
+    # Servers and clients differ in what they call it.
     reasoning_content: str = ""
+    reasoning: str = ""
+    thinking: str = ""
     annotations: Any = None
 
 
@@ -74,7 +86,7 @@ def add_messages(chat: pb.Chat, messages: Items[_Message]) -> None:
             content=text_of(given.content or "", "messages.content"),
             name=given.name,
             tool_call_id=given.tool_call_id,
-            reasoning=given.reasoning_content,
+            reasoning=given.reasoning_content or given.reasoning or given.thinking,
         )
         for call in given.tool_calls:
             function = call.function
@@ -93,24 +105,34 @@ def tool_choice_of(given: Any) -> tuple[str, str]:
 
 class _Chat(WithChoices):
     messages: Messages
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: MaxTokens | None = None
     tools: Items[_Tool] = Items()
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Count = 0
     modalities: Annotated[list[Literal["text"]], FAIL_FAST] = []
+    reasoning_effort: str = ""
+    reasoning: Reasoning = Reasoning()
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def ignored_fields(self) -> Iterator[str]:
+        yield from super().ignored_fields()
+        # Clients send the two as opposites, and only that is what happens.
+        if self.add_generation_prompt == self.continue_final_message:
+            yield "add_generation_prompt"
 
     def translate(self) -> Generation:
         self.refuse_any_of(_REFUSED)
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true.")
-        request = self.common_request()
-        if self.max_completion_tokens is not None:
-            request.max_tokens = self.max_completion_tokens
+        limit = self.max_completion_tokens
+        request = self.common_request(self.max_tokens if limit is None else limit)
         if self.logprobs:
             request.logprobs = self.top_logprobs
         chat = request.chat
+        chat.reasoning_effort = self.reasoning_effort or self.reasoning.effort
         self.set_up_chat(chat, *tool_choice_of(self.tool_choice), self.parallel_tool_calls)
         for tool in self.tools:
             function = tool.function
@@ -123,6 +145,9 @@ class _Chat(WithChoices):
                 function.strict,
             )
         add_messages(chat, self.messages)
+        if self.continue_final_message and not continue_last_turn(chat):
+            problem = "needs a last message that is an assistant's text, with another before it."
+            raise invalid("continue_final_message", problem)
         return Generation(request, _Dialect(self), self.stream)
 
 

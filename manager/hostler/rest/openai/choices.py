@@ -1,5 +1,6 @@
 """What OpenAI's chat and completion routes share: common fields, and replies made of choices."""
 
+import itertools
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -12,7 +13,7 @@ from hostler.limits import invalid
 from hostler.offloading import LARGE_BYTES
 from hostler.rest.answers import Answers, logprobs_in
 from hostler.rest.errors import openai_error
-from hostler.rest.generating import Generating
+from hostler.rest.generating import Generating, MaxTokens
 from hostler.rest.replies import Event
 from hostler.rest.shapes import Body, Count, Json, Strings
 from hostler_sdk import HostlerError
@@ -51,15 +52,15 @@ class _ResponseFormat(Body):
 
 class WithChoices(Generating):
     stream_options: _StreamOptions = _StreamOptions()
-    max_tokens: Count | None = None
+    max_tokens: MaxTokens | None = None
     stop: str | Strings = []
     n: Count = 1
     response_format: _ResponseFormat = _ResponseFormat(type="text")
 
-    def common_request(self) -> pb.GenerateRequest:
+    def common_request(self, max_tokens: int | None) -> pb.GenerateRequest:
         form = self.response_format
         schema = schema_for(form.type, form.json_schema.body, "response_format.json_schema.schema")
-        request = self.request(self.max_tokens, schema, self.stop)
+        request = self.request(max_tokens, schema, self.stop)
         request.n = self.n
         return request
 
@@ -67,6 +68,7 @@ class WithChoices(Generating):
 class ChoicesDialect(ABC):
     def __init__(self, body: WithChoices, id_prefix: str, kind: str) -> None:
         self._n = body.n
+        self._finished: set[int] = set()
         self._streams_usage = body.stream_options.include_usage
         self._head = {
             "id": id_prefix + secrets.token_hex(12),
@@ -84,8 +86,15 @@ class ChoicesDialect(ABC):
         return {"index": chunk.index, **self.content(chunk, logprobs), "finish_reason": reason}
 
     def events(self, chunk: pb.GenerateChunk) -> Iterator[Event]:
+        if chunk.HasField("finish"):
+            self._finished.add(chunk.index)
         choice = self._choice(chunk, lambda: logprobs_in(chunk))
         yield Event({**self._head, "choices": [choice]}, large=chunk.ByteSize() > LARGE_BYTES)
+
+    def keep_alive_events(self) -> Iterator[Event]:
+        """An empty piece of a choice that is still open."""
+        index = next(each for each in itertools.count() if each not in self._finished)
+        return self.events(pb.GenerateChunk(index=index))
 
     def last_events(self, finishes: Sequence[pb.Finish]) -> Iterator[Event]:
         if self._streams_usage:
@@ -110,11 +119,13 @@ class ChoicesDialect(ABC):
         prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
         cached_tokens = sum(usage.cached_tokens for usage in prompts)
         completion_tokens = sum(usage.completion_tokens for usage in usages)
+        reasoning_tokens = sum(usage.reasoning_tokens for usage in usages)
         usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
         return {"usage": usage, "timings": _timings(max(finishes, key=_total_seconds))}
 

@@ -37,7 +37,7 @@ class _Completion(WithChoices):
         prompts: Any = [self.prompt] if is_one else self.prompt
         check_count("prompt", len(prompts), MAX_ANSWERS)
 
-        request = self.common_request()
+        request = self.common_request(self.max_tokens)
         # Each prompt takes the place of this empty one. All share the rest, which may be large.
         request.MergeFrom(pb.GenerateRequest(prompt="", echo=self.echo, logprobs=self.logprobs))
         return Generation(request, _Dialect(self), self.stream, list(map(_variant, prompts)))

@@ -1,38 +1,33 @@
-"""/v1/responses: its request. It stores no state."""
+"""/v1/responses: its request, and what that recalls of earlier responses."""
 
-import itertools
-from collections.abc import Iterable
-from typing import Any, Literal
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
 
 from aiohttp import web
 from pydantic import Field
 
 from hostler.access import Caller, allow
-from hostler.limits import MAX_TOOLS, check_count
-from hostler.offloading import LARGE_BYTES
+from hostler.limits import MAX_CONTAINERS, MAX_MESSAGES, MAX_REQUEST_BYTES, check_total
+from hostler.offloading import LARGE_BYTES, off_the_loop_if_large
 from hostler.rest.answers import Generation, respond
 from hostler.rest.bodies import read_body
-from hostler.rest.generating import (
-    Content,
-    Generating,
-    add_tool,
-    require_content,
-    text_of,
-    texts_of,
-)
-from hostler.rest.keys import TRACE
+from hostler.rest.generating import Generating, MaxTokens, Reasoning
+from hostler.rest.json_output import dumps
+from hostler.rest.keys import RESPONSES, SETTINGS, TRACE
 from hostler.rest.openai.chat import tool_choice_of
 from hostler.rest.openai.choices import schema_for
-from hostler.rest.openai.response_events import ResponsesDialect
-from hostler.rest.shapes import Body, Count, Items, Json, joined, refuse
+from hostler.rest.openai.response_events import Keep, ResponsesDialect
+from hostler.rest.openai.response_items import Item, add_items
+from hostler.rest.openai.response_store import Stored
+from hostler.rest.openai.response_tools import Member, Toolbox, Tools
+from hostler.rest.shapes import Body, Items, Json
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
-_STATELESS = "hostler stores no responses. Send the whole conversation in input."
 _REFUSED = {
-    "previous_response_id": _STATELESS,
-    "conversation": _STATELESS,
-    "background": "hostler stores no responses. Stream instead.",
+    "conversation": "hostler stores no conversations. Use previous_response_id.",
+    "background": "a response ends with its connection. Stream instead.",
     "prompt": "hostler stores no prompts. Send the text in instructions or input.",
     "top_logprobs": "use /v1/chat/completions for log-probabilities.",
 }
@@ -41,42 +36,20 @@ _ECHOED = (
     "instructions",
     "max_output_tokens",
     "parallel_tool_calls",
+    "previous_response_id",
     "temperature",
     "top_p",
     "truncation",
     "metadata",
 )
+_WHOLE = "The conversation, with what it recalls,"
 
 
-class _Item(Body):
-    type: str = "message"
-    role: str = ""
-    content: Content | None = None
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
-    output: Content = ""
-    id: Any = None
-    status: Any = None
-    summary: Any = None
+class _Recalled(NamedTuple):
+    """What a request refers to."""
 
-    @property
-    def is_the_assistants(self) -> bool:
-        if self.type == "message":
-            return self.role == "assistant"
-        return self.type in ("reasoning", "function_call")
-
-
-class _Tool(Body):
-    type: str
-    name: str = ""
-    description: str = ""
-    parameters: Json = {}
-    strict: bool = False
-
-    @property
-    def chosen_name(self) -> str:
-        return self.name
+    previous: Stored | None
+    items: Mapping[str, bytes]
 
 
 class _Format(Body):
@@ -92,84 +65,117 @@ class _Text(Body):
 
 
 class _Request(Generating):
-    input: str | Items[_Item]
+    input: str | Items[Item]
     instructions: str | None = None
-    max_output_tokens: Count | None = None
-    tools: Items[_Tool] = Items()
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    previous_response_id: str | None = None
+    max_output_tokens: MaxTokens | None = None
+    reasoning: Reasoning = Reasoning()
+    tools: Tools = Items()
+    tool_choice: Literal["auto", "none", "required"] | Member = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     truncation: Literal["auto", "disabled"] = "disabled"
 
-    def translate(self, body_size: int) -> Generation:
+    def references(self) -> list[str]:
+        if isinstance(self.input, str):
+            return []
+        ids = [item.id for item in self.input if item.is_reference]
+        check_total("input", len(ids), MAX_MESSAGES, "item references")
+        return ids
+
+    def translate(
+        self, recalled: _Recalled, keeper: Callable[[bytes], Keep], size: int
+    ) -> Generation:
+        """`keeper` takes the conversation, and gives the function that stores it with an output."""
         self.refuse_any_of(_REFUSED)
-        check_count("tools", len(self.tools), MAX_TOOLS)
         form = self.text.format
         schema = schema_for(form.type, form.body, "text.format.schema")
         request = self.request(self.max_output_tokens, schema)
         request.truncate |= self.truncation == "auto"
-        chat = request.chat
-        self.set_up_chat(chat, *tool_choice_of(self.tool_choice), self.parallel_tool_calls)
-        for tool in self.tools:
-            add_tool(chat, tool.type, tool.name, tool.description, tool.parameters, tool.strict)
+        chat, toolbox = request.chat, Toolbox()
+        toolbox.add(self.tools)
+        self._add_conversation(chat, recalled, toolbox)
+        # Now, since a later request brings instructions and tools of its own.
+        keep = None if self.store is False else keeper(chat.SerializeToString())
         if self.instructions:
-            chat.messages.add(role="system", content=self.instructions)
+            chat.messages.insert(0, pb.Message(role="system"))
+            chat.messages[0].content = self.instructions  # in place, to spare a copy
+        chat.reasoning_effort = self.reasoning.effort
+        self.set_up_chat(chat, *tool_choice_of(self.tool_choice), self.parallel_tool_calls)
+        chat.MergeFrom(toolbox.offered)
+        is_large = size > LARGE_BYTES
+        dialect = ResponsesDialect(self._echo(), toolbox.callees, keep, echo_is_large=is_large)
+        return Generation(request, dialect, self.stream)
+
+    def _add_conversation(self, chat: pb.Chat, recalled: _Recalled, toolbox: Toolbox) -> None:
+        if recalled.previous is not None:
+            chat.MergeFromString(recalled.previous.conversation)
+            output = map(Item.model_validate_json, recalled.previous.output.values())
+            add_items(chat, output, toolbox)
         if isinstance(self.input, str):
             chat.messages.add(role="user", content=self.input)
         else:
-            _add_items(chat, self.input)
-        dialect = ResponsesDialect(self._echo(), echo_is_large=body_size > LARGE_BYTES)
-        return Generation(request, dialect, self.stream)
+            add_items(chat, _resolved(self.input, recalled.items), toolbox)
+        # A chain of requests could gather more than any one body may hold.
+        calls = sum(len(message.tool_calls) for message in chat.messages)
+        check_total(_WHOLE, calls, MAX_CONTAINERS, "calls")
 
     def _echo(self) -> Json:
         """The fields that a response repeats."""
         choice = self.tool_choice
         return {
             **{name: getattr(self, name) for name in _ECHOED},
-            "tools": [dict(tool) for tool in self.tools],
-            "tool_choice": choice if isinstance(choice, str) else dict(choice),
+            "tools": [tool.echo() for tool in self.tools],
+            "tool_choice": choice if isinstance(choice, str) else choice.echo(),
             "text": self.text.model_dump(by_alias=True, exclude_unset=True),
         }
 
 
-def _add_items(chat: pb.Chat, items: Iterable[_Item]) -> None:
-    # One turn's reasoning, text and calls come as separate items.
-    runs = itertools.groupby(enumerate(items), key=lambda pair: pair[1].is_the_assistants)
-    for is_the_assistants, run in runs:
-        if is_the_assistants:
-            _add_assistant(chat, (item for _, item in run))
-        else:
-            for position, item in run:
-                _add_other(chat, item, f"input[{position}]")
-
-
-def _add_assistant(chat: pb.Chat, items: Iterable[_Item]) -> None:
-    message = chat.messages.add(role="assistant")
-    texts: dict[str, list[str]] = {"message": [], "reasoning": []}
+def _resolved(items: Iterable[Item], stored: Mapping[str, bytes]) -> Iterator[Item]:
     for item in items:
-        if item.type == "function_call":
-            message.tool_calls.add(id=item.call_id, name=item.name, arguments=item.arguments)
-            continue
-        for position, text in enumerate(texts_of(item.content or "", "input.content")):
-            texts[item.type] += ["\n", text] if position else [text]
-    message.content, message.reasoning = joined(texts["message"]), joined(texts["reasoning"])
+        yield Item.model_validate_json(stored[item.id]) if item.is_reference else item
 
 
-def _add_other(chat: pb.Chat, item: _Item, param: str) -> None:
-    if item.type == "message":
-        require_content(item.role, item.content is not None, param)
-        chat.messages.add(role=item.role, content=text_of(item.content or "", "input.content"))
-    elif item.type == "function_call_output":
-        output = text_of(item.output, "input.output")
-        chat.messages.add(role="tool", tool_call_id=item.call_id, content=output)
-    else:
-        why = f"it has an item of type {item.type[:40]!r}. Send messages, calls and their outputs."
-        raise refuse("input", why)
+def _owner(request: web.Request) -> frozenset[str]:
+    """The server's keys that the caller gave. On a server without keys, all callers are one."""
+    settings = request.app[SETTINGS]
+    _, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    offered = frozenset({bearer.strip(), request.headers.get("X-Api-Key", "").strip()} - {""})
+    return offered & {*settings.api_keys, settings.admin_key}
+
+
+def _recall(request: web.Request, previous_id: str | None, references: list[str]) -> _Recalled:
+    store, owner, trace = request.app[RESPONSES], _owner(request), request[TRACE]
+    previous = store.response(owner, previous_id) if previous_id else None
+    items = {each: store.item(owner, each) for each in references}
+    # It counts as part of the body: for the limit, and for what is done off the event loop.
+    trace.body_size += previous.size if previous else 0
+    trace.body_size += sum(len(items[each]) for each in references)
+    check_total(_WHOLE, trace.body_size, MAX_REQUEST_BYTES, "bytes")
+    return _Recalled(previous, items)
+
+
+async def _read(request: web.Request) -> Generation:
+    store, owner = request.app[RESPONSES], _owner(request)
+
+    def keep(conversation: bytes, response_id: str, output: list[Json]) -> None:
+        items = {item["id"]: dumps(item) for item in output}
+        store.add(owner, response_id, Stored(conversation, items))
+
+    def keeper(conversation: bytes) -> Keep:
+        return functools.partial(keep, conversation)
+
+    body, references = await read_body(request, _Request, lambda body: (body, body.references()))
+    recalled = _recall(request, body.previous_response_id, references)
+    size = request[TRACE].body_size
+    return await off_the_loop_if_large(size, lambda: body.translate(recalled, keeper, size))
 
 
 @routes.post("/v1/responses")
 @allow(Caller.CLIENT)
 async def responses(request: web.Request) -> web.StreamResponse:
-    trace = request[TRACE]
-    generation = await read_body(request, _Request, lambda body: body.translate(trace.body_size))
+    generation = await _read(request)
+    # Codex compacts only after a failed response. A status with this code ends its session.
+    if "codex" in request.headers.get("Originator", "").lower():
+        generation = generation._replace(streamed_errors=["context_length_exceeded"])
     return await respond(request, generation)
