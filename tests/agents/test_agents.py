@@ -92,7 +92,7 @@ def check_reuse(first_prompt, reused):
 
 
 def test_claude_code_finishes_a_round(serve, claude):
-    events = claude(serve("Bash", {"command": "cat NOTE"}))
+    events = claude(serve("Bash", {"command": "cat NOTE"}, waits=False))
     assert (events[-1]["result"], events[-1]["is_error"]) == (long_parrot.ANSWER, False)
     call, result, answer = [
         each["message"] for each in events if each["type"] in ("assistant", "user")
@@ -101,6 +101,12 @@ def test_claude_code_finishes_a_round(serve, claude):
     assert result["content"][0]["content"] == NOTE
     first_prompt = call["usage"]["input_tokens"] + call["usage"]["cache_read_input_tokens"]
     check_reuse(first_prompt, answer["usage"]["cache_read_input_tokens"])
+
+
+def test_claude_code_finishes_a_round_after_a_wait(serve, claude):
+    events = claude(serve("Bash", {"command": "cat NOTE"}))
+    assert (events[-1]["result"], events[-1]["is_error"]) == (long_parrot.ANSWER, False)
+    assert events[-1]["usage"]["cache_read_input_tokens"] > 8192
 
 
 @BOTH_WAYS

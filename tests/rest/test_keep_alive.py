@@ -88,6 +88,18 @@ def test_messages_get_pings(server, gate):
     assert (message.content[0].text, message.usage.input_tokens > 0) == ("ok", True)
 
 
+def test_messages_begin_with_empty_text_when_pings_have_gone_on_too_long(server, gate):
+    model = server.script(first=tools.CALLER | {"on_load": f"wait_for({gate!r})"})
+    claude = anthropic.Anthropic(base_url=server.url, api_key="none", http_client=server.http)
+    with claude.messages.stream(model=model, messages=HI, max_tokens=28) as stream:
+        assert list(itertools.islice(stream.text_stream, 2)) == ["", ""]
+        server.open_gate(gate)
+        message = stream.get_final_message()
+    empty, thinking, text, *_ = message.content
+    assert (empty.text, thinking.thinking, text.text) == ("", "hm", "One moment.")
+    assert message.usage.input_tokens > 0
+
+
 def test_a_failure_after_the_first_byte_is_an_event_with_its_code(server, gate):
     model = slow_to_load(server, gate, {"context_size": 64})
     chat = server.stream(model, "x" * 99)

@@ -68,6 +68,13 @@ class BlocksDialect(ABC):
             self._begun = True
             yield from self.begun(prompt)
 
+    def grow_by_nothing(self) -> Iterator[Json]:
+        """An empty piece of the open block. Without one, it opens a text block."""
+        yield from self.begin_once(pb.Prompt())
+        if not self.blocks:
+            yield from self._open("text")
+        yield from self.grew(self.blocks[-1], "")
+
     def _follow(self, chunk: pb.GenerateChunk) -> Iterator[Json]:
         yield from self.begin_once(chunk.prompt)
         calls = list(chunk.tool_calls)

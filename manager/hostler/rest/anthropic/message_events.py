@@ -18,6 +18,7 @@ _DELTAS = {  # by the kind of block: the delta's type, and the key of its text
     "call": ("input_json_delta", "partial_json"),
 }
 _SIGNATURE = "hostler"  # it proves nothing, but clients send back only thinking that has one
+_MOST_PINGS = 24  # four minutes of them
 _STOP_REASONS = {pb.FINISH_REASON_LENGTH: "max_tokens", pb.FINISH_REASON_TOOL_CALLS: "tool_use"}
 
 
@@ -25,6 +26,7 @@ class MessagesDialect(BlocksDialect):
     def __init__(self, model: str, stop_sequences: Sequence[str]) -> None:
         super().__init__()
         self._stop_sequences = stop_sequences
+        self._pings = 0
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
@@ -58,7 +60,13 @@ class MessagesDialect(BlocksDialect):
         yield {"type": "message_stop"}
 
     def waiting(self) -> Iterator[Json]:
-        yield {"type": "ping"}
+        # Claude Code gives up on a stream of only pings after ten minutes. They still come first,
+        # since an answer that begins early has no counts at its start, and may gain an empty block.
+        if self.blocks or self._pings == _MOST_PINGS:
+            yield from self.grow_by_nothing()
+        else:
+            self._pings += 1
+            yield {"type": "ping"}
 
     def result(self, finish: pb.Finish) -> Json:
         content, usage = [_content(block) for block in self.blocks], _usage(finish.usage)
