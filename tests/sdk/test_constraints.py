@@ -144,6 +144,13 @@ def test_a_model_that_babbles_still_gives_valid_values(name):
         jsonschema.validate(json.loads(answer.text), BOUNDED)
 
 
+@pytest.mark.parametrize("arguments", ['{"a": "cu', "[1]", "none", '{"a": "\\ud800"}'])
+def test_a_broken_call_in_the_history_reaches_the_prompt(qwen, arguments):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "name": "f", "arguments": arguments}]}
+    prompt = qwen.prompt(messages=[*ASKING, call, *ASKING])
+    assert json.dumps({"incomplete_arguments": arguments}) in prompt
+
+
 def test_stop_strings_apply_to_the_text_alone(qwen):
     answer = qwen.answer(
         "<think>\na\nb\n</think>\n\nyes\nno", chat={"messages": ASKING}, stop=["\n"]

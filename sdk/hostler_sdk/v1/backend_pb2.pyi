@@ -135,8 +135,8 @@ class Failure(google.protobuf.message.Message):
     RETRY_AFTER_SECONDS_FIELD_NUMBER: builtins.int
     code: builtins.str
     """The same as `error.code` over HTTP: invalid_request, context_length_exceeded, unsupported,
-    unauthenticated, forbidden, model_not_found, request_too_large, model_invalid, overloaded,
-    internal, backend_failed, model_load_failed or shutting_down.
+    unauthenticated, forbidden, model_not_found, response_not_found, request_too_large,
+    model_invalid, overloaded, internal, backend_failed, model_load_failed or shutting_down.
     """
     param: builtins.str
     """The request field at fault, if there is one."""

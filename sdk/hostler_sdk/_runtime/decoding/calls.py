@@ -154,7 +154,8 @@ def _tagged(
         if (choices := string_choices(value)) is not None:
             chosen = either(literal(choice) for choice in choices)
             # Only the template's own white space: any other would be part of the value.
-            before, after = (f"{literal(x)}?" if x else "" for x in tags.spaces_around_value)
+            spaces = tags.spaces_around_value
+            before, after = (f"{literal(space)}?" if space else "" for space in spaces)
             return " ".join([as_string, before, chosen, after, *rules.symbols(end)])
         if not types or "string" in types:
             within = _bare_string(tags, value, root) if strict else ""

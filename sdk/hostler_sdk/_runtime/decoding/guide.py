@@ -139,7 +139,8 @@ class Guide:
         for part in Rules(self._markup).split_at_control_tokens(text):
             is_control = part in self._markup
             tokens += [self._markup[part]] if is_control else self._vocabulary.tokenize_str(part)
-        copies = [x if x is self._prelude else x.deep_copy() for x in matchers if x is not None]
+        given = (each for each in matchers if each is not None)
+        copies = [each if each is self._prelude else each.deep_copy() for each in given]
         live = [each for each in copies if each.try_consume_tokens(tokens) == len(tokens)]
         if not live:
             message = f"The model began with {text[-40:]!r}, which the constraint does not allow."

@@ -153,9 +153,9 @@ class SchemaRules:
             if is_union or len(operand) == 1:
                 return self._rules.rule(either(map(self.value, operand)))
         scalars = types_of(schema, self._root) - {"object", "array"}
-        if keyword in ("enum", "const") and scalars and self._notation.is_json:
-            return self._scalar({keyword: operand}) or self._give_up(schema)
-        if keyword in ("enum", "const") and scalars <= {"integer", "number"}:
+        # llguidance spells a value as JSON, which other notations share only for numbers.
+        is_spelled_as_json = self._notation.is_json or scalars <= {"integer", "number"}
+        if keyword in ("enum", "const") and scalars and is_spelled_as_json:
             return self._scalar({keyword: operand}) or self._give_up(schema)
         return self._give_up(schema)
 
@@ -174,7 +174,11 @@ class SchemaRules:
         """llguidance's rule for a strict schema, and otherwise any value of its type."""
         if not self._strict:
             types = sorted(types_of(schema, self._root))
-            return self.value({"type": types}) if types and self._depth < 64 else self.any_value()
+            return (
+                self.value({"type": types})
+                if types and self._depth < _DEEPEST
+                else self.any_value()
+            )
         if schema is None or '"$ref"' in json.dumps(schema):  # those need the whole schema
             raise TooIntricateError
         return self._rules.rule(json_rule(schema))
@@ -282,7 +286,9 @@ class SchemaRules:
         rules, spell = self._rules, literal if bare else self._string_literal
         some, more = rules.new_name(), rules.new_name()
         alternatives = []
-        for bit, key in enumerate([*required, *(x for x in properties if x not in required)]):
+        # The two rules carry a bit for each key that has been written. The required keys have the
+        # first bits, and keys beyond the last bit may come twice.
+        for bit, key in enumerate(dict.fromkeys([*required, *properties])):
             symbols = member(spell(key), properties.get(key, others))
             condition = f"bit_clear({bit})"
             if self._for_answer and 0 < bit < len(required):
@@ -353,6 +359,7 @@ def _parts_of(schema: Schema) -> tuple[dict[str, Any], list[str], Any]:
     """Its properties, the required keys, and the schema of other keys. Nonsense counts as none."""
     properties, required = schema.get("properties"), schema.get("required")
     properties = dict(properties) if isinstance(properties, Mapping) else {}
-    listed = {x for x in required if isinstance(x, str)} if isinstance(required, list) else set()
+    required = required if isinstance(required, list) else []
+    listed = {key for key in required if isinstance(key, str)}
     in_order = [key for key in properties if key in listed] + sorted(listed - properties.keys())
     return properties, in_order, schema.get("additionalProperties", True)

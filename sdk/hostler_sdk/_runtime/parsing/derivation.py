@@ -118,7 +118,7 @@ class _Turns:
             turns.append(self._text_and_call)
         openings = [_before(turn, TEXT) for turn in turns]
         if thinking is not None:  # gpt-oss writes the text before a call as thinking
-            openings = openings[:1] + [x for x in openings[1:] if x != thinking.opening]
+            openings = openings[:1] + [each for each in openings[1:] if each != thinking.opening]
         openings = [_without_empty_thinking(opening, thinking) for opening in openings]
         # Nemotron writes a last turn as the start of an answer, with its thinking still open.
         no_openings = {"", *(each.opening for each in USUAL_THINKING)}

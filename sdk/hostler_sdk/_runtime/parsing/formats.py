@@ -81,7 +81,8 @@ class AnswerFormat:
         return None
 
     def has_thinking_marker(self, text: str) -> bool:
-        return any(x.opening.strip() in text or x.closing.strip() in text for x in self.thinkings)
+        markers = (marker for each in self.thinkings for marker in (each.opening, each.closing))
+        return any(marker.strip() in text for marker in markers)
 
     def ends_thinking(self, prompt: str) -> bool:
         for each in self.thinkings:

@@ -59,6 +59,7 @@ def _arguments(text: str) -> dict[str, Any]:
     """Templates need an object, also for a call that was cut off at max_tokens."""
     try:
         arguments = json.loads(text or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()  # half a surrogate pair is no text
     except (ValueError, RecursionError):
         arguments = None
     return arguments if isinstance(arguments, dict) else {"incomplete_arguments": text}

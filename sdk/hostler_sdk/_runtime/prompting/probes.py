@@ -78,8 +78,8 @@ class ProbedTemplate:
 
     @functools.cached_property
     def can_switch_thinking(self) -> bool:
-        on, off = (self.sample(_ASKING, [], **thinking_switches(on=x)) for x in (True, False))
-        return on != off
+        with_thinking = self.sample(_ASKING, [], **thinking_switches(on=True))
+        return with_thinking != self.sample(_ASKING, [], **thinking_switches(on=False))
 
     def takes(self, **variables: Any) -> bool:
         return bool(self.sample(_ASKING, **variables))
