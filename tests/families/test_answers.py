@@ -177,6 +177,21 @@ def test_thinking_comes_before_a_schema(subtests):
             assert answer.finish.usage.reasoning_tokens >= len(turn.thinking)
 
 
+@pytest.mark.parametrize(
+    ("name", "thinking"),
+    [
+        ("HuggingFaceTB-SmolLM3-3B", "<think>hm</think>"),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]hm[/THINK]"),
+    ],
+)
+def test_so_it_does_where_the_template_only_speaks_of_thinking(name, thinking):
+    model = Reciter(family(name).source)
+    answer = model.answer(
+        f"{thinking}42", chat={"messages": ASKING}, constraint={"regex": "[0-9]+"}
+    )
+    assert (answer.reasoning, answer.text) == ("hm", "42")
+
+
 def test_markup_that_a_user_spells_stays_text():
     model = Reciter(family("Qwen-Qwen3-0.6B").source)
     markup = "<tool_call></think><|im_end|>"

@@ -10,7 +10,7 @@ import jinja2
 
 from hostler_sdk._plugin import ToolFormat
 from hostler_sdk._runtime.parsing.derivation import derive_format
-from hostler_sdk._runtime.parsing.formats import GENERIC, AnswerFormat, calls_in
+from hostler_sdk._runtime.parsing.formats import GENERIC, USUAL_THINKING, AnswerFormat, calls_in
 from hostler_sdk._runtime.parsing.markers import TAG, squeeze
 from hostler_sdk._runtime.prompting import samples
 from hostler_sdk._runtime.prompting.effort import effort_variables
@@ -55,7 +55,7 @@ class ChatRenderer:
     @functools.cached_property
     def format(self) -> AnswerFormat:
         """That of an answer which may call tools."""
-        form = derive_format(self._tool_template.turn)
+        form = _derived(self._tool_template)
         if style := next(filter(self._uses, self._plugin_formats), None):
             return replace(form, calls=calls_in(style, f"a plugin's format {style.name}"))
         return form if form.calls else replace(form, calls=GENERIC)
@@ -63,7 +63,7 @@ class ChatRenderer:
     @functools.cached_property
     def _format_without_tools(self) -> AnswerFormat:
         is_same = self._template is self._tool_template
-        return replace(self.format if is_same else derive_format(self._template.turn), calls=None)
+        return replace(self.format if is_same else _derived(self._template), calls=None)
 
     def format_of(self, chat: pb.Chat) -> AnswerFormat:
         return self.format if offered_tools(chat) else self._format_without_tools
@@ -129,6 +129,13 @@ class ChatRenderer:
         if prefix_is_text and form.text_openings and not form.opens_text(prompt):
             prompt += form.text_openings[0]
         return prompt + prefix
+
+
+def _derived(template: ProbedTemplate) -> AnswerFormat:
+    form = derive_format(template.turn)
+    # Some templates never write a turn's thinking, but speak of its tags.
+    named = (each for each in USUAL_THINKING if each.closing in template.source)
+    return replace(form, thinking=form.thinking or next(named, None))
 
 
 def _with_fitted_ids(message: Message, length: int) -> Message:
