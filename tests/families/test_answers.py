@@ -89,6 +89,7 @@ def test_conversations_reach_the_prompt_whole(subtests):
             "<|start|>assistant<|channel|>commentary to=functions.get_time <|constrain|>json<|message|>{}<|call|>",
             ("Hm.", "Wait.", [("get_time", {})]),
         ),
+        ("openai-gpt-oss-120b", "<|channel|>final <|constrain|>json<|message|>{}", ("", "{}", [])),
         (
             "meta-llama-Llama-3.1-8B-Instruct",
             '{"type": "function", "name": "get_time", "parameters": {}}',

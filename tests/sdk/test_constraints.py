@@ -84,6 +84,10 @@ def test_every_legal_escape_is_allowed(qwen, schema, written):
         ({"type": "array", "uniqueItems": True}, [1, 2]),
         ({"type": "string", "format": "file-path"}, "/a/b"),
         ({"$ref": "#/nowhere"}, 1.5),
+        ({"type": "number", "minimum": 1e-9, "maximum": 0.5}, 1e-05),
+        ({"type": "string", "format": "uri"}, "https://example.org/Köln"),
+        ({"type": "string", "nullable": True}, None),
+        ({"enum": [f"City_{number}" for number in range(3000)]}, "City_2999"),
         ({"allOf": [{"type": "object"}, {"required": ["z"]}]}, {"y": 1, "z": 2}),
     ],
 )
@@ -142,6 +146,99 @@ def test_a_model_that_babbles_still_gives_valid_values(name):
         chat = {"messages": ASKING, "reasoning_effort": "none"}
         answer = model.babble(rng, chat=chat, constraint={"json_schema": json.dumps(BOUNDED)})
         jsonschema.validate(json.loads(answer.text), BOUNDED)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written"),
+    [
+        ({"type": "number", "minimum": 0}, "1e-05"),
+        ({"type": "number", "exclusiveMinimum": 0}, "2.5E+10"),
+        ({"type": "number", "minimum": 0, "maximum": 1}, "0.25"),
+        ({"enum": [f"City_{number}" for number in range(2100)]}, '"City_2099"'),
+        ({"type": ["string", "null"], "enum": ["x", None]}, "null"),
+    ],
+)
+def test_a_legal_value_is_not_steered_under_a_schema(qwen, schema, written):
+    whole, text = {"properties": {"a": schema}, "type": "object"}, f'{{"a": {written}}}'
+    assert answer_under(qwen, text, whole) == json.loads(text)
+
+
+def tagged(value):
+    return f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+
+def generic(value):
+    return json.dumps({"tool_calls": [{"name": "f", "arguments": {"a": value}}]})
+
+
+QUOTE = '<|"|>'
+
+
+@pytest.mark.parametrize(
+    ("name", "strict", "schema", "written", "value"),
+    [
+        (
+            "Qwen3-Coder",
+            True,
+            {"type": "string", "format": "date"},
+            tagged("2031-01-31"),
+            "2031-01-31",
+        ),
+        ("Qwen3-Coder", True, {"anyOf": [TEXT, {"type": "null"}]}, tagged("12"), "12"),
+        (
+            "Qwen3-Coder",
+            True,
+            {"anyOf": [{"const": str(n)} for n in range(110, 130)]},
+            tagged("123"),
+            "123",
+        ),
+        ("Qwen3-Coder", False, {"allOf": [TEXT, {"minLength": 1}]}, tagged("123"), "123"),
+        ("Qwen3-Coder", False, {}, tagged("[TODO]"), "[TODO]"),
+        # What only JSON can hold to its schema is asked for in the generic format.
+        ("Qwen3-Coder", True, {"type": "string", "maxLength": 100}, generic("x"), "x"),
+        ("Qwen3-Coder", True, {"type": "string", "format": "email"}, generic("a@b.org"), "a@b.org"),
+        (
+            "Qwen3-Coder",
+            True,
+            {"anyOf": [TEXT, {"type": "integer", "minimum": 10}]},
+            generic("5"),
+            "5",
+        ),
+        (
+            "google-gemma-4-31B-it",
+            True,
+            {"type": "string", "minLength": 1},
+            generic("a\nb"),
+            "a\nb",
+        ),
+        (
+            "google-gemma-4-31B-it",
+            False,
+            {"type": "object"},
+            f"<|tool_call>call:f{{a:{{first name:1,{QUOTE}a:b{QUOTE}:2}}}}<tool_call|>",
+            {"first name": 1, "a:b": 2},
+        ),
+        (
+            "LFM2.5-8B-A1B",
+            True,
+            {"type": ["string", "null"], "enum": ["x", None]},
+            "<|tool_call_start|>[f(a=None)]<|tool_call_end|>",
+            None,
+        ),
+    ],
+)
+def test_values_in_formats_that_are_not_json(name, strict, schema, written, value):
+    model, whole = (
+        model_of(name),
+        {"type": "object", "properties": {"a": schema}, "required": ["a"]},
+    )
+    (call,) = model.answer(written, chat=chat_with(whole, strict=strict)).tool_calls
+    assert (model.steered, json.loads(call.arguments)) == (None, {"a": value})
+
+
+def test_an_earlier_answer_may_speak_of_the_thinking_tags(qwen):
+    text = "Close it with </think> and go on."
+    assert text in qwen.prompt(messages=[*ASKING, {"role": "assistant", "content": text}, *ASKING])
 
 
 @pytest.mark.parametrize("arguments", ['{"a": "cu', "[1]", "none", '{"a": "\\ud800"}'])

@@ -4,27 +4,25 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from hostler_sdk._runtime.decoding import limits
-from hostler_sdk._runtime.decoding.lark import ANY_TEXT, Rules, either, literal, regex
-from hostler_sdk._runtime.decoding.schemas import (
+from hostler_sdk._runtime.decoding.bare_arguments import keyword_arguments, tagged_arguments
+from hostler_sdk._runtime.decoding.keywords import (
     Schema,
+    is_plain_object,
+)
+from hostler_sdk._runtime.decoding.lark import Rules, either, literal
+from hostler_sdk._runtime.decoding.schemas import (
     SchemaRules,
     TooIntricateError,
     grammar_problem,
-    is_plain_object,
     json_rule,
     rule_problem,
-    string_choices,
 )
-from hostler_sdk._runtime.parsing.formats import Calls, Notation, Tags
-from hostler_sdk._runtime.parsing.markers import KEY, NAME
-from hostler_sdk._runtime.parsing.schema_types import top_level, types_of
+from hostler_sdk._runtime.parsing.formats import Calls, NeedsJsonError, Notation, Tags
+from hostler_sdk._runtime.parsing.markers import NAME
+from hostler_sdk._runtime.parsing.schema_types import top_level
 from hostler_sdk._runtime.prompting.messages import must_call, parameters_of
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
-
-# A keyword argument's string, whose own quotes need no escape unless a comma or bracket follows.
-_LAX_STRING = r"Q([^Q\\]|\\.|(Q\s*)+([^,)Q\\\s]|\\.))*(Q\s*)+"
-_LAX_STRINGS = "|".join(_LAX_STRING.replace("Q", quote) for quote in "\"'")
 
 
 class CallGrammar:
@@ -109,107 +107,25 @@ class CallGrammar:
         syntax, schema = self._form.arguments, _closed(top_level(root))
         # A value between tags may be JSON or Python's repr.
         notation = Notation(python=True) if isinstance(syntax, Tags) else syntax
-        values = SchemaRules(rules, root, notation, strict=tool.strict)
+        takes_json = isinstance(syntax, Tags) or syntax.is_json
+        values = SchemaRules(rules, root, notation, strict=tool.strict, takes_json=takes_json)
         try:
             if not is_plain_object(schema):
                 if tool.strict:
                     raise TooIntricateError
                 schema = {"properties": schema.get("properties")}
             if isinstance(syntax, Tags):
-                symbols = _tagged(rules, values, syntax, schema, root, strict=tool.strict)
+                symbols = tagged_arguments(rules, values, syntax, schema, root, strict=tool.strict)
             elif syntax.python:
-                symbols = _keywords(rules, values, schema, root, strict=tool.strict)
+                symbols = keyword_arguments(rules, values, schema, root, strict=tool.strict)
             else:
                 symbols = f"{rules.space} {values.object(schema)}"
         except TooIntricateError:
-            if isinstance(syntax, Tags) or syntax.python:
-                problem = "this model writes its arguments one by one. Simplify it, or drop strict."
-                raise _unenforceable(tool, problem) from None
+            if isinstance(syntax, Tags) or not syntax.is_json:
+                raise NeedsJsonError from None
             # The rules made so far may be incomplete, but nothing refers to them.
             symbols = f"{rules.space} {rules.rule(json_rule(_closed(root)))}"
         return rules.rule(symbols or '""')
-
-
-def _keywords(
-    rules: Rules, values: SchemaRules, schema: Schema, root: Schema, *, strict: bool
-) -> str:
-    def member(key: str, value: Any) -> str:
-        is_free_text = types_of(value, root) == {"string"} and string_choices(value) is None
-        if is_free_text and not (strict and _string_limits(value)):
-            return f'{key} "=" {rules.terminal(regex(_LAX_STRINGS))}'
-        return f'{key} "=" {values.value(value)}'
-
-    members = values.members(schema, member, values.punctuation(","), bare=True)
-    return f"{values.punctuation('(')} {members} {values.punctuation(')')}"
-
-
-def _tagged(
-    rules: Rules, values: SchemaRules, tags: Tags, schema: Schema, root: Schema, *, strict: bool
-) -> str:
-    end = tags.value_end.strip()
-
-    def member(key: str, value: Any) -> str:
-        types, alternatives = types_of(value, root), []
-        as_string = rules.marker(tags.before_string, {KEY: key})
-        if (choices := string_choices(value)) is not None:
-            chosen = either(literal(choice) for choice in choices)
-            # Only the template's own white space: any other would be part of the value.
-            spaces = tags.spaces_around_value
-            before, after = (f"{literal(space)}?" if space else "" for space in spaces)
-            return " ".join([as_string, before, chosen, after, *rules.symbols(end)])
-        if not types or "string" in types:
-            within = _bare_string(tags, value, root) if strict else ""
-            alternatives.append(f"{as_string} {rules.text_until(end, within)}")
-        # Unless its marker tells a string from the rest, free text covers the rest too.
-        if types != {"string"} and (tags.before_other or not alternatives or strict):
-            markers = tags.before_other or [tags.before_string]
-            as_other = either(rules.marker(marker, {KEY: key}) for marker in markers)
-            alternatives.append(
-                f"{as_other} {rules.space} {values.value(value)} {rules.marker(end)}"
-            )
-        return either(alternatives)
-
-    return values.members(schema, member, "", bare=True)
-
-
-def _string_limits(schema: Any) -> set[str]:
-    keywords = schema.keys() if isinstance(schema, Mapping) else set()
-    limiting = {"minLength", "maxLength", "pattern", "format", "enum", "const"}
-    return set(keywords & (limiting | {"$ref", "anyOf", "oneOf", "allOf"}))
-
-
-def _bare_string(tags: Tags, schema: Any, root: Schema) -> str:
-    """A terminal for a strict string with the template's white space around it; or nothing."""
-    options = _string_options(schema, root)
-    if not all(map(_string_limits, options)) or not options:
-        return ""
-    before, after = (literal(space) if space else "" for space in tags.spaces_around_value)
-    return f"({before} {either(map(_string_terminal, options))} {after})"
-
-
-def _string_options(schema: Any, root: Schema, depth: int = 0) -> list[Any]:
-    """The alternatives of a schema that a string can meet."""
-    if not isinstance(schema, Mapping) or not {"$ref", "anyOf", "oneOf", "allOf"} & schema.keys():
-        return [schema] if "string" in (types_of(schema, root) or {"string"}) else []
-    if depth > 3 or _string_limits(schema) not in ({"$ref"}, {"anyOf"}):
-        raise TooIntricateError
-    branches = schema.get("anyOf") or [top_level({**root, "$ref": schema["$ref"]})]
-    return [each for branch in branches for each in _string_options(branch, root, depth + 1)]
-
-
-def _string_terminal(schema: Schema) -> str:
-    if "format" in schema:
-        raise TooIntricateError
-    conditions = [regex(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")]
-    if "enum" in schema or "const" in schema:
-        choices = [schema["const"]] if "const" in schema else schema["enum"]
-        conditions.append(either(literal(each) for each in choices if isinstance(each, str)))
-    if pattern := schema.get("pattern"):
-        inner = pattern.removeprefix("^").removesuffix("$")
-        start = "" if pattern.startswith("^") else ANY_TEXT
-        end = "" if pattern.endswith("$") else ANY_TEXT
-        conditions.append(f"({start} {regex(f'({inner})')} {end})")
-    return "(" + " & ".join(conditions) + ")"
 
 
 def _closed(schema: Schema) -> dict[str, Any]:

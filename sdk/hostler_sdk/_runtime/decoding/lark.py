@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from hostler_sdk._runtime.parsing.markers import WILDCARDS, pieces_of
 
@@ -50,6 +50,13 @@ class Rules:
 
     def terminal(self, body: str) -> str:
         return self.rule(body, "T")
+
+    def one_of(self, texts: Collection[str]) -> str:
+        """As one terminal, since llguidance follows only so many rules at once."""
+        filled = [literal(text) for text in texts if text]
+        if not filled:
+            return ""
+        return self.terminal(either(filled)) + ("?" if "" in texts else "")
 
     @property
     def space(self) -> str:

@@ -13,11 +13,23 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from hostler_sdk._runtime.decoding.keywords import (
+    COMBINING,
+    INTRICATE,
+    KEYWORDS_OF_TYPE,
+    RESTRICTING,
+    Schema,
+    are_counts,
+    exponents_within,
+    length_as_repeats,
+    nullable_choices,
+    parts_of,
+    string_choices,
+)
 from hostler_sdk._runtime.decoding.lark import SPACE, Rules, either, literal, regex
 from hostler_sdk._runtime.parsing.formats import Notation
 from hostler_sdk._runtime.parsing.schema_types import JSON_TYPES, resolve, types_of
 
-Schema = Mapping[str, Any]
 # With free white space a model can pad an answer for ever. A fixed layout also forces more tokens.
 _OPTIONS = {
     "whitespace_flexible": False,
@@ -25,26 +37,18 @@ _OPTIONS = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
-_KEYWORDS = {  # those that restrict a value, by its type
-    "object": {"properties", "required", "additionalProperties"},
-    "array": {"items", "minItems", "maxItems"},
-    "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
-}
-_COMBINING = {"$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
-# Only llguidance enforces these.
-_INTRICATE = {"patternProperties", "minProperties", "maxProperties", "prefixItems", "not"}
-_RESTRICTING = _COMBINING.union(_INTRICATE, *_KEYWORDS.values(), {"type"})
 _BITS = 64  # of a rule's parameter, in which an object keeps the keys that it has had
 _DEEPEST = 64
-_LARGEST_COUNT = 10_000
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf'\\["\\/bfnrt]|\\u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]){_HEX}{{2}}'
 _PAIR = rf"\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _JSON_CHARACTER = rf'([^"\\\x00-\x1f]|{_ESCAPE}|{_PAIR})'
 _JSON_STRING = f'"{_JSON_CHARACTER}*"'
 _PYTHON_STRING = r"'([^'\\]|\\.)*'"
-_BARE_KEY = r"""[^\s"'<>=:,(){}\[\]]+"""
+_BARE_WORD = r"""[^\s"'<>=:,(){}\[\]]+"""
+_BARE_KEY = f"{_BARE_WORD}( {_BARE_WORD})*"
+_MANTISSA = r"[1-9](\.[0-9]{1,14})?[eE]"  # with more digits, 9.99...e-1 would round up to 1
+_MOST_KEYS = 500  # of one object: llguidance follows at most 2,000 alternatives at once
 
 
 class TooIntricateError(Exception):
@@ -96,7 +100,8 @@ class SchemaRules:
     """With `strict`, what cannot be enforced raises. Otherwise it is left to the model.
 
     With `for_answer`, the layout is fixed and required keys keep their order, since nothing is lost
-    by that.
+    by that. With `takes_json` off, the model does not write JSON's strings, so llguidance's rules
+    for them are of no use.
     """
 
     def __init__(
@@ -107,9 +112,11 @@ class SchemaRules:
         *,
         strict: bool,
         for_answer: bool = False,
+        takes_json: bool = True,
     ) -> None:
         self._rules, self._root, self._notation = rules, root, notation
         self._strict, self._for_answer = strict, for_answer
+        self._takes_json = takes_json
         self._references: dict[str, str] = {}
         self._any_value = ""
         self._depth = 0
@@ -128,10 +135,12 @@ class SchemaRules:
     def _value(self, schema: Any) -> str:
         if not isinstance(schema, Mapping):
             return self._give_up(schema) if schema is False else self.any_value()
-        keywords = _RESTRICTING & schema.keys()
-        if keywords & _COMBINING:
+        if schema.get("nullable") is True and not self._strict:  # OpenAPI's way to allow null
+            return either([self.value({**schema, "nullable": False}), self._of_type("null", {})])
+        keywords = RESTRICTING & schema.keys()
+        if keywords & COMBINING:
             return self._combination(schema, keywords)
-        if keywords & _INTRICATE:
+        if keywords & INTRICATE:
             return self._give_up(schema)
         if not keywords:
             return self.any_value()
@@ -140,8 +149,10 @@ class SchemaRules:
 
     def _combination(self, schema: Schema, keywords: set[str]) -> str:
         if (choices := string_choices(schema)) is not None:
-            return either(map(self._string_literal, choices))
-        keyword = min(keywords & _COMBINING)
+            return self._one_of(choices)
+        if (choices := nullable_choices(schema)) is not None:
+            return either([self._one_of(choices), self._of_type("null", {})])
+        keyword = min(keywords & COMBINING)
         operand = schema[keyword]
         if self._strict and len(keywords) > 1:
             return self._give_up(schema)
@@ -179,7 +190,8 @@ class SchemaRules:
                 if types and self._depth < _DEEPEST
                 else self.any_value()
             )
-        if schema is None or '"$ref"' in json.dumps(schema):  # those need the whole schema
+        # A reference needs the whole schema.
+        if schema is None or not self._takes_json or '"$ref"' in json.dumps(schema):
             raise TooIntricateError
         return self._rules.rule(json_rule(schema))
 
@@ -198,11 +210,21 @@ class SchemaRules:
         if kind == "string":
             return self._string(schema)
         if kind in ("integer", "number"):
-            limits = {key: schema[key] for key in _KEYWORDS["number"] & schema.keys()}
-            return self._scalar({"type": kind, **limits}) or self._scalar({"type": kind})
+            return self._number(kind, schema)
         words = {"boolean": ["true", "false", "True", "False"], "null": ["null", "None"]}[kind]
         is_json = self._notation.is_json
         return either(literal(word) for word in words if word.islower() or not is_json)
+
+    def _number(self, kind: str, schema: Schema) -> str:
+        limits = {key: schema[key] for key in KEYWORDS_OF_TYPE["number"] & schema.keys()}
+        # Within bounds llguidance allows no exponent, and so would turn 1e-5 into 1.
+        if kind == "number" and not self._strict:
+            limits = {}
+        rule = self._scalar({"type": kind, **limits}) or self._scalar({"type": kind})
+        exponents = exponents_within(limits) if kind == "number" and limits else []
+        return either(
+            [rule, *(self._rules.terminal(regex(_MANTISSA + each)) for each in exponents)]
+        )
 
     def _scalar(self, schema: Schema) -> str:
         """llguidance's rule, or nothing if it has none and the schema is not strict."""
@@ -216,13 +238,15 @@ class SchemaRules:
     # Strings.
 
     def _string(self, schema: Schema) -> str:
-        limits = {key: schema[key] for key in _KEYWORDS["string"] & schema.keys()}
+        limits = {key: schema[key] for key in KEYWORDS_OF_TYPE["string"] & schema.keys()}
         if not self._strict:
-            # Under a pattern llguidance rules out most escapes, which would change the value.
-            limits.pop("pattern", None)
+            # Under these llguidance rules out most escapes, and much that a tool would take.
+            limits = {key: limits[key] for key in limits.keys() - {"pattern", "format"}}
+        elif limits and not self._takes_json:
+            raise TooIntricateError
         quote, rules = self._notation.quote, self._rules
         if limits and (self._strict or self._notation.is_json):
-            if repeats := _repeats(limits):  # llguidance's own rule lacks the escape \/
+            if repeats := length_as_repeats(limits):  # llguidance's own rule lacks the escape \/
                 return rules.terminal(regex(f'"{_JSON_CHARACTER}{repeats}"'))
             if rule := self._scalar({"type": "string", **limits}):
                 return rule
@@ -231,15 +255,16 @@ class SchemaRules:
         pattern = f"{_JSON_STRING}|{_PYTHON_STRING}" if self._notation.python else _JSON_STRING
         return rules.terminal(regex(pattern))
 
-    def _string_literal(self, text: str) -> str:
+    def _one_of(self, choices: list[str]) -> str:
         quote, rules = self._notation.quote, self._rules
         if quote:
-            return " ".join([*rules.symbols(quote), literal(text), *rules.symbols(quote)])
+            return " ".join([*rules.symbols(quote), rules.one_of(choices), *rules.symbols(quote)])
+        return rules.terminal(either(map(self._string_literal, choices)))
+
+    def _string_literal(self, text: str) -> str:
         as_json = spellings_of(text)
-        if as_json == json.dumps(text):
-            as_json = literal(as_json)
-        else:
-            as_json = rules.terminal(regex(as_json))
+        is_plain = as_json == json.dumps(text)
+        as_json = literal(as_json) if is_plain else self._rules.terminal(regex(as_json))
         return either([as_json, literal(repr(text))]) if self._notation.python else as_json
 
     # Arrays and objects.
@@ -254,7 +279,7 @@ class SchemaRules:
     def _array(self, schema: Schema) -> str:
         items = schema.get("items")
         fewest, most = schema.get("minItems", 0), schema.get("maxItems")
-        if not _are_counts(fewest, most) or items is False or isinstance(items, list):
+        if not are_counts(fewest, most) or items is False or isinstance(items, list):
             return self._give_up({**schema, "type": "array"} if self._strict else {"type": "array"})
         item, comma = self.value(items), self.punctuation(",")
         repeats = f"{{{max(0, fewest - 1)},{'' if most is None else most - 1}}}"
@@ -280,9 +305,12 @@ class SchemaRules:
 
         `member` gives the symbols for a key's symbol and a value's schema.
         """
-        properties, required, others = _parts_of(schema)
-        if self._strict and len(required) > _BITS:
+        properties, required, others = parts_of(schema)
+        has_too_many = len(properties.keys() | required) > _MOST_KEYS
+        if self._strict and (has_too_many or len(required) > _BITS):
             raise TooIntricateError
+        if has_too_many:
+            properties, required, others = {}, [], True
         rules, spell = self._rules, literal if bare else self._string_literal
         some, more = rules.new_name(), rules.new_name()
         alternatives = []
@@ -314,6 +342,8 @@ class SchemaRules:
 
     def _other_key(self, declared: list[str], *, bare: bool) -> str:
         """Not a declared one, or that could be written again with a value of any kind."""
+        if self._notation.quote and not declared:  # a key of any kind can be quoted
+            return either([self._rules.terminal(regex(_BARE_KEY)), self._string({})])
         if bare:
             anything, taken = regex(_BARE_KEY), [literal(key) for key in declared]
         else:
@@ -324,42 +354,3 @@ class SchemaRules:
             if declared:
                 taken.append(regex(rf'".*\\u00[2-7]{_HEX}.*'))
         return self._rules.terminal(f"{anything} & ~{either(taken)}" if taken else anything)
-
-
-def _repeats(limits: Schema) -> str:
-    """A regex's count of characters, if a string's limits are only on its length."""
-    fewest, most = limits.get("minLength", 0), limits.get("maxLength")
-    if limits.keys() - {"minLength", "maxLength"} or not _are_counts(fewest, most):
-        return ""
-    return f"{{{fewest},{'' if most is None else most}}}"
-
-
-def _are_counts(fewest: Any, most: Any) -> bool:
-    counts = [fewest] if most is None else [fewest, most]
-    in_range = all(type(count) is int and 0 <= count < _LARGEST_COUNT for count in counts)
-    return in_range and counts == sorted(counts)
-
-
-def string_choices(schema: Any) -> list[str] | None:
-    """The strings of an enum or a const, if that is all that the schema says."""
-    if not isinstance(schema, Mapping) or schema.get("type", "string") != "string":
-        return None
-    if _RESTRICTING & schema.keys() - {"type"} not in ({"enum"}, {"const"}):
-        return None
-    choices = [schema["const"]] if "const" in schema else schema["enum"]
-    is_strings = isinstance(choices, list) and all(isinstance(each, str) for each in choices)
-    return choices if is_strings and choices else None
-
-
-def is_plain_object(schema: Schema) -> bool:
-    return not (_COMBINING | _INTRICATE) & schema.keys()
-
-
-def _parts_of(schema: Schema) -> tuple[dict[str, Any], list[str], Any]:
-    """Its properties, the required keys, and the schema of other keys. Nonsense counts as none."""
-    properties, required = schema.get("properties"), schema.get("required")
-    properties = dict(properties) if isinstance(properties, Mapping) else {}
-    required = required if isinstance(required, list) else []
-    listed = {key for key in required if isinstance(key, str)}
-    in_order = [key for key in properties if key in listed] + sorted(listed - properties.keys())
-    return properties, in_order, schema.get("additionalProperties", True)

@@ -82,6 +82,7 @@ class _LiteralReader(ArgumentReader):
     """Python's literals and keyword arguments; and literals with bare keys and a quoting token."""
 
     def __init__(self, notation: Notation) -> None:
+        self.had_bare_words = False  # which neither JSON nor Python has
         self._notation = notation
         self._depth = 0
         self._quote = ""  # of the string that is open
@@ -121,7 +122,7 @@ class _LiteralReader(ArgumentReader):
         self.done = self._depth <= 0
         scalar = _WORDS.get(word, word)
         if word and (character == ":" or not _JSON_SCALAR.fullmatch(scalar)):
-            scalar = f'"{_escaped(word)}"'
+            scalar, self.had_bare_words = f'"{_escaped(word)}"', True
         return scalar + character + (" " if character in ",:" else ""), 1
 
     def _read_in_string(self, text: str) -> tuple[str, int]:
@@ -224,13 +225,14 @@ class _TagReader(ArgumentReader):
 
     def _typed(self, text: str) -> str:
         as_string = f'"{_escaped(text)}"'
-        literal, rest = _LiteralReader(Notation()).read(f"[{text}]")
+        reader = _LiteralReader(Notation())
+        literal, rest = reader.read(f"[{text}]")
         try:
             (value,) = json.loads(literal)
         except (ValueError, RecursionError):
             return as_string
         may_be_text = not self._types or "string" in self._types
-        if rest or (isinstance(value, str) and may_be_text):
+        if rest or (may_be_text and (isinstance(value, str) or reader.had_bare_words)):
             return as_string
         fits = not self._types or self._types & _TYPE_NAMES.get(type(value), set())
         return literal[1:-1] if fits or not may_be_text else as_string

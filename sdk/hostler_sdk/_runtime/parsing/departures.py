@@ -23,7 +23,12 @@ def with_departures(form: AnswerFormat) -> AnswerFormat:
     )
     if form.thinking is not None and squeeze(form.thinking.opening) == _HARMONY_THINKING:
         # Words for the user before a call come in the commentary channel.
-        openings = (*form.text_openings, "<|channel|>commentary<|message|>")
+        openings = (
+            *form.text_openings,
+            "<|channel|>commentary<|message|>",
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>final <|constrain|>JSON<|message|>",
+        )
         return replace(form, text_openings=openings, calls=_harmony(calls))
     return replace(form, calls=calls)
 

@@ -15,6 +15,7 @@ _TYPES_OF_VALUES = {
     type(None): "null",
 }
 _DEEPEST = 8
+_MOST_BRANCHES = 48
 
 
 def resolve(reference: Any, root: Mapping[str, Any]) -> Any:
@@ -28,17 +29,20 @@ def resolve(reference: Any, root: Mapping[str, Any]) -> Any:
     return schema
 
 
-def top_level(root: Mapping[str, Any]) -> Mapping[str, Any]:
+def top_level(root: Mapping[str, Any], part: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
     """The object that a tool's parameters describe, which some generators put behind a $ref."""
-    target = resolve(root.get("$ref"), root)
-    return target if isinstance(target, Mapping) else root
+    part = root if part is None else part
+    target = resolve(part.get("$ref"), root)
+    return target if isinstance(target, Mapping) else part
 
 
 def property_schema(root: Mapping[str, Any], key: str) -> Any:
     schema = top_level(root)
-    properties = schema.get("properties")
-    if isinstance(properties, Mapping) and key in properties:
-        return properties[key]
+    for part in (schema, *_branches(schema)):
+        if isinstance(part, Mapping):
+            properties = top_level(root, part).get("properties")
+            if isinstance(properties, Mapping) and key in properties:
+                return properties[key]
     return schema.get("additionalProperties")
 
 
@@ -55,9 +59,13 @@ def types_of(schema: Any, root: Mapping[str, Any], depth: int = 0) -> frozenset[
         return frozenset(_TYPES_OF_VALUES[type(value)] for value in values)
     if "$ref" in schema:
         return types_of(resolve(schema["$ref"], root), root, depth + 1)
-    branches = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    if isinstance(branches, list) and len(branches) <= 2 * _DEEPEST:
-        # Each level of branches counts double, so that a recursive schema cannot take long.
-        each = [types_of(branch, root, depth + 3) for branch in branches]
-        return frozenset().union(*each) if all(each) else frozenset()
-    return frozenset()
+    # Each level of branches counts thrice, so that a recursive schema cannot take long.
+    each = [types_of(branch, root, depth + 3) for branch in _branches(schema)]
+    if "allOf" in schema:  # all must hold, so any that says will do
+        return next(filter(None, each), frozenset())
+    return frozenset().union(*each) if all(each) else frozenset()
+
+
+def _branches(schema: Mapping[str, Any]) -> list[Any]:
+    branches = schema.get("allOf") or schema.get("anyOf") or schema.get("oneOf")
+    return branches if isinstance(branches, list) and len(branches) <= _MOST_BRANCHES else []

@@ -34,7 +34,8 @@ class PromptEncoder:
         encoded = {tag: encode_continuation(tokenizer, tag) for tag in set(tags) - control}
         added = {tag: tokens[0] for tag, tokens in encoded.items() if len(tokens) == 1}
         self._added_ids = frozenset(added.values())
-        self._control = _any_of(control | added.keys())
+        # Templates cut an answer at the end of its thinking, whether that is a token or not.
+        self._control = _any_of(control | added.keys() | (_THINKING_TAGS & encoded.keys()))
         # Clients send an answer's thinking back inside its text, and templates look for it there.
         self._control_in_answers = _any_of(control | (added.keys() - _THINKING_TAGS))
 
@@ -90,7 +91,9 @@ class PromptEncoder:
             return [self._marked(item, mark, spellings) for item in value]
         if not isinstance(value, dict):
             return value
-        answer_key = "content" if value.get("role") == "assistant" else "prefix"
+        is_answer = value.get("role") == "assistant"
+        begins_thinking = str(value.get("content")).lstrip().startswith(tuple(_THINKING_TAGS))
+        answer_key = "content" if is_answer and begins_thinking else "prefix"
         return {
             self._marked(key, mark, spellings): self._marked(
                 item, mark, self._control_in_answers if key == answer_key else spellings

@@ -14,7 +14,7 @@ from hostler_sdk._engine import (
     TextRequest,
 )
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
-from hostler_sdk._runtime.parsing.formats import AnswerFormat
+from hostler_sdk._runtime.parsing.formats import NeedsJsonError
 from hostler_sdk._runtime.parsing.text import decode
 from hostler_sdk._runtime.prompting.chats import TEMPLATE_ERRORS, ChatRenderer, tool_formats_of
 from hostler_sdk._runtime.prompting.messages import plain_messages
@@ -76,9 +76,6 @@ class _GeneratingDriver(Driver):
         if self._renderer is None:
             raise HostlerError("unsupported", self._no_chat_reason, param="messages")
         return self._renderer
-
-    def _format(self, request: pb.GenerateRequest) -> AnswerFormat | None:
-        return self._chats.format_of(request.chat) if request.HasField("chat") else None
 
     def _chat(self, request: pb.GenerateRequest, length: Callable[[pb.Chat], int]) -> pb.Chat:
         """The request's chat, without its oldest turns if it is too long and asks for that."""
@@ -145,9 +142,18 @@ class BatchDriver(_GeneratingDriver):
         loaded.sampling_fields.extend(SAMPLING_FIELDS)
 
     def prepare(self, wrapped: pb.BackendGenerateRequest, stream: Stream) -> Job:
+        chats = self._chats if wrapped.request.HasField("chat") else None
+        try:
+            return self._job(wrapped, stream, chats)
+        except NeedsJsonError:
+            return self._job(wrapped, stream, self._chats.generic)
+
+    def _job(
+        self, wrapped: pb.BackendGenerateRequest, stream: Stream, chats: ChatRenderer | None
+    ) -> Job:
         request = wrapped.request
         self._check_ids(request.sampling.logit_bias, "logit_bias")
-        prompt = self._prompt(request)
+        prompt = self._chat_prompt(request, chats) if chats else self._plain_prompt(request)
         if not prompt:
             raise HostlerError(
                 "invalid_request", "The prompt is empty. Send some text.", param="prompt"
@@ -155,7 +161,7 @@ class BatchDriver(_GeneratingDriver):
         max_tokens = self._max_tokens(request, len(prompt))
         # Text too can give such ids, where tokens were added to the tokenizer but not to the model.
         self._check_ids(prompt, "messages" if request.HasField("chat") else "prompt")
-        form = self._format(request)
+        form = chats.format_of(request.chat) if chats else None
         parser = parser_for(request, form, decode(self._tokenizer, prompt[-_TAIL_TOKENS:]))
         job = TokenJob(
             stream,
@@ -175,12 +181,14 @@ class BatchDriver(_GeneratingDriver):
     def _is_boundary(self, token: int) -> bool:
         return token in self._control_ids or b"```" in self._tokenizer.piece(token)
 
-    def _encode(self, chat: pb.Chat) -> list[int]:
-        return self._encoder.chat(self._chats.render, self._chats.conversation(chat))
+    def _encode(self, chat: pb.Chat, chats: ChatRenderer) -> list[int]:
+        return self._encoder.chat(chats.render, chats.conversation(chat))
 
-    def _prompt(self, request: pb.GenerateRequest) -> list[int]:
-        if request.HasField("chat"):
-            return self._encode(self._chat(request, lambda chat: len(self._encode(chat))))
+    def _chat_prompt(self, request: pb.GenerateRequest, chats: ChatRenderer) -> list[int]:
+        chat = self._chat(request, lambda each: len(self._encode(each, chats)))
+        return self._encode(chat, chats)
+
+    def _plain_prompt(self, request: pb.GenerateRequest) -> list[int]:
         if request.HasField("prompt_tokens"):
             tokens = list(request.prompt_tokens.ids)
             self._check_ids(tokens, "prompt")
@@ -213,7 +221,7 @@ class BatchDriver(_GeneratingDriver):
 
     def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
         if request.HasField("chat"):
-            return self._encode(request.chat)
+            return self._encode(request.chat, self._chats)
         return self._tokenizer.encode(request.text, control=True)
 
     def detokenize(self, tokens: list[int]) -> str:
@@ -254,7 +262,8 @@ class TextDriver(_GeneratingDriver):
             sampling=_sampling(request, Sampling()),
             max_tokens=self._max_tokens(request, prompt_tokens),
         )
-        parser = parser_for(request, self._format(request), prompt)
+        form = self._chats.format_of(request.chat) if request.HasField("chat") else None
+        parser = parser_for(request, form, prompt)
         return TextJob(stream, text_request, prompt_tokens, parser)
 
     def _render(self, chat: pb.Chat) -> str:
