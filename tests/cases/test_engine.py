@@ -16,8 +16,11 @@ def as_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
-def as_tools(*schemas):
-    functions = [{"name": f"f{n}", "parameters": schema} for n, schema in enumerate(schemas)]
+def as_tools(*schemas, strict=False):
+    functions = [
+        {"name": f"f{n}", "parameters": schema, "strict": strict}
+        for n, schema in enumerate(schemas)
+    ]
     return {"tools": [{"type": "function", "function": each} for each in functions]}
 
 
@@ -106,13 +109,13 @@ IN_A_ROW = "10000 optional properties in a row, but the limit is 1000. Make some
 IN_ALL = "counting each optional one twice, but the limit is 22000. Send fewer"
 TOO_COSTLY = {
     "optional": (lambda: as_format(optional(10_000)), IN_A_ROW),
-    "optional-tool": (lambda: as_tools(optional(10_000)), IN_A_ROW),
+    "optional-tool": (lambda: as_tools(optional(10_000), strict=True), IN_A_ROW),
     "optional-lark": (
         lambda: {"grammar": f"start: %json {json.dumps(optional(10_000))}"},
         IN_A_ROW,
     ),
     "spread": (lambda: as_format({"anyOf": spread(30, 400)}), IN_ALL),
-    "spread-tools": (lambda: as_tools(*spread(30, 400)), IN_ALL),
+    "spread-tools": (lambda: as_tools(*spread(30, 400), strict=True), IN_ALL),
     "required": (lambda: as_format({"required": list(map(str, range(25_000)))}), IN_ALL),
     "const": (lambda: as_format({"const": dict.fromkeys(range(25_000), 1)}), IN_ALL),
     "patterns": (

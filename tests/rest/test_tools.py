@@ -147,9 +147,12 @@ def test_results_in_later_turns(server):
         '<s>assistant:{"tool_calls": [{"name": "weather", "arguments": {"city": "Rome"}}]}</s><s>user:Result of weather: Rain'
         in generic
     )
-    own = text_of(
-        prompt_for(server, server.script(first={"template": tools.MISTRAL}), messages=HISTORY)
+    checks_ids = (
+        "{% for m in messages if m.tool_calls and m.tool_calls[0].id | length != 9 %}"
+        "{{ raise_exception('a wrong id') }}{% endfor %}"
     )
+    model = server.script(first={"template": checks_ids + tools.MISTRAL})
+    own = text_of(prompt_for(server, model, messages=HISTORY))
     assert re.search(
         r'\[TOOL_CALLS\]weather\[ARGS\]{"city": "Rome"}</s><s>tool:Rain </s>\w{9}</s>', own
     )

@@ -4,7 +4,7 @@ It is an ordinary one-layer Llama, so the real engine runs it. Its tokens are by
 of the template and the answer, typed as llama.cpp's converter would type it. Attention head k reads
 the token k places back. One feed-forward unit for each place in the answer recognises the text
 before that place, and names the next token. So a prompt that ends with the answer's start is
-continued from there. An answer must not repeat a run of REACH tokens.
+continued from there. There are as many heads as it takes to tell every place from every other.
 """
 
 import re
@@ -20,11 +20,9 @@ TEMPLATE = (
 BOS, EOS = "<|bos|>", "<|eos|>"
 CONTROL = r"<\|[\w:▁-]+\|>|<｜[^<>\s]+｜>|\[/?[A-Z_]{4,}\]"
 USER_DEFINED = r'</?think>|</?tool_call>|<\|\w+>|<\w+\|>|<\|"\|>'
-REACH, BITS, HEAD = 96, 10, 16
+BITS, HEAD, FEWEST_HEADS = 10, 16, 24
 # The residual holds this token's code, a constant, earlier tokens' codes, and the next token's.
 ONE, HISTORY = BITS, BITS + 1
-NEXT = HISTORY + REACH * BITS
-WIDTH = 992
 
 
 def byte_spellings() -> list[str]:
@@ -33,19 +31,35 @@ def byte_spellings() -> list[str]:
     return [chr(byte if byte in shown else 256 + hidden.index(byte)) for byte in range(256)]
 
 
-def weights(answer: list[int], vocabulary: int) -> dict[str, np.ndarray]:
+def reach_for(answer: list[int]) -> int:
+    """How many tokens back it must read: no run of so many comes twice."""
+    reach = FEWEST_HEADS
+    while True:
+        runs = [tuple(answer[end - reach : end]) for end in range(reach, len(answer))]
+        if len(set(runs)) == len(runs):
+            return reach
+        reach += 8
+
+
+def weights(answer: list[int], vocabulary: int, reach: int) -> dict[str, np.ndarray]:
+    next_code = HISTORY + reach * BITS
+    width = -(-(next_code + BITS) // 32) * 32
     codes = np.where(np.arange(vocabulary)[:, None] >> np.arange(BITS) & 1, 1.0, -1.0)
-    embedding, output = np.zeros((2, vocabulary, WIDTH))
-    embedding[:, :BITS], embedding[:, ONE], output[:, NEXT : NEXT + BITS] = codes, 1, 9 * codes
+    embedding, output = np.zeros((2, vocabulary, width))
+    embedding[:, :BITS], embedding[:, ONE], output[:, next_code : next_code + BITS] = (
+        codes,
+        1,
+        9 * codes,
+    )
 
     query, key, value = (
-        np.zeros((REACH * HEAD, WIDTH)),
-        np.zeros((HEAD, WIDTH)),
-        np.zeros((HEAD, WIDTH)),
+        np.zeros((reach * HEAD, width)),
+        np.zeros((HEAD, width)),
+        np.zeros((HEAD, width)),
     )
-    gather = np.zeros((WIDTH, REACH * HEAD))
+    gather = np.zeros((width, reach * HEAD))
     key[::2, ONE], value[:BITS, :BITS] = 1, np.eye(BITS)
-    for back in range(REACH):
+    for back in range(reach):
         angles = -back * 10000.0 ** (-np.arange(0, HEAD, 2) / HEAD)
         query[back * HEAD : (back + 1) * HEAD, ONE] = (
             400 * np.stack([np.cos(angles), np.sin(angles)], 1).ravel()
@@ -53,18 +67,20 @@ def weights(answer: list[int], vocabulary: int) -> dict[str, np.ndarray]:
         gather[HISTORY + back * BITS :, back * HEAD :][:BITS, :BITS] = np.eye(BITS)
 
     units = -(-len(answer) // 32) * 32
-    gate, up, down = np.zeros((units, WIDTH)), np.zeros((units, WIDTH)), np.zeros((WIDTH, units))
+    gate, up, down = np.zeros((units, width)), np.zeros((units, width)), np.zeros((width, units))
     for place, token in enumerate(answer):
-        before = answer[:place][::-1][:REACH]
+        before = answer[:place][::-1][:reach]
         gate[place, HISTORY:][: len(before) * BITS] = 20 * codes[before].ravel()
         gate[place, ONE], up[place, ONE] = 20 * (1 - len(before) * BITS), 1
         rivals = sum(
             answer[:shorter] == answer[place - shorter : place] for shorter in range(place)
         )
-        down[NEXT : NEXT + BITS, place] = codes[token] * 3.0**rivals  # the longest match wins
+        down[next_code : next_code + BITS, place] = (
+            codes[token] * 3.0**rivals
+        )  # the longest match wins
 
     def undoing_norm(filled: int) -> np.ndarray:
-        return np.full(WIDTH, (filled / WIDTH) ** 0.5)
+        return np.full(width, (filled / width) ** 0.5)
 
     layer = {
         "attn_norm": undoing_norm(HISTORY),
@@ -73,8 +89,8 @@ def weights(answer: list[int], vocabulary: int) -> dict[str, np.ndarray]:
         "attn_v": value,
         "attn_output": gather,
     }
-    layer |= {"ffn_norm": undoing_norm(NEXT), "ffn_gate": gate, "ffn_up": up, "ffn_down": down}
-    whole = {"token_embd": embedding, "output_norm": np.ones(WIDTH), "output": output}
+    layer |= {"ffn_norm": undoing_norm(next_code), "ffn_gate": gate, "ffn_up": up, "ffn_down": down}
+    whole = {"token_embd": embedding, "output_norm": np.ones(width), "output": output}
     return whole | {f"blk.0.{name}": tensor for name, tensor in layer.items()}
 
 
@@ -94,16 +110,18 @@ def write(
     ids = []
     for part in re.split(f"({markup.pattern})", answer):
         ids += [tokens.index(part)] if part in special else part.encode()
-    tensors = weights([*ids, tokens.index(EOS)], len(tokens))
+    ids.append(tokens.index(EOS))
+    reach = reach_for(ids)
+    tensors = weights(ids, len(tokens), reach)
 
     file = gguf.GGUFWriter(path, "llama")
     shape = {
         "block_count": 1,
         "context_length": context,
-        "embedding_length": WIDTH,
+        "embedding_length": len(tensors["output_norm"]),
         "rope.dimension_count": HEAD,
     }
-    shape |= {"feed_forward_length": len(tensors["blk.0.ffn_up"]), "attention.head_count": REACH}
+    shape |= {"feed_forward_length": len(tensors["blk.0.ffn_up"]), "attention.head_count": reach}
     shape |= {
         "attention.head_count_kv": 1,
         "attention.key_length": HEAD,

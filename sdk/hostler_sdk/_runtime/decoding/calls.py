@@ -84,17 +84,19 @@ class CallGrammar:
         return rules.grammar(f"{start} {either(endings)}")
 
     def _call(self, rules: Rules, heading: str, arguments: Mapping[str, str]) -> str:
-        lead, _, rest = heading.strip().partition(NAME)
+        # All tools share what comes before the name, so only one rule is followed up to there.
+        symbols = rules.spaced_symbols(heading, {NAME: NAME})
+        lead, _, rest = " ".join(symbols).partition(NAME)
         named = (
-            " ".join([*rules.symbols(NAME + rest, {NAME: literal(name)}), rule])
+            f"{literal(name)} {rest.replace(NAME, literal(name))} {rule}"
             for name, rule in arguments.items()
         )
-        return " ".join([rules.space, *rules.symbols(lead), rules.rule(either(named))])
+        return f"{rules.space} {lead} {rules.rule(either(named))}"
 
     def _closing(self, rules: Rules, closing: str) -> str:
         """The turn may end anywhere in it: which tag is the end token differs among files."""
         symbols = []
-        for symbol in rules.symbols(closing.strip()):
+        for symbol in rules.spaced_symbols(closing):
             if symbol in self._endings:
                 break
             symbols.append(symbol)

@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from hostler_sdk._runtime.parsing.markers import WILDCARDS, pieces_of
+from hostler_sdk._runtime.parsing.markers import TAG, WILDCARDS, pieces_of
 
 # Bounded, or a model could pad an answer for ever.
 SPACE = r"( {1,2}|\t|(\r?\n){1,2}[ \t]{0,20})"
+_WORD = re.compile(f"[\\w{''.join(WILDCARDS)}]")
 ANY_TEXT = "/(?s:.*)/"
 
 
@@ -22,6 +23,10 @@ def regex(pattern: str) -> str:
 
 def either(alternatives: Iterable[str]) -> str:
     return "(" + " | ".join(dict.fromkeys(alternatives)) + ")"
+
+
+def _stands_apart(piece: str) -> bool:
+    return piece in ("{", "}") or bool(TAG.fullmatch(piece))
 
 
 class Rules:
@@ -80,6 +85,26 @@ class Rules:
                     symbols.append(self.terminal(regex(WILDCARDS[piece])))
                 else:
                     symbols.append(literal(piece))
+        return symbols
+
+    def spaced_symbols(self, marker: str, filled: Mapping[str, str] | None = None) -> list[str]:
+        """As `symbols`, but the white space that the parser ignores may vary: models do vary it."""
+        symbols: list[str] = []
+        parts = self.split_at_control_tokens(marker.strip())
+        pieces = [
+            piece
+            for part in parts
+            for piece in ([part] if part in self.control_tokens else pieces_of(part))
+        ]
+        for before, piece, after in zip(["", *pieces], pieces, [*pieces[1:], ""], strict=False):
+            if piece.isspace():
+                parts_words = _WORD.fullmatch(before[-1]) and _WORD.fullmatch(after[0])
+                any_space = either([literal(piece), self.space.removesuffix("?")])
+                symbols.append(any_space if parts_words else f"{any_space}?")
+                continue
+            if before.strip() and (_stands_apart(before) or _stands_apart(piece)):
+                symbols.append(self.space)
+            symbols += self.symbols(piece, filled)
         return symbols
 
     def marker(self, marker: str, filled: Mapping[str, str] | None = None) -> str:
