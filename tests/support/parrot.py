@@ -20,7 +20,7 @@ TEMPLATE = (
 BOS, EOS = "<|bos|>", "<|eos|>"
 CONTROL = r"<\|[\w:▁-]+\|>|<｜[^<>\s]+｜>|\[/?[A-Z_]{4,}\]"
 USER_DEFINED = r'</?think>|</?tool_call>|<\|\w+>|<\w+\|>|<\|"\|>'
-BITS, HEAD, FEWEST_HEADS = 10, 16, 24
+BITS, HEAD, FEWEST_HEADS = 10, 16, 32
 # The residual holds this token's code, a constant, earlier tokens' codes, and the next token's.
 ONE, HISTORY = BITS, BITS + 1
 

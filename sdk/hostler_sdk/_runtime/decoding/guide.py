@@ -38,6 +38,8 @@ class Guide:
         self._form, self._parser, self._tokenizer, self._markup = form, parser, tokenizer, markup
         self._end_tokens = sorted(token for token in end_tokens if token < tokenizer.vocab_size)
         self._vocabulary = vocabulary_of(tokenizer, frozenset(self._end_tokens))
+        closing = form.thinking.closing if form.thinking else ""
+        self._thinking_ends = {token for text, token in markup.items() if text in closing}
         chat = request.chat
         self._answer = self._calls = None
         self._text_may_follow = False
@@ -63,7 +65,7 @@ class Guide:
         if not self._live:
             if self._required:  # still thinking, and the answer is yet to come
                 logits = logits.copy()
-                logits[end_tokens] = -np.inf
+                logits[[each for each in end_tokens if each not in self._thinking_ends]] = -np.inf
             return logits
         allowed = None
         for matcher in self._live:

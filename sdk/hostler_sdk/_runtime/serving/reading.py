@@ -22,6 +22,7 @@ class TokenRoles:
     markup: Mapping[str, int]  # the control tokens that the parser sees, by spelling
     hidden: frozenset[int]  # the others, which leave no text
     ends: frozenset[int]
+    thinking_ends: frozenset[int]  # in thinking, these end only that, even if they are in `ends`
 
 
 @functools.lru_cache(maxsize=8)
@@ -35,7 +36,10 @@ def token_roles(tokenizer: Tokenizer, form: AnswerFormat | None) -> TokenRoles:
         turn_end, part_ends = {form.turn_end.strip()} & control.keys(), form.tags_in_mid_turn()
         ends |= {control[tag] for tag in turn_end - part_ends}
         ends = (ends - {control.get(tag) for tag in part_ends - turn_end}) or ends
-    return TokenRoles(markup, frozenset(control.values()) - set(markup.values()), ends)
+    closing = form.thinking.closing if form and form.thinking else ""
+    thinking_ends = frozenset(token for text, token in markup.items() if text in closing)
+    hidden = frozenset(control.values()) - set(markup.values())
+    return TokenRoles(markup, hidden, ends, thinking_ends)
 
 
 def parser_for(request: pb.GenerateRequest, form: AnswerFormat | None, tail: str) -> AnswerParser:

@@ -10,7 +10,7 @@ import numpy as np
 from hostler_sdk._engine import Sampling, Sequence, Tokenizer
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
 from hostler_sdk._runtime.decoding.sampler import Sampler
-from hostler_sdk._runtime.parsing.parsers import AnswerParser
+from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
 from hostler_sdk._runtime.parsing.text import Detokenizer, decode
 from hostler_sdk._runtime.serving.jobs import AnswerJob
 from hostler_sdk._runtime.serving.outbox import Stream
@@ -56,7 +56,7 @@ class TokenJob(AnswerJob, Sequence):
         constrained = request.constraint.WhichOneof("form")
         self._detokenizer = Detokenizer(tokenizer, starts_text=not (continues_text or constrained))
         control = tokenizer.control_tokens
-        self._hidden = roles.hidden
+        self._hidden, self._thinking_ends = roles.hidden, roles.thinking_ends
         # A stop string that spells a control token stops at its id.
         stop_tokens = {control[stop] for stop in request.stop if stop in control}
         self._end_tokens = roles.ends | stop_tokens
@@ -115,7 +115,8 @@ class TokenJob(AnswerJob, Sequence):
             self._drafts_accepted += 1
         else:
             self._draft = []
-        if token in self._end_tokens:
+        closes_thinking = token in self._thinking_ends and self._parser.stage is Stage.THINKING
+        if token in self._end_tokens and not closes_thinking:
             self.emit("", token, ends=True)
             return
         logprob = None if self._top is None else self._logprob(logits, token)
