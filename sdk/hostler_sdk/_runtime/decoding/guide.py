@@ -4,8 +4,6 @@ The parser says which part of the answer is being written, and the guide runs th
 apply there, side by side, until the tokens have ruled out all but one. Thinking is never held.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
@@ -17,6 +15,7 @@ from hostler_sdk._runtime.decoding.lark import Rules, either
 from hostler_sdk._runtime.decoding.vocabulary import vocabulary_of
 from hostler_sdk._runtime.parsing.formats import AnswerFormat
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
+from hostler_sdk._runtime.parsing.token_roles import TokenRoles
 from hostler_sdk._runtime.prompting.messages import must_call, offered_tools
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -31,15 +30,12 @@ class Guide:
         form: AnswerFormat,
         parser: AnswerParser,
         tokenizer: Tokenizer,
-        markup: Mapping[str, int],
-        end_tokens: frozenset[int],
+        roles: TokenRoles,
     ) -> None:
-        """`markup` has the control tokens that the format's markers spell."""
-        self._form, self._parser, self._tokenizer, self._markup = form, parser, tokenizer, markup
-        self._end_tokens = sorted(token for token in end_tokens if token < tokenizer.vocab_size)
+        self._form, self._parser, self._tokenizer = form, parser, tokenizer
+        self._markup, self._thinking_ends = roles.markup, roles.thinking_ends
+        self._end_tokens = sorted(token for token in roles.ends if token < tokenizer.vocab_size)
         self._vocabulary = vocabulary_of(tokenizer, frozenset(self._end_tokens))
-        closing = form.thinking.closing if form.thinking else ""
-        self._thinking_ends = {token for text, token in markup.items() if text in closing}
         chat = request.chat
         self._answer = self._calls = None
         self._text_may_follow = False
@@ -47,7 +43,7 @@ class Guide:
             answer = self._compile(answer_grammar(request.constraint))
             self._answer = None if must_call(chat) else answer
         if form.calls is not None and offered_tools(chat):
-            grammar = CallGrammar(form.calls, chat, markup, self._end_tokens)
+            grammar = CallGrammar(form.calls, chat, roles.markup, self._end_tokens)
             self._calls = self._compile(grammar.build())
             self._text_may_follow = grammar.text_may_follow and self._answer is None
         # Otherwise the text is free, and only a call that the model itself begins is held.

@@ -16,6 +16,7 @@ from hostler_sdk._engine import (
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
 from hostler_sdk._runtime.parsing.formats import NeedsJsonError
 from hostler_sdk._runtime.parsing.text import decode
+from hostler_sdk._runtime.parsing.token_roles import token_roles
 from hostler_sdk._runtime.prompting.chats import TEMPLATE_ERRORS, ChatRenderer, tool_formats_of
 from hostler_sdk._runtime.prompting.messages import plain_messages
 from hostler_sdk._runtime.prompting.prompts import (
@@ -29,7 +30,7 @@ from hostler_sdk._runtime.prompting.templates import TEMPLATE_REMEDY
 from hostler_sdk._runtime.serving.driver import Driver, unsupported
 from hostler_sdk._runtime.serving.jobs import Job, TextJob
 from hostler_sdk._runtime.serving.outbox import Stream
-from hostler_sdk._runtime.serving.reading import guide_for, parser_for, token_roles
+from hostler_sdk._runtime.serving.reading import guide_for, parser_for
 from hostler_sdk._runtime.serving.token_job import TokenJob
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb

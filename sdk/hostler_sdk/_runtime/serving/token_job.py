@@ -12,9 +12,9 @@ from hostler_sdk._runtime.decoding.drafts import PromptLookup
 from hostler_sdk._runtime.decoding.sampler import Sampler
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
 from hostler_sdk._runtime.parsing.text import Detokenizer, decode
+from hostler_sdk._runtime.parsing.token_roles import TokenRoles
 from hostler_sdk._runtime.serving.jobs import AnswerJob
 from hostler_sdk._runtime.serving.outbox import Stream
-from hostler_sdk._runtime.serving.reading import TokenRoles
 from hostler_sdk.v1 import backend_pb2 as pb
 
 if TYPE_CHECKING:
