@@ -37,6 +37,15 @@ SAMPLING_FIELDS = tuple(each.name for each in fields(Sampling))
 
 
 @dataclass(frozen=True, kw_only=True)
+class PromptCache:
+    """Where an engine may keep computed prompts, if its `Attempt` has `prompt_cache_bytes`."""
+
+    ram_bytes: int = 0  # until `Engine.resize_prompt_cache` says otherwise
+    folder: Path | None = None  # this model's; None keeps prompts off the disk
+    disk_bytes: int = 0  # for that folder and those beside it together
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadSpec:
     """What to load, and ways to tell the user about it."""
 
@@ -53,6 +62,7 @@ class LoadSpec:
     max_context_size: int = 0  # as in the `Attempt`
     # How much more RAM the process could take now. Linux would rather kill it than refuse.
     free_ram_bytes: Callable[[], int] = cgroups.free_ram_bytes
+    prompt_cache: PromptCache = PromptCache()
 
 
 class Tokenizer(ABC):
@@ -86,6 +96,14 @@ class Engine:
 
     def __init__(self, spec: LoadSpec) -> None:
         self.context_size = spec.context_size
+
+    @property
+    def prompt_cache_bytes(self) -> int:
+        """The RAM that `resize_prompt_cache(0)` would free. Read from any thread."""
+        return 0
+
+    def resize_prompt_cache(self, ram_bytes: int) -> None:
+        """Keep within a new `PromptCache.ram_bytes`, at once. Called from any thread."""
 
     def close(self) -> None:
         """Called before the process exits, if the engine is not stuck."""
@@ -132,11 +150,17 @@ class Sequence(ABC):
     finished: bool
     # For the engine to set: how many of the prompt's tokens it did not compute.
     cached_tokens: int = 0
+    # Those of them that were not in the KV cache, but came from the prompt cache.
+    tokens_from_ram: int = 0
+    tokens_from_disk: int = 0
     # If set, compute the whole prompt even where it is cached, and pass its logits to `score`.
     wants_prompt_logits: bool = False
 
     def score(self, position: int, logits: Logits) -> None:  # noqa: B027 - for subclasses that want it
         """Take the logits after `tokens[position]`, for a position before the prompt's last."""
+
+    def note_prefill(self, done: int) -> None:  # noqa: B027 - as above
+        """Let users see that so many tokens of the prompt are cached or computed, but not all."""
 
     def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
         """A draft: up to `limit` tokens that probably come next, to compute in the same pass.

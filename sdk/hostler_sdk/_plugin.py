@@ -101,6 +101,9 @@ class Attempt:
     # For an engine that starts with `context_size` and grows on demand: how far it will, within
     # the request's `max_context_size` and memory. The estimates above are for the start.
     max_context_size: int = 0
+    # The RAM beyond `ram_bytes` that the engine could use for computed prompts. It gets what no
+    # model needs, as `LoadSpec.prompt_cache`.
+    prompt_cache_bytes: int = 0
 
 
 @dataclass(frozen=True)

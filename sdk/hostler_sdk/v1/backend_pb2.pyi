@@ -168,6 +168,7 @@ class LoadRequest(google.protobuf.message.Message):
     CACHE_DIR_FIELD_NUMBER: builtins.int
     TOOL_FORMATS_FIELD_NUMBER: builtins.int
     MAX_CONTEXT_SIZE_FIELD_NUMBER: builtins.int
+    PROMPT_CACHE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The model's name, for messages."""
     path: builtins.str
@@ -192,6 +193,10 @@ class LoadRequest(google.protobuf.message.Message):
     def tool_formats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolFormat]:
         """Ways of writing tool calls that plugins have added to the backend's own."""
 
+    @property
+    def prompt_cache(self) -> Global___PromptCache:
+        """Set only for a backend whose plugin planned one."""
+
     def __init__(
         self,
         *,
@@ -204,11 +209,67 @@ class LoadRequest(google.protobuf.message.Message):
         cache_dir: builtins.str = ...,
         tool_formats: collections.abc.Iterable[Global___ToolFormat] | None = ...,
         max_context_size: builtins.int = ...,
+        prompt_cache: Global___PromptCache | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_dir", b"cache_dir", "chat_template", b"chat_template", "context_size", b"context_size", "max_context_size", b"max_context_size", "name", b"name", "path", b"path", "settings", b"settings", "threads", b"threads", "tool_formats", b"tool_formats"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["prompt_cache", b"prompt_cache", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_dir", b"cache_dir", "chat_template", b"chat_template", "context_size", b"context_size", "max_context_size", b"max_context_size", "name", b"name", "path", b"path", "prompt_cache", b"prompt_cache", "settings", b"settings", "threads", b"threads", "tool_formats", b"tool_formats"]) -> None: ...
 
 Global___LoadRequest: typing_extensions.TypeAlias = LoadRequest
+
+@typing.final
+class PromptCache(google.protobuf.message.Message):
+    """Where a backend may keep computed prompts, beside its KV cache."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RAM_BYTES_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    DISK_BYTES_FIELD_NUMBER: builtins.int
+    ram_bytes: builtins.int
+    """RAM that no model needs now."""
+    folder: builtins.str
+    """This model's folder, which may not exist yet. Empty: keep prompts off the disk."""
+    disk_bytes: builtins.int
+    """The bound on that folder and those beside it together."""
+    def __init__(
+        self,
+        *,
+        ram_bytes: builtins.int = ...,
+        folder: builtins.str = ...,
+        disk_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["disk_bytes", b"disk_bytes", "folder", b"folder", "ram_bytes", b"ram_bytes"]) -> None: ...
+
+Global___PromptCache: typing_extensions.TypeAlias = PromptCache
+
+@typing.final
+class ResizePromptCacheRequest(google.protobuf.message.Message):
+    """A new `PromptCache.ram_bytes`. Free what is over it before replying."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RAM_BYTES_FIELD_NUMBER: builtins.int
+    ram_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        ram_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ram_bytes", b"ram_bytes"]) -> None: ...
+
+Global___ResizePromptCacheRequest: typing_extensions.TypeAlias = ResizePromptCacheRequest
+
+@typing.final
+class ResizePromptCacheResponse(google.protobuf.message.Message):
+    """Says that the prompt cache is within its new size."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ResizePromptCacheResponse: typing_extensions.TypeAlias = ResizePromptCacheResponse
 
 @typing.final
 class ToolFormat(google.protobuf.message.Message):
@@ -757,10 +818,15 @@ class Prompt(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
+    TOKENS_FROM_RAM_FIELD_NUMBER: builtins.int
+    TOKENS_FROM_DISK_FIELD_NUMBER: builtins.int
     tokens: builtins.int
     cached_tokens: builtins.int
     text: builtins.str
     """With `echo`."""
+    tokens_from_ram: builtins.int
+    """Those of `cached_tokens` that were not in the KV cache, but came from the prompt cache."""
+    tokens_from_disk: builtins.int
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
         """With `echo` and `logprobs`."""
@@ -772,10 +838,37 @@ class Prompt(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         text: builtins.str = ...,
         logprobs: collections.abc.Iterable[Global___TokenLogprob] | None = ...,
+        tokens_from_ram: builtins.int = ...,
+        tokens_from_disk: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "text", b"text", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "text", b"text", "tokens", b"tokens", "tokens_from_disk", b"tokens_from_disk", "tokens_from_ram", b"tokens_from_ram"]) -> None: ...
 
 Global___Prompt: typing_extensions.TypeAlias = Prompt
+
+@typing.final
+class Prefill(google.protobuf.message.Message):
+    """How far a prompt has come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DONE_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    done: builtins.int
+    """The tokens that are cached or computed."""
+    tokens: builtins.int
+    request_id: builtins.str
+    """The supervisor fills this in."""
+    def __init__(
+        self,
+        *,
+        done: builtins.int = ...,
+        tokens: builtins.int = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["done", b"done", "request_id", b"request_id", "tokens", b"tokens"]) -> None: ...
+
+Global___Prefill: typing_extensions.TypeAlias = Prefill
 
 @typing.final
 class GenerateChunk(google.protobuf.message.Message):
@@ -954,20 +1047,26 @@ class BackendGenerateChunk(google.protobuf.message.Message):
 
     CHUNK_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
+    PREFILL_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> Global___GenerateChunk: ...
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """With CAPABILITY_RESUME: every token generated since the previous chunk."""
 
+    @property
+    def prefill(self) -> Global___Prefill:
+        """May come alone, any number of times before the first `chunk`."""
+
     def __init__(
         self,
         *,
         chunk: Global___GenerateChunk | None = ...,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        prefill: Global___Prefill | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "prefill", b"prefill"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "prefill", b"prefill", "tokens", b"tokens"]) -> None: ...
 
 Global___BackendGenerateChunk: typing_extensions.TypeAlias = BackendGenerateChunk
 
@@ -1197,18 +1296,22 @@ class StatusResponse(google.protobuf.message.Message):
 
     PROGRESS_FIELD_NUMBER: builtins.int
     ACTIVE_REQUESTS_FIELD_NUMBER: builtins.int
+    PROMPT_CACHE_BYTES_FIELD_NUMBER: builtins.int
     progress: builtins.int
     """Grows whenever work advances, such as with each piece of a long prompt. A backend that has
     requests, sends no chunks and leaves this unchanged for too long is replaced.
     """
     active_requests: builtins.int
     """Requests that the engine holds now."""
+    prompt_cache_bytes: builtins.int
+    """The RAM that its prompt cache holds."""
     def __init__(
         self,
         *,
         progress: builtins.int = ...,
         active_requests: builtins.int = ...,
+        prompt_cache_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "progress", b"progress"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "progress", b"progress", "prompt_cache_bytes", b"prompt_cache_bytes"]) -> None: ...
 
 Global___StatusResponse: typing_extensions.TypeAlias = StatusResponse

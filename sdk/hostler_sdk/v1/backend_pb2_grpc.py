@@ -72,6 +72,11 @@ class BackendStub(object):
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.StatusRequest.SerializeToString,
                 response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.ResizePromptCache = channel.unary_unary(
+                '/hostler.v1.Backend/ResizePromptCache',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.ResizePromptCacheRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.ResizePromptCacheResponse.FromString,
+                _registered_method=True)
 
 
 class BackendServicer(object):
@@ -132,6 +137,13 @@ class BackendServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResizePromptCache(self, request, context):
+        """Gives the prompt cache more RAM, or takes some away. Called only if Load had a `prompt_cache`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BackendServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -169,6 +181,11 @@ def add_BackendServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.StatusRequest.FromString,
                     response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.StatusResponse.SerializeToString,
+            ),
+            'ResizePromptCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResizePromptCache,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.ResizePromptCacheRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.ResizePromptCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -363,6 +380,33 @@ class Backend(object):
             '/hostler.v1.Backend/Status',
             hostler__sdk_dot_v1_dot_backend__pb2.StatusRequest.SerializeToString,
             hostler__sdk_dot_v1_dot_backend__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResizePromptCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hostler.v1.Backend/ResizePromptCache',
+            hostler__sdk_dot_v1_dot_backend__pb2.ResizePromptCacheRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.ResizePromptCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -143,7 +143,23 @@ _BackendStatusType = typing_extensions.TypeVar(
     ],
 )
 
-class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _BackendEmbedType, _BackendRerankType, _BackendTokenizeType, _BackendDetokenizeType, _BackendStatusType]):
+_BackendResizePromptCacheType = typing_extensions.TypeVar(
+    '_BackendResizePromptCacheType',
+    grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.ResizePromptCacheRequest,
+        hostler_sdk.v1.backend_pb2.ResizePromptCacheResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.ResizePromptCacheRequest,
+        hostler_sdk.v1.backend_pb2.ResizePromptCacheResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.ResizePromptCacheRequest,
+        hostler_sdk.v1.backend_pb2.ResizePromptCacheResponse,
+    ],
+)
+
+class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _BackendEmbedType, _BackendRerankType, _BackendTokenizeType, _BackendDetokenizeType, _BackendStatusType, _BackendResizePromptCacheType]):
     """One engine with one model. A failed call ends with a gRPC status, whose details may hold a Failure.
     Without one, INVALID_ARGUMENT reads as "invalid_request", UNIMPLEMENTED as "unsupported",
     UNAVAILABLE as a dead backend and all else as "internal".
@@ -179,6 +195,10 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
             hostler_sdk.v1.backend_pb2.StatusRequest,
             hostler_sdk.v1.backend_pb2.StatusResponse,
         ],
+        grpc.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.ResizePromptCacheRequest,
+            hostler_sdk.v1.backend_pb2.ResizePromptCacheResponse,
+        ],
     ], channel: grpc.Channel) -> None: ...
 
     @typing.overload
@@ -211,6 +231,10 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
             hostler_sdk.v1.backend_pb2.StatusRequest,
             hostler_sdk.v1.backend_pb2.StatusResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.backend_pb2.ResizePromptCacheRequest,
+            hostler_sdk.v1.backend_pb2.ResizePromptCacheResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Load: _BackendLoadType
@@ -238,6 +262,9 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
 
     Status: _BackendStatusType
     """Says whether work is advancing. Must answer while the engine is busy."""
+
+    ResizePromptCache: _BackendResizePromptCacheType
+    """Gives the prompt cache more RAM, or takes some away. Called only if Load had a `prompt_cache`."""
 
 BackendAsyncStub: typing_extensions.TypeAlias = BackendStub[
     grpc.aio.UnaryStreamMultiCallable[
@@ -267,6 +294,10 @@ BackendAsyncStub: typing_extensions.TypeAlias = BackendStub[
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.backend_pb2.StatusRequest,
         hostler_sdk.v1.backend_pb2.StatusResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.backend_pb2.ResizePromptCacheRequest,
+        hostler_sdk.v1.backend_pb2.ResizePromptCacheResponse,
     ],
 ]
 
@@ -336,5 +367,13 @@ class BackendServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[hostler_sdk.v1.backend_pb2.StatusResponse, collections.abc.Awaitable[hostler_sdk.v1.backend_pb2.StatusResponse]]:
         """Says whether work is advancing. Must answer while the engine is busy."""
+
+    @abc.abstractmethod
+    def ResizePromptCache(
+        self,
+        request: hostler_sdk.v1.backend_pb2.ResizePromptCacheRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[hostler_sdk.v1.backend_pb2.ResizePromptCacheResponse, collections.abc.Awaitable[hostler_sdk.v1.backend_pb2.ResizePromptCacheResponse]]:
+        """Gives the prompt cache more RAM, or takes some away. Called only if Load had a `prompt_cache`."""
 
 def add_BackendServicer_to_server(servicer: BackendServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -154,6 +154,8 @@ class ModelStatus(google.protobuf.message.Message):
     REPORT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     TOKENS_PER_SECOND_FIELD_NUMBER: builtins.int
+    PREFILLS_FIELD_NUMBER: builtins.int
+    PROMPT_CACHE_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___ModelState.ValueType
     backend: builtins.str
@@ -169,6 +171,8 @@ class ModelStatus(google.protobuf.message.Message):
     """Why its last load failed, or what is wrong with its config."""
     tokens_per_second: builtins.float
     """The pace of its latest answer, after the first token."""
+    prompt_cache_bytes: builtins.int
+    """The part of `memory_bytes` that holds computed prompts, and gives way to other models."""
     @property
     def loaded(self) -> hostler_sdk.v1.backend_pb2.Loaded:
         """What the backend said when it loaded."""
@@ -180,6 +184,10 @@ class ModelStatus(google.protobuf.message.Message):
     @property
     def report(self) -> Global___LoadReport:
         """The latest load."""
+
+    @property
+    def prefills(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hostler_sdk.v1.backend_pb2.Prefill]:
+        """The long prompts that it is reading."""
 
     def __init__(
         self,
@@ -197,9 +205,11 @@ class ModelStatus(google.protobuf.message.Message):
         report: Global___LoadReport | None = ...,
         error: builtins.str = ...,
         tokens_per_second: builtins.float = ...,
+        prefills: collections.abc.Iterable[hostler_sdk.v1.backend_pb2.Prefill] | None = ...,
+        prompt_cache_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["loaded", b"loaded", "progress", b"progress", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "backend", b"backend", "crashes", b"crashes", "error", b"error", "loaded", b"loaded", "memory_bytes", b"memory_bytes", "name", b"name", "pid", b"pid", "progress", b"progress", "queued_requests", b"queued_requests", "report", b"report", "state", b"state", "tokens_per_second", b"tokens_per_second"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "backend", b"backend", "crashes", b"crashes", "error", b"error", "loaded", b"loaded", "memory_bytes", b"memory_bytes", "name", b"name", "pid", b"pid", "prefills", b"prefills", "progress", b"progress", "prompt_cache_bytes", b"prompt_cache_bytes", "queued_requests", b"queued_requests", "report", b"report", "state", b"state", "tokens_per_second", b"tokens_per_second"]) -> None: ...
 
 Global___ModelStatus: typing_extensions.TypeAlias = ModelStatus
 

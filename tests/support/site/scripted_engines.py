@@ -96,6 +96,12 @@ class Batch(BatchEngine):
         self.concurrency = self.script.get("concurrency", 8)
         self.on_token = compile(self.script.get("on_token", ""), "on_token", "exec")
         self.sequences = {}
+        self.resize_prompt_cache(spec.prompt_cache.ram_bytes)
+
+    prompt_cache_bytes = 0
+
+    def resize_prompt_cache(self, ram_bytes):
+        self.prompt_cache_bytes = ram_bytes  # it is always full
 
     def add(self, sequence):
         generated = sequence.generated  # more than 0 when resumed

@@ -38,6 +38,7 @@ class Scripted(Backend):
                 priority=script.get("priority", self._priority),
                 ram_bytes=script.get("ram", 0),
                 vram_bytes=script.get("vram", 0),
+                prompt_cache_bytes=script.get("prompt_cache_bytes", 0),
             )
             for size in request.context_sizes
         ]

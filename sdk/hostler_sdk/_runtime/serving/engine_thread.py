@@ -10,7 +10,7 @@ from collections.abc import Callable
 from hostler_sdk._runtime.serving.driver import Driver
 from hostler_sdk._runtime.serving.jobs import Job
 
-_CLOSE_SECONDS = 2.0
+_CLOSE_SECONDS = 4.5  # the supervisor kills after 5
 
 
 class EngineThread:

@@ -43,7 +43,7 @@ class Job:
 
 
 class AnswerJob(Job):
-    cached_tokens = 0
+    cached_tokens = tokens_from_ram = tokens_from_disk = 0
     _drafted = 0
     _drafts_accepted = 0
 
@@ -131,6 +131,10 @@ class AnswerJob(Job):
     def _describe_prompt(self, prompt: pb.Prompt) -> None:
         prompt.tokens = self._prompt_tokens
         prompt.cached_tokens = min(self.cached_tokens, self._prompt_tokens)
+        prompt.tokens_from_disk = min(self.tokens_from_disk, prompt.cached_tokens)
+        prompt.tokens_from_ram = min(
+            self.tokens_from_ram, prompt.cached_tokens - prompt.tokens_from_disk
+        )
 
     def _undecoded(self) -> str:
         return ""

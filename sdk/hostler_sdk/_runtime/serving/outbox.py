@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncIterator
 
 from hostler_sdk._shared.chunks import join_chunks
@@ -18,6 +19,7 @@ from hostler_sdk.v1 import backend_pb2 as pb
 # Every stream in a flush costs about a millisecond, so more of them wait longer.
 _SECONDS_PER_STREAM = 0.02
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.08, 0.15
+_PREFILL_SECONDS = 0.5  # between two reports of a prompt's progress
 
 
 class Outbox:
@@ -67,6 +69,8 @@ class Stream:
         self._outbox = outbox
         self._chunks: list[pb.GenerateChunk] = []
         self._tokens: list[int] = []
+        self._prefill: pb.Prefill | None = None
+        self._next_prefill = 0.0  # when to report one again
         self._error: HostlerError | None = None
         self._has_sent_text = False
 
@@ -81,6 +85,13 @@ class Stream:
                 self._outbox.mark(self, urgent=finished or not self._has_sent_text)
                 self._has_sent_text = True
 
+    def note_prefill(self, prefill: pb.Prefill) -> None:
+        if (now := time.monotonic()) >= self._next_prefill:
+            self._next_prefill = now + _PREFILL_SECONDS
+            with self._outbox.lock:
+                self._prefill = prefill
+                self._outbox.mark(self, urgent=False)
+
     def fail(self, error: HostlerError) -> None:
         with self._outbox.lock:
             self._error = error
@@ -94,10 +105,13 @@ class Stream:
             self.ready.clear()
             with self._outbox.lock:
                 chunks, tokens, error = self._chunks, self._tokens, self._error
+                prefill, self._prefill = self._prefill, None
                 self._chunks, self._tokens = [], []
             if error is not None:
                 raise error
             if not chunks:
+                if prefill is not None:
+                    yield pb.BackendGenerateChunk(prefill=prefill)
                 continue
             yield pb.BackendGenerateChunk(chunk=join_chunks(chunks), tokens=tokens)
             if chunks[-1].HasField("finish"):

@@ -12,7 +12,14 @@ from typing import Any, cast
 import grpc
 from google.protobuf.json_format import MessageToDict
 
-from hostler_sdk._engine import BatchEngine, EncoderEngine, Engine, LoadSpec, TextEngine
+from hostler_sdk._engine import (
+    BatchEngine,
+    EncoderEngine,
+    Engine,
+    LoadSpec,
+    PromptCache,
+    TextEngine,
+)
 from hostler_sdk._runtime.serving.driver import Driver
 from hostler_sdk._runtime.serving.encoding import EncoderDriver, EncodingJob
 from hostler_sdk._runtime.serving.engine_thread import EngineThread
@@ -63,6 +70,7 @@ class BackendService(BackendServicer):
             threads=request.threads,
             settings=_restore_integers(MessageToDict(request.settings)),
             cache_dir=Path(request.cache_dir),
+            prompt_cache=_prompt_cache(request.prompt_cache),
             progress=progress,
             note=loaded.notes.append,
             warn=loaded.warnings.append,
@@ -145,8 +153,17 @@ class BackendService(BackendServicer):
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         return pb.StatusResponse(
-            progress=self._engine_thread.steps, active_requests=len(self._engine_thread.active)
+            progress=self._engine_thread.steps,
+            active_requests=len(self._engine_thread.active),
+            prompt_cache_bytes=self._driver.engine.prompt_cache_bytes if self._driver else 0,
         )
+
+    async def ResizePromptCache(
+        self, request: pb.ResizePromptCacheRequest, context: Context
+    ) -> pb.ResizePromptCacheResponse:
+        async with _serving(context):
+            await asyncio.to_thread(self._loaded().engine.resize_prompt_cache, request.ram_bytes)
+            return pb.ResizePromptCacheResponse()
 
     def _loaded(self) -> Driver:
         if self._driver is None:
@@ -171,6 +188,11 @@ async def _serving(context: Context) -> AsyncIterator[None]:
 
 def _say(line: str) -> None:
     os.write(2, f"{line}\n".encode())  # in one piece, since the engine's thread writes here too
+
+
+def _prompt_cache(cache: pb.PromptCache) -> PromptCache:
+    folder = Path(cache.folder) if cache.folder else None
+    return PromptCache(ram_bytes=cache.ram_bytes, folder=folder, disk_bytes=cache.disk_bytes)
 
 
 def _driver_for(engine: Engine, request: pb.LoadRequest) -> Driver:

@@ -78,6 +78,10 @@ class TokenJob(AnswerJob, Sequence):
             with self.isolated():
                 self._prompt_logprobs.append(self._logprob(logits, self.tokens[following]))
 
+    def note_prefill(self, done: int) -> None:
+        if self._first_token is None:
+            self._stream.note_prefill(pb.Prefill(done=done, tokens=len(self.tokens)))
+
     def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
         limit = min(limit, self.max_length - len(self.tokens) - 1)
         if limit <= 0:
