@@ -40,6 +40,7 @@ class Address(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class SupervisorSettings:
     cache: Path = field(default_factory=default_cache)
+    prompt_cache: int = 4 * 2**30  # bytes on disk
     max_loaded: int = 0
     max_queue: int = 256
     spare: bool = False  # serve turns it on

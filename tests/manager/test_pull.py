@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from hostler.catalog.downloads.sources import HubSource, UrlSource, choose_files, parse_source
+from hostler.catalog.downloads.store import prompts_folder
 from tests.support import models
 from tests.support.hub import Hub
 from tests.support.server import HOSTLER, environment, run_cli
@@ -101,7 +102,11 @@ def test_two_repositories_with_the_same_file_name_are_both_kept_and_rm_takes_onl
     notes = paths["one/repo"].with_name("notes.txt")
     notes.write_text("mine")
     (own,) = models.fake_gguf(cli.folder / "own.gguf")
+    prompts = [prompts_folder(cli.folder / ".cache", path) for path in paths.values()]
+    for folder in prompts:
+        (folder / "an entry").mkdir(parents=True)
     assert cli("rm", "one/repo").returncode == 0
+    assert [folder.exists() for folder in prompts] == [False, True]
     refused = cli("rm", "own")
     assert (refused.returncode, "did not pull" in refused.stderr) == (1, True)
     assert (notes.exists(), own.exists(), paths["one/repo"].exists()) == (True, True, False)

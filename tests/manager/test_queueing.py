@@ -14,6 +14,7 @@ from hostler.planning.crashes import Suspect
 from hostler.planning.eviction import Footprint, Resident
 from hostler.settings import SupervisorSettings
 from hostler.supervisor import runner as runner_module
+from hostler.supervisor.allowance import Allowance
 from hostler.supervisor.leases import Lane, Lease, LeaseQueue, Ticket
 from hostler.supervisor.metrics import Metrics
 from hostler.supervisor.room import Room
@@ -38,6 +39,7 @@ class FakeInstance:
     def __init__(self, concurrency):
         self.loaded = backend_pb2.Loaded(concurrency=concurrency)
         self.out_of_service, self.stopped = anyio.Event(), anyio.Event()
+        self.prompt_cache = Allowance()
 
     async def watch(self):
         await self.out_of_service.wait()
@@ -158,6 +160,12 @@ class Tenant:
     def private_memory(self):
         return 0
 
+    def prompt_cache_memory(self):
+        return 0
+
+    def allow_prompt_cache(self, ram_bytes):
+        self.prompt_cache = ram_bytes
+
     def request_stop(self, reason):
         self.asked_to_stop.set()
 
@@ -253,6 +261,7 @@ class FakeLoad:
         self.entry, self._tenant, self._services = entry, tenant, services
         self.instance, self.ended = None, anyio.Event()
         self.report, self.progress = pb.LoadReport(), backend_pb2.LoadProgress()
+        self.prompt_cache = Allowance()
 
     async def run(self, deposed, proven):
         if self.entry.error:

@@ -34,6 +34,7 @@ def environment(folder, **more):
         "HOSTLER_MODELS": str(folder),
         "HOSTLER_CACHE": str(folder / ".cache"),
         "HOSTLER_BACKENDS": str(folder / ".backends"),
+        "HOSTLER_PROMPT_CACHE": "0",  # some servers share a cache, and tests count cached tokens
         "HOSTLER_HTTP": "127.0.0.1:0",
         "HOSTLER_GRPC": "127.0.0.1:0",
         "HOSTLER_SPARE": "false",  # tests count and kill children; those of the spare turn it on

@@ -28,12 +28,14 @@ class Client:
         with self._open(path, body, timeout) as response:
             return self._parse(response.read())
 
-    def lines(self, path: str, body: Any = None) -> Generator[dict[str, Any], None, None]:
+    def lines(
+        self, path: str, body: Any = None, request_id: str = ""
+    ) -> Generator[dict[str, Any], None, None]:
         """The objects in a stream of JSON lines or server-sent events.
 
         Closing the generator closes the connection, which tells the server to stop the work.
         """
-        with self._open(path, body, timeout=None) as response:
+        with self._open(path, body, timeout=None, request_id=request_id) as response:
             for line in _split_lines(response.iter_bytes()):
                 data = line.removeprefix(b"data:").strip()
                 if data in (b"", b"[DONE]"):
@@ -44,7 +46,9 @@ class Client:
                 yield event
 
     @contextlib.contextmanager
-    def _open(self, path: str, body: Any, timeout: float | None) -> Iterator["httpx2.Response"]:
+    def _open(
+        self, path: str, body: Any, timeout: float | None, request_id: str = ""
+    ) -> Iterator["httpx2.Response"]:
         """A successful response whose body is unread. Failures in reading it are translated too."""
         import ssl
 
@@ -56,7 +60,7 @@ class Client:
                 "GET" if body is None else "POST",
                 self.url + path,
                 content=None if body is None else json.dumps(body).encode(),
-                headers=self._headers(),
+                headers=self._headers(request_id),
                 timeout=timeout,
                 follow_redirects=True,
                 # A proxy from the environment could not reach a server on loopback. This also
@@ -76,10 +80,12 @@ class Client:
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
             raise self._unreachable(error) from None
 
-    def _headers(self) -> dict[bytes, bytes]:
+    def _headers(self, request_id: str) -> dict[bytes, bytes]:
         headers = {b"Content-Type": b"application/json", b"Accept-Encoding": b"identity"}
         if not self._key.isprintable():  # httpx2's own complaint would quote the key
             raise UnreachableError("The key has a line break or another unprintable character.")
+        if request_id:
+            headers[b"X-Request-Id"] = request_id.encode()
         if self._key:
             headers[b"Authorization"] = f"Bearer {self._key}".encode()
         return headers

@@ -90,7 +90,7 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
 def rm(
     model: options.ModelName, models: options.Models = None, cache: options.Cache = None
 ) -> None:
-    """Delete a model that pull fetched, with its conversions. Other files are never touched."""
+    """Delete a pulled model, its conversions and its prompts. Other files are never touched."""
     from hostler.cli.local import open_catalog
 
     catalog, _ = open_catalog(models)

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import typer
 
 from hostler.settings import Address
-from hostler.units import parse_duration
+from hostler.units import parse_duration, parse_size
 
 
 def option(flag: str, text: str, **more: Any) -> Any:
@@ -27,6 +27,13 @@ def duration_option(flag: str, text: str, *, may_be_zero: bool = False) -> Any:
         return seconds
 
     return option(flag, text, parser=parse, metavar="DURATION")
+
+
+def _size(value: object) -> int:
+    try:
+        return parse_size(str(value))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def parse_address(text: str, flag: str) -> Address:
@@ -50,7 +57,17 @@ Models = Annotated[
     Path | None, option("--models", "The models folder. Default: in the user's data folder.")
 ]
 Cache = Annotated[
-    Path | None, option("--cache", "Where converted models go. Default: the user's cache folder.")
+    Path | None, option("--cache", "For conversions and prompts. Default: the user's cache folder.")
+]
+PromptCache = Annotated[
+    int,
+    option(
+        "--prompt-cache",
+        "How much of computed prompts to keep on disk; 0 keeps them off it.",
+        parser=_size,
+        metavar="SIZE",
+        show_default="4GiB",
+    ),
 ]
 Server = Annotated[
     str | None,

@@ -42,7 +42,7 @@ def _cells(model: dict[str, Any]) -> tuple[object, ...]:
     loaded = model.get("loaded", {})
     return (
         model["name"],
-        model.get("progress", {}).get("stage") or model["state"],
+        _activity(model),
         model["backend"],
         loaded.get("placement", ""),
         loaded.get("context_size") or "",
@@ -51,6 +51,13 @@ def _cells(model: dict[str, Any]) -> tuple[object, ...]:
         model["queued_requests"],
         model["pid"] or "",
     )
+
+
+def _activity(model: dict[str, Any]) -> str:
+    if prefills := model.get("prefills"):
+        done, tokens = (sum(each[key] for each in prefills) for key in ("done", "tokens"))
+        return f"reading {done} of {tokens} tokens"
+    return str(model.get("progress", {}).get("stage") or model["state"])
 
 
 def _remarks(model: dict[str, Any]) -> list[str]:

@@ -38,6 +38,7 @@ def run(
     ] = None,
     models: options.Models = None,
     cache: options.Cache = None,
+    prompt_cache: options.PromptCache = SupervisorSettings.prompt_cache,
     server: options.Server = None,
     api_key: options.Key = None,
     stall_timeout: options.StallTimeout = SupervisorSettings.stall_timeout,
@@ -58,7 +59,10 @@ def run(
         speaking = remote_speaker(client, model)
     else:
         settings = SupervisorSettings(
-            cache=(cache or default_cache()).absolute(), stall_timeout=stall_timeout, idle_timeout=0
+            cache=(cache or default_cache()).absolute(),
+            prompt_cache=prompt_cache,
+            stall_timeout=stall_timeout,
+            idle_timeout=0,
         )
         speaking = local_speaker(model, models, settings)
     limits = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}

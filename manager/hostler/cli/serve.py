@@ -27,6 +27,7 @@ def serve(
     ] = None,
     models: options.Models = None,
     cache: options.Cache = None,
+    prompt_cache: options.PromptCache = SupervisorSettings.prompt_cache,
     http: Annotated[
         str, option("--http", "Where to listen for HTTP.", metavar="HOST:PORT")
     ] = DEFAULT_HTTP,
@@ -110,6 +111,7 @@ def serve(
     )
     settings = SupervisorSettings(
         cache=(cache or default_cache()).absolute(),
+        prompt_cache=prompt_cache,
         max_loaded=max_loaded,
         max_queue=max_queue,
         spare=spare,

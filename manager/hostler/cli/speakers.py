@@ -1,6 +1,7 @@
 """The two ways for `run` to get an answer: from a server, or from a supervisor of its own."""
 
 import contextlib
+import secrets
 import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hostler.cli.client import Client
 from hostler.cli.display import printable, say
+from hostler.cli.prefill_bar import PrefillBar
 from hostler.settings import SupervisorSettings
 from hostler_sdk import HostlerError
 
@@ -27,18 +29,35 @@ def remote_speaker(client: Client, model: str) -> Iterator[Speaker]:
         path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         body = {"model": model, **streaming, **fields}
-        cut = False
-        with contextlib.closing(client.lines(path, body)) as events:
+        cut, request_id = False, secrets.token_hex(8)
+        with (
+            contextlib.closing(PrefillBar(lambda: _remote_prefill(client, request_id))) as bar,
+            contextlib.closing(client.lines(path, body, request_id)) as events,
+        ):
             for event in events:
                 for choice in event["choices"]:
                     cut = choice.get("finish_reason") == "length"
                     delta = choice.get("delta", {})
-                    _show_thinking(delta.get("reasoning_content", ""))
-                    yield choice.get("text") or delta.get("content") or ""
+                    thinking = delta.get("reasoning_content", "")
+                    text = choice.get("text") or delta.get("content") or ""
+                    if text or thinking:  # an event without either only keeps the stream alive
+                        bar.close()
+                    _show_thinking(thinking)
+                    yield text
                 if event.get("usage"):
                     yield {**event["usage"], **event.get("timings", {}), "cut": cut}
 
     yield speak
+
+
+def _remote_prefill(client: Client, request_id: str) -> tuple[int, int] | None:
+    try:
+        models = client.call("/admin/models", timeout=5)["models"]
+    except HostlerError:  # such as for a key without admin rights
+        return None
+    prefills = (each for model in models for each in model.get("prefills", ()))
+    ours = (each for each in prefills if each["request_id"] == request_id)
+    return next(((each["done"], each["tokens"]) for each in ours), None)
 
 
 @contextlib.contextmanager
@@ -96,13 +115,19 @@ def _speak(
         request.chat.messages.extend(pb.Message(**message) for message in fields["messages"])
     else:
         request.prompt = fields["prompt"]
+
+    def look() -> tuple[int, int] | None:
+        return next(((each.done, each.tokens) for each in portal.call(supervisor.prefills)), None)
+
     stack = contextlib.ExitStack()
     answer = stack.enter_context(
         portal.wrap_async_context_manager(supervisor.run(Trace(), request))
     )
+    bar = stack.enter_context(contextlib.closing(PrefillBar(look)))
     try:
         while True:
             chunk = portal.call(answer.__anext__)
+            bar.close()
             _show_thinking(chunk.reasoning)
             yield chunk.text
             if chunk.HasField("finish"):

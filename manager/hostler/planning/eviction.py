@@ -8,6 +8,7 @@ from dataclasses import dataclass
 class Footprint:
     ram: int = 0
     vram: int = 0
+    prompt_cache: int = 0  # more RAM that it could use, but does not need
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,10 @@ def choose_victims(
         if fits_without([each for each in victims if each is not victim]):
             victims.remove(victim)
     return victims
+
+
+def share_spare_ram(footprints: Sequence[Footprint], capacity: int) -> list[int]:
+    """Each model's RAM for its prompt cache. Together they leave half of what no model needs."""
+    spare = max(0, capacity - sum(each.ram for each in footprints)) // 2
+    wanted = sum(each.prompt_cache for each in footprints)
+    return [each.prompt_cache * min(spare, wanted) // max(1, wanted) for each in footprints]

@@ -56,13 +56,16 @@ class GenerationRelay(Relay):
         self._load, self._resumed_at = load, len(self._tokens)
         # Protobuf reads two messages in a row as one.
         resume = pb.BackendGenerateRequest(resume_tokens=self._tokens).SerializeToString()
-        finished = await instance.call(
-            work.task.method,
-            work.task.lane,
-            self._message + resume,
-            work.trace.id,
-            lambda wrapped: self._receive(wrapped, instance),
-        )
+        try:
+            finished = await instance.call(
+                work.task.method,
+                work.task.lane,
+                self._message + resume,
+                work.trace.id,
+                lambda wrapped: self._receive(wrapped, instance),
+            )
+        finally:
+            work.runner.prefills.pop(self, None)
         if not finished:
             message = f"{instance.backend} ended an answer without saying why it finished."
             raise HostlerError("backend_failed", message)
@@ -89,6 +92,7 @@ class GenerationRelay(Relay):
     def _receive(self, wrapped: pb.BackendGenerateChunk, instance: Instance) -> bool:
         """Returns whether the answer is complete."""
         self._tokens.extend(wrapped.tokens)
+        self._note_prefill(wrapped)
         chunk = wrapped.chunk
         if not chunk.ListFields():
             return False
@@ -104,6 +108,14 @@ class GenerationRelay(Relay):
         asyncio.get_running_loop().call_soon(self._measure, chunk, is_first)
         return is_last
 
+    def _note_prefill(self, wrapped: pb.BackendGenerateChunk) -> None:
+        prefills = self._work.runner.prefills
+        if wrapped.HasField("prefill"):
+            wrapped.prefill.request_id = self._work.trace.id
+            prefills[self] = wrapped.prefill
+        else:
+            prefills.pop(self, None)
+
     def _measure(self, chunk: pb.GenerateChunk, is_first: bool) -> None:
         """Tokens count as they come, so a long answer shows at once, and an abandoned one too."""
         meter = self._work.runner.meter
@@ -112,6 +124,7 @@ class GenerationRelay(Relay):
             meter.first_token.observe(time.monotonic() - self._arrived)
             totals["prompt_tokens"] = chunk.prompt.tokens
             totals["cached_tokens"] = chunk.prompt.cached_tokens
+            meter.note_reuse(chunk.prompt)
         if chunk.HasField("finish"):
             usage, seconds = chunk.finish.usage, chunk.finish.timings.generation_seconds
             totals |= {field: getattr(usage, field) for field in meter.tokens}

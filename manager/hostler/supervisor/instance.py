@@ -15,6 +15,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from hostler.racing import first_of
+from hostler.supervisor.allowance import Allowance
 from hostler.supervisor.calls import ConnectionLostError, CutShortError, guarded, read_replies
 from hostler.supervisor.leases import Lane
 from hostler.supervisor.mapped_files import MappedFiles
@@ -54,6 +55,7 @@ class Instance:
         self.child = child
         self.loaded = pb.Loaded()
         self.mapped_files = MappedFiles(child.pid, {})
+        self.prompt_cache = Allowance()
         self.listening = False
         self.answered = False
         self.failure = ""  # how it died or stalled
@@ -210,7 +212,11 @@ class Instance:
             await anyio.sleep(_EXIT_WAIT_SECONDS)
             return "it dropped its connection", True
 
-        self.failure, self.failed_by_fault = await first_of(exited, self._stalled, disconnected)
+        async def resizing() -> tuple[str, bool]:
+            await self.prompt_cache.keep_announcing(self._resize_prompt_cache)
+
+        ending = await first_of(exited, self._stalled, disconnected, resizing)
+        self.failure, self.failed_by_fault = ending
         # A mapped file that is cut short ends the process with SIGBUS, before any reply shows it.
         if self.child.returncode == -signal.SIGBUS:
             with contextlib.suppress(ConnectionLostError):
@@ -218,6 +224,12 @@ class Instance:
         if self._dismissal:
             self.failure, self.failed_by_fault = self._dismissal, False
         self.out_of_service.set()
+
+    async def _resize_prompt_cache(self, ram_bytes: int) -> None:
+        request = pb.ResizePromptCacheRequest(ram_bytes=ram_bytes).SerializeToString()
+        # The health checks say what is wrong with a backend that does not answer.
+        with contextlib.suppress(TimeoutError, ConnectionLostError, HostlerError):
+            await self._ask(self._methods["ResizePromptCache"], request)
 
     async def _check_health(self) -> str:
         reply = await self._ask(self._health.Check, health_pb2.HealthCheckRequest())
@@ -249,6 +261,7 @@ class Instance:
                 await anyio.sleep_forever()  # `watch` says how it ended
             except HostlerError as error:
                 return f"its health check failed: {error.message}", True
+            self.prompt_cache.used = status.prompt_cache_bytes
             now = anyio.current_time()
             # The backend's own count covers a request that it is stuck on, whose client has left.
             engine_is_busy = bool(self._open_calls[Lane.ENGINE] or status.active_requests)

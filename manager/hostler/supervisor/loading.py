@@ -9,7 +9,7 @@ import structlog
 
 from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Catalog
-from hostler.catalog.downloads.store import cache_folder
+from hostler.catalog.downloads.store import cache_folder, prompts_folder
 from hostler.catalog.files import Role, stamp_of, visible_in
 from hostler.catalog.models.inspection import describe
 from hostler.catalog.models.inspector import Inspector
@@ -19,12 +19,14 @@ from hostler.planning.eviction import Footprint
 from hostler.planning.planner import Candidate, Plan, make_plan
 from hostler.reports import failure_message, fallback_summary
 from hostler.settings import SupervisorSettings
+from hostler.supervisor.allowance import Allowance
 from hostler.supervisor.instance import Instance, LoadFailedError
 from hostler.supervisor.launcher import Launcher
 from hostler.supervisor.mapped_files import MappedFiles
 from hostler.supervisor.metrics import Metrics
 from hostler.supervisor.output import ModelLog
 from hostler.supervisor.room import Room, Tenant
+from hostler.units import format_bytes
 from hostler_sdk import Attempt, HostlerError, ModelFacts
 from hostler_sdk.v1 import backend_pb2
 from hostler_sdk.v1 import manager_pb2 as pb
@@ -57,6 +59,7 @@ class Load:
         self.report = pb.LoadReport(model=entry.name, warnings=entry.config.warnings)
         self.progress = backend_pb2.LoadProgress()
         self.instance: Instance | None = None
+        self.prompt_cache = Allowance()
         self.choice = ("", 0)
         self.fallback_from = ""
         self.ended = anyio.Event()  # its process is gone, and any crash has been charged
@@ -134,7 +137,7 @@ class Load:
     ) -> Instance:
         services, name = self._services, candidate.backend.name
         self._advance(backend_pb2.LoadProgress(stage="waiting for room"))
-        need = Footprint(attempt.ram_bytes, attempt.vram_bytes)
+        need = Footprint(attempt.ram_bytes, attempt.vram_bytes, attempt.prompt_cache_bytes)
         force = not self.entry.config.load.check_memory
         await services.room.reserve(self._tenant, need, force=force)
         self._advance(backend_pb2.LoadProgress(stage=f"starting {name}"))
@@ -142,6 +145,8 @@ class Load:
             self._warn(staleness)
         cache = cache_folder(services.settings.cache, facts.path) / name
         request = load_request(self.entry, facts, plan, attempt, services.plugins, cache)
+        if attempt.prompt_cache_bytes:
+            request.prompt_cache.CopyFrom(self._prompt_cache_for(facts))
         record = pb.AttemptRecord(backend=name)
         record.settings.update(
             {**attempt.settings, "context_size": attempt.context_size, "threads": plan.threads}
@@ -166,9 +171,21 @@ class Load:
             self.report.attempts.append(record)
         self._watch_files(instance, cache)
         if attempt.max_context_size:
-            services.room.track_growth(self._tenant)
+            services.room.track_growth(
+                self._tenant, 0 if attempt.vram_bytes else attempt.kv_cache_bytes
+            )
+        if attempt.prompt_cache_bytes:
+            instance.loaded.notes.append(_describe_prompt_cache(request.prompt_cache))
         self._accept(instance, plan, candidate, attempt)
         return instance
+
+    def _prompt_cache_for(self, facts: ModelFacts) -> backend_pb2.PromptCache:
+        settings = self._services.settings
+        cache = backend_pb2.PromptCache(ram_bytes=self.prompt_cache.announce())
+        if settings.prompt_cache:
+            cache.folder = str(prompts_folder(settings.cache, facts.path))
+            cache.disk_bytes = settings.prompt_cache
+        return cache
 
     def _watch_files(self, instance: Instance, cache: Path) -> None:
         """The weights, and whatever the backend has converted them to."""
@@ -186,6 +203,7 @@ class Load:
             raise LoadFailedError(f"could not be started: {error}") from None
         child.listen(lambda lines: self._output.add(name, lines))
         self.instance = instance = Instance(name, child, self._services.settings.stall_timeout)
+        instance.prompt_cache = self.prompt_cache
         try:
             await instance.load(request, self._advance)
         except BaseException as error:
@@ -251,6 +269,13 @@ def load_request(
     )
     request.settings.update(attempt.settings)
     return request
+
+
+def _describe_prompt_cache(cache: backend_pb2.PromptCache) -> str:
+    in_ram = f"computed prompts are kept in up to {format_bytes(cache.ram_bytes)} of RAM"
+    if not cache.folder:
+        return in_ram
+    return f"{in_ram}, and on disk (--prompt-cache 0 turns that off): {cache.folder}"
 
 
 def note_ending(record: pb.AttemptRecord, instance: Instance) -> None:

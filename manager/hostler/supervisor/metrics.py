@@ -7,6 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from hostler_sdk.v1 import manager_pb2 as pb
+from hostler_sdk.v1.backend_pb2 import Prompt
 
 _WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _GAPS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -34,6 +35,10 @@ _GAUGES: dict[str, tuple[str, Callable[[pb.ModelStatus], float]]] = {
         "Resident memory of the model's process.",
         lambda each: each.memory_bytes,
     ),
+    "prompt_cache_bytes": (
+        "The part of that memory which holds computed prompts.",
+        lambda each: each.prompt_cache_bytes,
+    ),
 }
 
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -58,6 +63,7 @@ class Metrics:
             "requests", "Inference requests that have ended.", "call", "outcome"
         )
         self.tokens = {field: counter(field, text) for field, text in _TOKENS.items()}
+        self.reused = counter("reused_tokens", "Cached tokens, by where they were.", "tier")
         self.first_token = histogram(
             "first_token_seconds", "From arrival to an answer's first token.", _WAITS
         )
@@ -99,6 +105,14 @@ class Meter:
         self.tokens = {field: counter.labels(model) for field, counter in metrics.tokens.items()}
         self.first_token = metrics.first_token.labels(model)
         self._token_gap = metrics.token_gap.labels(model)
+        self._reused = [metrics.reused.labels(model, tier) for tier in ("pool", "ram", "disk")]
+
+    def note_reuse(self, prompt: Prompt) -> None:
+        restored = prompt.tokens_from_ram, prompt.tokens_from_disk
+        in_pool = prompt.cached_tokens - sum(restored)
+        for counter, tokens in zip(self._reused, (in_pool, *restored), strict=True):
+            if tokens > 0:
+                counter.inc(tokens)
 
     def note_pace(self, tokens: int, seconds: float) -> None:
         if tokens > 1 and seconds > 0:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import anyio
 
-from hostler.planning.eviction import Footprint, Resident, choose_victims
+from hostler.planning.eviction import Footprint, Resident, choose_victims, share_spare_ram
 from hostler_sdk import Gpu, Hardware, HostlerError
 
 
@@ -17,6 +17,8 @@ class Tenant(Protocol):
 
     def as_resident(self, footprint: Footprint) -> Resident: ...
     def private_memory(self) -> int: ...
+    def prompt_cache_memory(self) -> int: ...
+    def allow_prompt_cache(self, ram_bytes: int) -> None: ...
     def request_stop(self, reason: str) -> None: ...
 
 
@@ -27,6 +29,7 @@ class Room:
         self._tenants: dict[Tenant, Footprint] = {}
         self._memory_at_load: dict[Tenant, int] = {}  # of those whose context can grow
         self._gpus: tuple[Gpu, ...] = ()  # as they would be with no model, when last measured
+        self._ram = 0  # likewise
         self._line = anyio.Lock()
         self._changed = anyio.Event()
 
@@ -43,6 +46,7 @@ class Room:
         """Wait until `need` fits, evicting other models. Later callers wait behind this one.
 
         With `force` it loads even beside pinned models that leave it too little memory.
+        Prompt caches shrink to make room, and never cause an eviction.
         """
         self.release(tenant)
         async with self._line:
@@ -58,18 +62,27 @@ class Room:
                     victim.request_stop(f"to make room for {tenant.as_resident(need).name}")
                 await self._changed.wait()
             self._tenants[tenant] = need
+            self._ram = hardware.free_ram_bytes
+            self._share_spare_ram()
 
-    def track_growth(self, tenant: Tenant) -> None:
+    def _share_spare_ram(self) -> None:
+        shares = share_spare_ram(list(map(self._footprint, self._tenants)), self._ram)
+        for tenant, share in zip(self._tenants, shares, strict=True):
+            tenant.allow_prompt_cache(share)
+
+    def track_growth(self, tenant: Tenant, kv_cache: int = 0) -> None:
         """Add to a loaded tenant's reservation whatever RAM it takes from now on.
 
         Reserving all that it might grow to would evict others for memory that is seldom used.
         Growth in VRAM needs no tracking: it shows as less capacity.
+        An engine may put off allocating its `kv_cache`, which is reserved already.
         """
-        self._memory_at_load[tenant] = tenant.private_memory()
+        self._memory_at_load[tenant] = tenant.private_memory() + kv_cache
 
     def release(self, tenant: Tenant) -> None:
         self._memory_at_load.pop(tenant, None)
         if self._tenants.pop(tenant, None) is not None:
+            self._share_spare_ram()
             self._changed.set()
             self._changed = anyio.Event()
 
@@ -99,7 +112,8 @@ class Room:
         reserved = self._tenants[tenant]
         if tenant not in self._memory_at_load:
             return reserved
-        growth = max(0, tenant.private_memory() - self._memory_at_load[tenant])
+        needed = tenant.private_memory() - tenant.prompt_cache_memory()
+        growth = max(0, needed - self._memory_at_load[tenant])
         return replace(reserved, ram=reserved.ram + growth)
 
     def _pinned(self) -> Footprint:

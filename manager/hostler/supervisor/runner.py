@@ -25,6 +25,7 @@ from hostler.supervisor.output import ModelLog
 from hostler.supervisor.recovery import Recovery, SampleFinder
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import manager_pb2 as pb
+from hostler_sdk.v1.backend_pb2 import Prefill
 
 # After a failed load, a request sits out a back-off this short. In a longer one it fails at once.
 _BACKOFF_WORTH_WAITING = 2.0
@@ -38,6 +39,7 @@ class Runner:
         self.entry = entry
         self.output = ModelLog(entry.name)
         self.meter = Meter(services.metrics, entry.name)
+        self.prefills: dict[object, Prefill] = {}  # each relay keeps its own up to date
         self.keep_when_idle = False
         self.state = pb.MODEL_STATE_STOPPED
         self._leases = LeaseQueue(self._leases_changed)
@@ -139,6 +141,8 @@ class Runner:
             queued_requests=len(self._leases.waiting),
             crashes=self.recovery.crashes.total,
             tokens_per_second=self.meter.tokens_per_second,
+            prefills=self.prefills.values(),
+            prompt_cache_bytes=self.prompt_cache_memory(),
         )
         if self._load and (self.is_alive or self._load.entry.needs_same_process(self.entry)):
             status.report.CopyFrom(self._load.report)
@@ -165,6 +169,13 @@ class Runner:
 
     def private_memory(self) -> int:
         return self._instance.memory()[1] if self._instance else 0
+
+    def prompt_cache_memory(self) -> int:
+        return self._instance.prompt_cache.used if self._instance else 0
+
+    def allow_prompt_cache(self, ram_bytes: int) -> None:
+        if self._load is not None:
+            self._load.prompt_cache.allow(ram_bytes)
 
     # The owner task.
 

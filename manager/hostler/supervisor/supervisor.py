@@ -155,6 +155,9 @@ class Supervisor:
         statuses = {name: runner.status() for name, runner in self._runners.items()}
         return await off_the_loop(lambda: _listing(entries, findings, statuses))
 
+    def prefills(self) -> list[backend_pb2.Prefill]:
+        return [each for runner in self._runners.values() for each in runner.prefills.values()]
+
     async def list_backends(self) -> pb.ListBackendsResponse:
         plugins, failures = self._services.plugins, self._services.launcher.start_failures
         return await anyio.to_thread.run_sync(

@@ -31,6 +31,11 @@ def cache_folder(cache: Path, model: Path) -> Path:
     return cache / digest[:16]
 
 
+def prompts_folder(cache: Path, model: Path) -> Path:
+    """Where its computed prompts go. Those of all models lie side by side, under one bound."""
+    return cache / "prompts" / cache_folder(cache, model).name
+
+
 class Store:
     def __init__(self, models: Path) -> None:
         self.root = models / ".pulled"
@@ -98,7 +103,8 @@ class Store:
         """Delete what pull fetched and what was derived from it, but nothing the user added."""
         folder = self._folder(name)
         files = self.record(name).files
-        shutil.rmtree(cache_folder(cache, self.path_of(name)), ignore_errors=True)
+        for derived in (cache_folder, prompts_folder):
+            shutil.rmtree(derived(cache, self.path_of(name)), ignore_errors=True)
         for file in files:
             leaves_folder = ".." in Path(file).parts or Path(file).is_absolute()
             if not leaves_folder:

@@ -28,7 +28,8 @@ function makeRow(name) {
 }
 
 function fillRow(row, model) {
-  const { name, progress, error } = (row.model = model);
+  const { name, error, prefills: [prefill] } = (row.model = model);
+  const progress = prefill ? { stage: "reading a prompt", fraction: prefill.done / prefill.tokens } : model.progress;
   const state = model.state === "stopped" && error ? "invalid" : model.state;
   const percent = progress?.fraction === undefined ? "" : ` ${Math.round(100 * progress.fraction)}%`;
   const fellBack = model.report?.attempts.some((each) => each.outcome === "failed" && each.backend !== model.backend);
