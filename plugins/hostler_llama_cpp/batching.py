@@ -25,6 +25,7 @@ class PassSizes:
     """In rows."""
 
     prefill_only: int  # when no sequence waits for its next token
+    large: int = 0  # the same, for a layout of the weights that gains only in large passes
     mixed: int  # when prefill shares the pass with decoding
     pad_to_even: bool = False  # whether an odd row costs more than two do
     # So many sequences decode slower in one pass than by taking turns in small groups.
@@ -44,6 +45,7 @@ def pass_sizes(
     on_avx2 = not on_gpu and "AVX2 = 1" in cpu_features and "AVX512" not in cpu_features
     return PassSizes(
         prefill_only=_whole_tiles(rows_per_second, BATCH_TOKENS),
+        large=_whole_tiles(8 * rows_per_second, BATCH_TOKENS),
         mixed=_whole_tiles(rows_per_second // 4, BATCH_TOKENS - MAX_OUTPUTS),
         pad_to_even=not on_gpu,
         slow_decode_sizes=range(8, 16) if k_quantized and on_avx2 else range(0),
@@ -85,12 +87,14 @@ class BatchPolicy:
         *,
         speculate: bool,
         stops: Mapping[Sequence, int] | None = None,
+        large: bool = False,
     ) -> list[Work]:
         """Decoding sequences go first, with their drafts. Chunks of prompts fill the rest.
 
         `computed` says how many tokens of each sequence are in the KV cache, oldest sequence first.
         `speculate` allows rows that may have to be taken back: drafts and padding.
         `stops` has lengths that a prompt's chunk must not go past.
+        `large` asks for larger passes, while nothing is decoding.
         """
         decoding: list[Sequence] = []
         prefilling: dict[Sequence, int] = {}
@@ -104,7 +108,7 @@ class BatchPolicy:
 
         batch = [_decode(sequence, len(computed), speculate) for sequence in decoding]
         if prefilling:
-            self._add_prefill(batch, prefilling, stops or {})
+            self._add_prefill(batch, prefilling, stops or {}, large)
             if speculate and self._sizes.pad_to_even:
                 _pad_to_even(batch)
         return batch
@@ -117,10 +121,16 @@ class BatchPolicy:
         return group
 
     def _add_prefill(
-        self, batch: list[Work], prefilling: Mapping[Sequence, int], stops: Mapping[Sequence, int]
+        self,
+        batch: list[Work],
+        prefilling: Mapping[Sequence, int],
+        stops: Mapping[Sequence, int],
+        large: bool,
     ) -> None:
         remaining = {each: len(each.tokens) - start for each, start in prefilling.items()}
         budget = self._prefill_budget(batch, list(remaining.values()))
+        if large and not batch:
+            budget = max(budget, self._sizes.large)
         # The shortest first, so that a long prompt does not hold up a question that came after it.
         for sequence in sorted(remaining, key=remaining.__getitem__):
             free_outputs = MAX_OUTPUTS - sum(work.outputs for work in batch)
@@ -128,6 +138,10 @@ class BatchPolicy:
                 return
             start = prefilling[sequence]
             size = min(budget, remaining[sequence])
+            # Attention is several times slower for less than a tile, so the last pass gets one.
+            if 0 < remaining[sequence] - size < _ATTENTION_TILE <= size - _ATTENTION_TILE:
+                size -= _ATTENTION_TILE
+                budget = size
             if sequence in stops:
                 size = min(size, stops[sequence] - start)
             if sequence.wants_prompt_logits:

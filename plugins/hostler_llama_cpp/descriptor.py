@@ -23,6 +23,7 @@ _GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 _GPU_RUNTIME_BYTES = 512 * sizes.MIB  # the driver's own context, on each device
 _REPACKED = ("Q2_K", "Q3_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
 _GROWTH_SHARE = 0.9  # of free memory; the rest allows for error in the estimate
+_FIRST_POOL = 1024  # tokens
 ALL_LAYERS = -1
 
 
@@ -125,7 +126,7 @@ def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[i
     model, total = request.model, _layers(request)
     layered = sizes.weight_bytes(model, request.options)
     layered += sizes.kv_cache_bytes(model, context_size, request.options)
-    layered += sizes.RECURRENT_SLOTS * sizes.recurrent_state_bytes(model)
+    layered += (sizes.RECURRENT_SLOTS + 1) * sizes.recurrent_state_bytes(model)
     compute = sizes.compute_bytes(model, context_size, request.options)
     process = sizes.process_bytes(model)
     gpus = request.hardware.gpus
@@ -156,8 +157,16 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
     if limit:
         more_ram = _memory(request, gpu_layers, limit)[0] - ram
         settings["ram_per_token"] = more_ram // (limit - context_size)
+    parked = 0
+    if request.model.task == "generate":
+        settings["span_tokens"] = sizes.span_tokens(request.model, request.options)
+        settings |= _quick_start(request, gpu_layers, context_size)
+        if settings.get("mmap") is False and _gains_from_a_prompt_layout(request):
+            settings["prompt_layout"] = True
+        parked = sizes.parked_bytes(request.model, limit or context_size, request.options)
     return Attempt(
         context_size=context_size,
+        prompt_cache_bytes=parked,
         max_context_size=limit,
         settings=settings,
         priority=_priority(request, gpu_build),
@@ -166,6 +175,25 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
         kv_cache_bytes=sizes.kv_cache_bytes(request.model, context_size, request.options),
         warnings=tuple(_warnings(request, gpu_layers, gpu_build)),
     )
+
+
+def _quick_start(request: PlanRequest, gpu_layers: int, context_size: int) -> dict[str, int]:
+    """Clearing the KV pool is half of a load, so it starts small where that risks nothing.
+
+    A GPU's memory must be taken while it is free, and a config's context_size promises its own.
+    """
+    is_ours_to_choose = len(request.context_sizes) > 1
+    keeps_its_rope = _growth_ceiling(request.model, _FIRST_POOL, context_size) == context_size
+    quick = gpu_layers == 0 and is_ours_to_choose and keeps_its_rope
+    return {"first_pool": _FIRST_POOL} if quick else {}
+
+
+def _gains_from_a_prompt_layout(request: PlanRequest) -> bool:
+    """Only where that was measured, and the config has no word on how weights are held."""
+    is_dense = not sizes.header_number(request.model, "expert_count")
+    is_free = not {"mmap", "mmlock"} & request.options.keys()
+    on_x86 = platform.machine() == "x86_64"
+    return _quantization(request).startswith("Q4_K") and is_dense and is_free and on_x86
 
 
 def _checkpoint_budget(checkpoint: int, spare_ram: int) -> int:
@@ -187,12 +215,13 @@ def _growth_limit(request: PlanRequest, gpu_layers: int, initial: int, checkpoin
         ram += checkpoints + sizes.kv_cache_bytes(request.model, copied, request.options)
         return ram <= hardware.free_ram_bytes * _GROWTH_SHARE and vram <= free_vram * _GROWTH_SHARE
 
-    return growth.largest_limit(initial, _growth_ceiling(request, initial), fits)
+    return growth.largest_limit(
+        initial, _growth_ceiling(request.model, initial, request.max_context_size), fits
+    )
 
 
-def _growth_ceiling(request: PlanRequest, initial: int) -> int:
+def _growth_ceiling(model: ModelFacts, initial: int, ceiling: int) -> int:
     """Past some lengths llama.cpp would compute the model wrongly."""
-    model, ceiling = request.model, request.max_context_size
     if model.format != "GGUF":  # a conversion leaves the window out
         return min(ceiling, sliding_window_of(model.metadata) or ceiling)
     # LongRoPE's factors are chosen by the pool's size, so growing past this would spoil its keys.
@@ -208,13 +237,15 @@ def _priority(request: PlanRequest, gpu_build: bool) -> int:
     return 30 if leaves_gpu_idle else 60  # any engine on the GPU beats this one on the CPU
 
 
+def _quantization(request: PlanRequest) -> str:
+    if request.model.format == "GGUF":
+        return request.model.quantization.upper()
+    return str(request.options.get("quantization", "")).upper()
+
+
 def _mapping(request: PlanRequest, gpu_layers: int, ram: int) -> dict[str, bool]:
     """llama.cpp repacks some types for the CPU. A mapped file would then be in memory twice."""
-    if request.model.format == "GGUF":
-        quantization = request.model.quantization
-    else:
-        quantization = request.options.get("quantization", "")
-    repacked = quantization.upper().startswith(_REPACKED) or platform.machine() == "aarch64"
+    repacked = _quantization(request).startswith(_REPACKED) or platform.machine() == "aarch64"
     if repacked and gpu_layers == 0 and ram <= request.hardware.free_ram_bytes:
         return {"mmap": False}
     return {}

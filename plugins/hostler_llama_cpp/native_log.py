@@ -1,10 +1,11 @@
 """llama.cpp's own log: the only place where it says why a load failed, or where the layers went."""
 
+import contextlib
 import ctypes
 import re
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import llama_cpp
 
@@ -20,10 +21,13 @@ class NativeLog:
         self.gpu_layers = (0, 0)  # offloaded, of how many
         self.heartbeat: Callable[[], None] | None = None
         self._level = 0
+        self._muted = False
         self._callback = llama_cpp.llama_log_callback(self._receive)
         llama_cpp.llama_log_set(self._callback, ctypes.c_void_p(0))
 
     def _receive(self, level: int, data: bytes, _: object) -> None:
+        if self._muted:
+            return
         text = data.decode(errors="replace")
         if level != _CONTINUED:
             self._level = level
@@ -35,6 +39,14 @@ class NativeLog:
             self.gpu_layers = (int(offloaded[1]), int(offloaded[2]))
         if self.heartbeat is not None:
             self.heartbeat()
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
 
     def failure(self) -> str:
         """The first error since the last call is the cause; the later ones only pass it up."""

@@ -6,6 +6,7 @@ tokens, the prompt starts from the slot's last checkpoint before that.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -29,10 +30,10 @@ class KvPool(Protocol):
     def share(self, source: int, target: int, length: int) -> None:
         """Give the empty slot `target` the first `length` tokens of `source`."""
 
-    def save(self, slot: int) -> bytearray:
+    def save(self, slot: int) -> memoryview:
         """The part of the slot's state that cannot be rewound."""
 
-    def restore(self, slot: int, state: bytearray) -> bool:
+    def restore(self, slot: int, state: memoryview) -> bool:
         """Put back what `save` gave, in any slot with those tokens. False if there is no room."""
 
 
@@ -41,7 +42,7 @@ class Checkpoint:
     """The state after the first `length` tokens. Slots that share those tokens share it too."""
 
     length: int
-    state: bytearray
+    state: memoryview
     last_used: int
 
 
@@ -71,8 +72,9 @@ class Match:
 
 
 class PrefixCache:
-    def __init__(self, pool: KvPool) -> None:
-        self._pool = pool
+    def __init__(self, pool: KvPool, park: Callable[[Slot], None] = lambda _: None) -> None:
+        """`park` sees each slot that is about to lose its tokens to make room."""
+        self._pool, self._park = pool, park
         self._idle = [Slot(number) for number in range(pool.slots)]  # least recently used first
         self._leased: list[Slot] = []
         self._clock = itertools.count()
@@ -82,7 +84,7 @@ class PrefixCache:
         return bool(self._idle)
 
     @property
-    def _slots(self) -> tuple[Slot, ...]:
+    def slots(self) -> tuple[Slot, ...]:
         return (*self._idle, *self._leased)
 
     def match(self, prompt: list[int]) -> Match:
@@ -91,7 +93,7 @@ class PrefixCache:
         That is the whole prompt only if its logits were kept. Otherwise at least the last token is
         left to compute, since that gives the logits.
         """
-        matches = [self._match_in(slot, prompt) for slot in self._slots]
+        matches = [self._match_in(slot, prompt) for slot in self.slots]
         best = max(matches, key=lambda match: (match.length, match.shared))
         return replace(best, shared=max(match.shared for match in matches))
 
@@ -114,6 +116,8 @@ class PrefixCache:
         self._leased.append(slot)
         if slot is not source:
             self._copy(source, slot, length)
+        elif length < self._lasting_length(slot.prompt_length or len(slot.tokens)):
+            self._park(slot)  # it is taken over only for want of another
         if match.checkpoint is not None:
             self._restore(slot, match.checkpoint)
         self.truncate(slot, length)
@@ -140,7 +144,7 @@ class PrefixCache:
         return stable_length(prompt_length) or prompt_length
 
     def _copy(self, source: Slot, target: Slot, length: int) -> None:
-        self.truncate(target, 0)
+        self._vacate(target)
         if length:
             self._pool.share(source.id, target.id, length)
             target.tokens = source.tokens[:length]
@@ -172,7 +176,7 @@ class PrefixCache:
 
     def discard(self, slot: Slot) -> None:
         """End a lease, and free its tokens."""
-        self.truncate(slot, 0)
+        self._vacate(slot)
         self._leased.remove(slot)
         self._idle.insert(0, slot)
 
@@ -180,9 +184,13 @@ class PrefixCache:
         """Free the idle prefix that was used least recently. False if there is none."""
         for slot in self._idle:
             if slot.tokens:
-                self.truncate(slot, 0)
+                self._vacate(slot)
                 return True
         return False
+
+    def _vacate(self, slot: Slot) -> None:
+        self._park(slot)
+        self.truncate(slot, 0)
 
     # Checkpoints.
 
@@ -213,6 +221,12 @@ class PrefixCache:
             self._trim_checkpoints()
         slot.planned = {each for each in slot.planned if each > length}
 
+    def adopt_checkpoint(self, slot: Slot, state: memoryview) -> None:
+        """Complete a slot whose cells have come from outside the pool."""
+        slot.checkpoints.append(checkpoint := Checkpoint(len(slot.tokens), state, 0))
+        self._restore(slot, checkpoint)
+        self._trim_checkpoints()
+
     def _restore(self, slot: Slot, checkpoint: Checkpoint) -> None:
         checkpoint.last_used = next(self._clock)
         if not self._pool.restore(slot.id, checkpoint.state):
@@ -220,7 +234,7 @@ class PrefixCache:
 
     def _trim_checkpoints(self) -> None:
         """Drop the least recently used until the rest fit."""
-        slots = self._slots
+        slots = self.slots
         # A conversation's next turn needs its last checkpoint, so those are dropped last.
         tips = {slot.checkpoints[-1] for slot in slots if slot.checkpoints}
         kept = sorted(

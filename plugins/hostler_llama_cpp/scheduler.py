@@ -4,16 +4,31 @@ from collections import deque
 from typing import Any, Protocol
 
 from hostler_llama_cpp.batching import BatchPolicy, PassSizes, Work
+from hostler_llama_cpp.parking import Arrival, Parking
 from hostler_llama_cpp.prefix_cache import KvPool, Match, PrefixCache, Slot
 from hostler_sdk import HostlerError, Sequence, common_length
 
 # A shared prefix shorter than this is cheaper to compute again than to wait a step for.
 _MIN_AWAITED_PREFIX = 16
+# So much of a prompt goes to the disk before its answer, which a crash might never let end.
+_LONG_PROMPT = 1024
+# So many tokens repay the two moves of the pool, to the prompt layout and back.
+_MIN_FOR_PROMPT_LAYOUT = 1536
 
 
 class Model(KvPool, Protocol):
     recurrent: bool  # such a model cannot take back even the last token
     size: int  # of the pool, in tokens
+    planned_size: int  # it may start smaller, and reaches this before anything is evicted
+    limit: int  # the most that it may grow to
+
+    @property
+    def in_prompt_layout(self) -> bool:
+        """Whether the weights are in a layout that is faster for long prompts only."""
+
+    def enter_prompt_layout(self) -> None: ...
+
+    def leave_prompt_layout(self) -> None: ...
 
     def grow(self, needed: int) -> bool:
         """Make the pool hold at least `needed` tokens. Either way it keeps what it has."""
@@ -26,12 +41,14 @@ class Model(KvPool, Protocol):
 
 
 class Scheduler:
-    def __init__(self, model: Model, sizes: PassSizes) -> None:
-        self._model = model
-        self._cache = PrefixCache(model)
+    def __init__(self, model: Model, sizes: PassSizes, parking: Parking) -> None:
+        self._model, self._parking = model, parking
+        self._cache = PrefixCache(model, parking.park)
         self._policy = BatchPolicy(sizes)
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # oldest first
+        self._arriving: dict[Sequence, Arrival] = {}  # running, but still being restored
+        self._unsaved: list[Slot] = []  # whose long prompt the last step finished
         self._prompt_lengths: dict[Sequence, int] = {}
         self._preempted: set[Sequence] = set()
         self._awaiting_prefix: set[Sequence] = set()
@@ -49,15 +66,25 @@ class Scheduler:
         del self._prompt_lengths[sequence]
         self._preempted.discard(sequence)
         self._awaiting_prefix.discard(sequence)
-        if sequence in self._running:
-            self._cache.release(self._running.pop(sequence))
+        self._arriving.pop(sequence, None)
+        if slot := self._running.pop(sequence, None):
+            self._parking.persist(slot)
+            self._cache.release(slot)
             self._admission_closed = False
         else:
             self._waiting.remove(sequence)
 
+    def persist_all(self) -> None:
+        for slot in self._cache.slots:
+            self._parking.persist(slot)
+
     def step(self) -> None:
+        while self._unsaved:  # only now, so that the first token did not wait for it
+            self._parking.persist(self._unsaved.pop())
         self._admit()
         self._fit_long_sequences()
+        self._restore()
+        self._choose_layout()
         batch = self._schedule()
         if not batch:
             return
@@ -102,6 +129,31 @@ class Scheduler:
     def _start(self, sequence: Sequence, match: Match) -> None:
         slot = self._running[sequence] = self._cache.acquire(sequence.tokens, match)
         self._cache.plan_checkpoints(slot, self._prompt_lengths[sequence], match)
+        reusable = [] if sequence.wants_prompt_logits else sequence.tokens
+        if arrival := self._parking.find(reusable, len(slot.tokens)):
+            self._arriving[sequence] = arrival
+        else:
+            self._begin_computing(sequence, slot)
+
+    def _restore(self) -> None:
+        """Bring the next part of each parked prefix into its slot."""
+        for sequence, arrival in list(self._arriving.items()):
+            slot = self._running[sequence]
+            if sequence.finished:
+                continue
+            if self._model.size < self._model.planned_size and not self._growth_failed:
+                self._grow(self._model.size + 1)  # or restoring might evict for no reason
+            if self._parking.advance(arrival, slot, sequence.tokens, self._cache):
+                sequence.note_prefill(len(slot.tokens))
+                continue
+            del self._arriving[sequence]
+            self._cache.reached(slot)
+            if slot.tokens and sequence not in self._preempted:
+                sequence.tokens_from_ram = arrival.from_ram
+                sequence.tokens_from_disk = arrival.from_disk
+            self._begin_computing(sequence, slot)
+
+    def _begin_computing(self, sequence: Sequence, slot: Slot) -> None:
         if sequence not in self._preempted:  # usage tells of the first admission
             sequence.cached_tokens = len(slot.tokens)
         if slot.prompt_logits is not None:  # a repeated prompt needs no pass for its first token
@@ -115,19 +167,39 @@ class Scheduler:
                 sequence.fail(_out_of_memory(length, self._model.size))
 
     def _grow(self, needed: int) -> bool:
-        self._growth_failed = not self._model.grow(needed)
-        return not self._growth_failed
+        grown = self._model.grow(needed)
+        if not grown and needed <= self._model.limit and self._parking.ram.clear():
+            grown = self._model.grow(needed)
+        self._growth_failed = not grown
+        return grown
+
+    def _choose_layout(self) -> None:
+        uncomputed = [
+            len(sequence.tokens) - len(slot.tokens)
+            for sequence, slot in self._running.items()
+            if not sequence.finished and sequence not in self._arriving
+        ]
+        if not uncomputed:
+            return
+        if not self._model.in_prompt_layout:
+            is_decoding = min(uncomputed) == 1  # such an answer would pause for the move
+            if max(uncomputed) >= _MIN_FOR_PROMPT_LAYOUT and not is_decoding:
+                self._model.enter_prompt_layout()
+        elif max(uncomputed) == 1:
+            self._model.leave_prompt_layout()
 
     def _schedule(self) -> list[Work]:
         computed = {
             sequence: len(slot.tokens)
             for sequence, slot in self._running.items()
-            if not sequence.finished
+            if not sequence.finished and sequence not in self._arriving
         }
         # A recurrent model cannot take back a rejected draft, and a full pool cannot hold one.
         speculate = not self._model.recurrent and not self._retry_without_drafts
         stops = {each: min(slot.planned) for each, slot in self._running.items() if slot.planned}
-        return self._policy.schedule(computed, speculate=speculate, stops=stops)
+        return self._policy.schedule(
+            computed, speculate=speculate, stops=stops, large=self._model.in_prompt_layout
+        )
 
     def _run(self, batch: list[Work]) -> list[Any] | None:
         slots = [self._running[work.sequence].id for work in batch]
@@ -140,6 +212,11 @@ class Scheduler:
         self._cache.extend(slot, work.rows)
         if work.padded:
             self._cache.truncate(slot, work.end)
+        prompt_length = self._prompt_lengths[sequence]
+        if work.end < prompt_length:
+            sequence.note_prefill(work.end)
+        elif work.start < prompt_length and prompt_length - sequence.cached_tokens >= _LONG_PROMPT:
+            self._unsaved.append(slot)
         for position, logits in enumerate(rows, work.end - work.outputs):
             following = position + 1
             if following < len(sequence.tokens):  # still inside the prompt
@@ -156,6 +233,9 @@ class Scheduler:
 
     def _relieve_full_pool(self) -> None:
         """Take the cheapest measure that is left: evict, drop the drafts, grow, or preempt."""
+        is_small = self._model.size < self._model.planned_size
+        if is_small and not self._growth_failed and self._grow(self._model.size + 1):
+            return
         if self._cache.evict():
             return
         if not self._retry_without_drafts:
@@ -167,10 +247,11 @@ class Scheduler:
         self._preempt_newest()
 
     def _preempt_newest(self) -> None:
-        """It goes to the head of the queue, and its tokens are prefilled again later."""
+        """It goes to the head of the queue, and its tokens are restored or prefilled later."""
         if len(self._running) < 2:
             raise RuntimeError("The KV cache is too small for a single sequence.")
         sequence, slot = self._running.popitem()
+        self._arriving.pop(sequence, None)
         self._cache.discard(slot)
         self._waiting.appendleft(sequence)
         self._preempted.add(sequence)

@@ -12,6 +12,7 @@ SLOTS = 32  # active sequences and cached idle ones
 RECURRENT_SLOTS = 8  # fewer, since each holds a whole state, used or not
 MAX_CHECKPOINTS = 16
 MAX_CHECKPOINT_BYTES = 1024 * MIB  # of all together, unless two take more
+MAX_SPAN_TOKENS = 4096  # in one entry of the RAM or disk tier
 BATCH_TOKENS = 512
 MAX_OUTPUTS = 64  # rows of logits in one batch
 K_QUANT_BLOCK = 256  # rows of weights that do not fill such blocks get a wider type
@@ -109,6 +110,18 @@ def checkpoint_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
     if window >= model.trained_context:  # some headers say so when they mean that there is none
         window = 0
     return recurrent_state_bytes(model) + kv_cache_bytes(model, window, options)
+
+
+def span_tokens(model: ModelFacts, options: Mapping[str, Any]) -> int:
+    """How many tokens go into one entry. Each also carries a checkpoint's worth that is no use."""
+    wanted = max(64 * MIB, 4 * checkpoint_bytes(model, options))
+    return max(1, min(MAX_SPAN_TOKENS, wanted // max(1, kv_cache_bytes(model, 1, options))))
+
+
+def parked_bytes(model: ModelFacts, context_size: int, options: Mapping[str, Any]) -> int:
+    """The most that the RAM tier can put to use: several pools' worth."""
+    pool = kv_cache_bytes(model, context_size, options) + 8 * checkpoint_bytes(model, options)
+    return min(8 * pool, 8192 * MIB)
 
 
 def compute_bytes(model: ModelFacts, context_size: int, options: Mapping[str, Any]) -> int:

@@ -99,6 +99,8 @@ class TransformersEngine(BatchEngine):
                     sequence.advance(row)
                 elif sequence.wants_prompt_logits:
                     sequence.score(position, row)
+            if state.length < len(sequence.tokens) - 1:
+                sequence.note_prefill(state.length)
 
     def _batch_tokens(self, *joining: Sequence) -> int:
         """What the running sequences take of the KV cache. Each is padded to the longest."""

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from hostler_llama_cpp.batching import PassSizes
 from hostler_llama_cpp.growth import largest_copy, next_sizes
+from hostler_llama_cpp.parking import Parking
 from hostler_llama_cpp.scheduler import Scheduler
+from hostler_llama_cpp.tiers.ram import RamTier
 from hostler_sdk import Sequence, common_length
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
 
@@ -57,12 +59,14 @@ class Pool:
     def __init__(self, size=10_000, slots=8, recurrent=False, window=0, checkpoints=0, limit=0):
         self.size, self.slots, self.recurrent, self.window = size, slots, recurrent, window
         self.checkpoint_bytes = checkpoints if recurrent or window else 0
-        self.limit = limit
+        self.limit, self.needs_checkpoints = limit, bool(recurrent or window)
         self.cells = [[] for _ in range(slots)]  # (a number for the cell, its token)
         self.states = [[] for _ in range(slots)]
         self.numbers = itertools.count()
         self.batches = []
         self.growths = []
+
+    planned_size, in_prompt_layout = 0, False
 
     def grow(self, needed):
         self.growths.append(needed)
@@ -116,7 +120,9 @@ class Pool:
 
 
 def make(pool, **more):
-    return Scheduler(pool, PassSizes(prefill_only=32, mixed=8, **more))
+    return Scheduler(
+        pool, PassSizes(prefill_only=32, mixed=8, **more), Parking(pool, b"", RamTier(0), None)
+    )
 
 
 def run(scheduler, *requests):

@@ -1,7 +1,6 @@
 """Checkpoints and a growing pool on the real engine, for each kind of state that a model keeps."""
 
 import random
-from dataclasses import replace
 
 import llama_cpp
 import numpy as np
@@ -9,69 +8,20 @@ import pytest
 
 from hostler.catalog.models.inspection import inspect
 from hostler_llama_cpp import sizes
-from hostler_llama_cpp.engine import open_engine
-from hostler_llama_cpp.native import Context
+from hostler_llama_cpp.context import Context
 from tests.support import random_gguf
-from tests.support.engines import Dictated, load_spec, run_together
+from tests.support.bench import TOLERANCE, Bench, Turn
+from tests.support.engines import run_together
 from tests.support.server import error_of
 
 CHECKPOINTED = ["hybrid", "recurrent", "sliding_window"]
 POOLED = ["plain", "hybrid", "sliding_window"]
-THINK = [1, 2, 3]  # ends each prompt, and is not in the history
-TOLERANCE = 0.02  # rounding differs with the shape of a pass; a wrong state is off by far more
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("random")
     return {kind: random_gguf.write(folder / f"{kind}.gguf", kind) for kind in random_gguf.KINDS}
-
-
-class Turn(Dictated):
-    error = None
-
-    def __init__(self, prompt, answer):
-        super().__init__(prompt + answer, len(answer))
-        self.prompt, self.answer = prompt, answer
-
-    def fail(self, error):
-        self.error, self.finished = error, True
-
-    @property
-    def logprobs(self):
-        logits = np.array(self.logits)
-        return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-
-    @property
-    def reuse(self):
-        return self.cached_tokens / len(self.prompt)
-
-
-class Bench:
-    """An engine whose every answer is compared with that of a cold run."""
-
-    def __init__(self, path, pool=4096, **more):
-        self.spec = replace(load_spec(path, path.parent, 4096), threads=1)
-        self.engine = open_engine(replace(self.spec, context_size=pool, **more))
-        self._cold = open_engine(self.spec)
-        self._random = random.Random(0)
-
-    def text(self, length):
-        return self._random.choices(range(4, 256), k=length)
-
-    def ask(self, *prompts, answer=5):
-        turns = [Turn(prompt + THINK, self.text(answer)) for prompt in prompts]
-        run_together(self.engine, turns)
-        for turn in turns:
-            self.check(turn)
-        return turns
-
-    def check(self, turn):
-        cold = Turn(turn.prompt, turn.answer)
-        cold.wants_prompt_logits = True  # so it reuses nothing
-        run_together(self._cold, [cold])
-        assert (turn.error, cold.cached_tokens) == (None, 0)
-        assert np.abs(turn.logprobs - cold.logprobs).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTED)
@@ -230,3 +180,33 @@ def test_a_chats_next_turn_reports_its_cached_tokens(server, files, kind):
     messages += [{"role": "assistant", "content": "No."}, {"role": "user", "content": "Why?"}]
     usage = server.chat(kind, messages).json()["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] >= 0.9 * usage["prompt_tokens"]
+
+
+@pytest.mark.parametrize("kind", random_gguf.KINDS)
+def test_a_pool_that_starts_small_reaches_its_plan_before_it_evicts(files, kind):
+    bench = Bench(files[kind], settings={"first_pool": 512})
+    chats = [bench.text(400) for _ in range(3)]
+    for chat in chats:
+        bench.ask(chat)
+    assert all(bench.ask(chat + bench.text(9))[0].reuse > 0.9 for chat in chats)
+
+
+@pytest.mark.skipif(b"AMX" in llama_cpp.llama_print_system_info(), reason="AMX has one layout")
+@pytest.mark.parametrize("kind", POOLED)
+@pytest.mark.parametrize("obstacle", [None, "no RAM", "other weights"])
+def test_a_long_prompt_changes_the_layout_and_back_and_the_pool_stays(tmp_path, kind, obstacle):
+    path = random_gguf.write(tmp_path / "model.gguf", kind)
+    free = 0 if obstacle == "no RAM" else 2**40
+    bench = Bench(path, settings={"prompt_layout": True}, free_ram_bytes=lambda: free)
+    bench.ask(chat := bench.text(400))
+    if obstacle == "other weights":
+        random_gguf.write(tmp_path / "other.gguf", "recurrent").replace(path)
+    bench.engine.add(long := Turn(bench.text(1600), bench.text(5)))
+    seen = []
+    while not long.finished:
+        bench.engine.step()
+        seen.append(bench.engine._context.in_prompt_layout)
+    bench.engine.cancel(long)
+    assert (seen[0], seen[-1]) == (obstacle is None, False)
+    bench.check(long)
+    assert bench.ask(chat + bench.text(9))[0].reuse > 0.9

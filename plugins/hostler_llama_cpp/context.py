@@ -1,0 +1,223 @@
+"""A llama.cpp context and its KV pool, behind the few operations that the scheduler needs."""
+
+import ctypes
+import itertools
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from hostler_llama_cpp import growth, sizes
+from hostler_llama_cpp.batching import PAD_TOKEN, Work
+from hostler_llama_cpp.layouts import Layouts
+from hostler_llama_cpp.native import Batch, Span
+from hostler_llama_cpp.native_log import LOG
+from hostler_sdk import LoadError, LoadSpec
+
+_CACHE_TYPES = {  # enum ggml_type
+    "f32": 0,
+    "f16": 1,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "iq4_nl": 20,
+    "bf16": 30,
+}
+_FLASH_ATTENTION = {"auto": -1, False: 0, True: 1}
+_WHOLE = 0
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # the recurrent state and the window
+
+
+def _context_params(spec: LoadSpec, slots: int) -> llama_cpp.llama_context_params:
+    settings = spec.settings
+    params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
+    params.n_batch = params.n_ubatch = sizes.BATCH_TOKENS
+    params.n_seq_max = slots
+    params.n_outputs_max = sizes.MAX_OUTPUTS
+    params.n_threads = params.n_threads_batch = spec.threads
+    params.kv_unified = True  # lets sequences share a prefix's cells
+    params.swa_full = True  # keeps cells that have left a sliding window, until they are needed
+    params.type_k = _CACHE_TYPES[settings.get("cache_type_k", "f16")]
+    params.type_v = _CACHE_TYPES[settings.get("cache_type_v", "f16")]
+    params.flash_attn_type = _FLASH_ATTENTION[settings.get("flash_attention", "auto")]
+    params.rope_freq_base = settings.get("rope_freq_base", 0)
+    params.rope_freq_scale = settings.get("rope_freq_scale", 0)
+    return params
+
+
+def _buffer(size: int) -> memoryview:
+    """Unlike a bytearray it is not cleared first, which would hold up every other thread."""
+    return np.empty(size, np.uint8).data
+
+
+def _as_array(data: memoryview) -> Any:
+    # A pointer, since ctypes would keep an array type for each length for ever.
+    return np.frombuffer(data, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
+class Context:
+    """One KV pool that all sequences share."""
+
+    size: int  # in tokens; it may grow to `limit`
+
+    def __init__(self, layouts: Layouts, spec: LoadSpec) -> None:
+        model = self._model = layouts.repacked
+        self._layouts, self._spec = layouts, spec
+        only_recurrent = llama_cpp.llama_model_is_recurrent(model)
+        self.recurrent = only_recurrent or llama_cpp.llama_model_is_hybrid(model)
+        self.slots = sizes.RECURRENT_SLOTS if self.recurrent else sizes.SLOTS
+        self._window = llama_cpp.llama_model_n_swa(model)
+        self._scratch = self.slots  # one more sequence, through which spans come and go
+        self.needs_checkpoints = self.recurrent or bool(self._window)
+        self.span_tokens = spec.settings.get("span_tokens", sizes.MAX_SPAN_TOKENS)
+        self.checkpoint_bytes = 0
+        if self.needs_checkpoints:
+            self.checkpoint_bytes = spec.settings.get(
+                "checkpoint_bytes", sizes.MAX_CHECKPOINT_BYTES
+            )
+        self.limit = max(spec.context_size, spec.max_context_size)
+        self.planned_size = spec.context_size
+        first_size = min(spec.context_size, spec.settings.get("first_pool", spec.context_size))
+        # llama.cpp caps the batch at the pool's size.
+        if not self._open(model, max(first_size, sizes.BATCH_TOKENS)):
+            raise LoadError(LOG.failure())
+        if only_recurrent:  # its state is as large after any number of tokens
+            self.size = self.limit
+        vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        # A view of llama.cpp's buffer, once there is one. Only the latest run's rows may be read.
+        self._logits: NDArray[np.float32] = np.empty((sizes.MAX_OUTPUTS, vocab_size), np.float32)
+        self._logits_address = 0
+        self._batch = Batch(sizes.BATCH_TOKENS)
+
+    def _open(self, model: llama_cpp.llama_model_p, size: int) -> bool:
+        params = _context_params(self._spec, self.slots + 1)
+        params.n_ctx = size
+        context = llama_cpp.llama_init_from_model(model, params)
+        if context is None:
+            return False
+        self._model, self._context = model, context
+        self._memory: Any = llama_cpp.llama_get_memory(context)
+        self.size = llama_cpp.llama_n_ctx(context)
+        return True
+
+    def grow(self, needed: int) -> bool:
+        if needed > self.limit:
+            return False
+        if needed <= self.planned_size:  # the plan has reserved this much
+            return self._move(self._model, [self.planned_size])
+        spare = self._spec.free_ram_bytes() - llama_cpp.llama_state_get_size(self._context)
+        per_token = self._spec.settings.get("ram_per_token", 0)
+        choices = growth.next_sizes(needed, self.limit)
+        affordable = [size for size in choices if (size - self.size) * per_token <= spare]
+        return bool(affordable) and self._move(self._model, affordable)
+
+    @property
+    def in_prompt_layout(self) -> bool:
+        return self._model is not self._layouts.repacked
+
+    def enter_prompt_layout(self) -> None:
+        """If the model has one, and there is RAM to spare."""
+        if not self._layouts.has_two:
+            return
+        spare = self._spec.free_ram_bytes() - llama_cpp.llama_state_get_size(self._context)
+        if (mapped := self._layouts.map(spare)) and not self._move(mapped, [self.size]):
+            llama_cpp.llama_model_free(mapped)
+
+    def leave_prompt_layout(self) -> None:
+        mapped = self._model
+        if self._move(self._layouts.repacked, [self.size]):
+            llama_cpp.llama_model_free(mapped)
+
+    def _move(self, model: llama_cpp.llama_model_p, choices: list[int]) -> bool:
+        """A context's size and weights are fixed, so its pool moves to a new one by way of a copy.
+
+        That has the first of the sizes that can be allocated. If none can, all is as before.
+        """
+        try:
+            state = _buffer(llama_cpp.llama_state_get_size(self._context))
+        except MemoryError:
+            return False
+        if not llama_cpp.llama_state_get_data(self._context, _as_array(state), len(state)):
+            raise RuntimeError(f"The KV cache could not be copied: {LOG.failure()}")
+        llama_cpp.llama_free(self._context)  # first, or a GPU would have to hold both pools
+        moved = any(self._open(model, size) for size in choices)
+        reopened = moved or self._open(self._model, self.size)
+        LOG.errors.clear()  # or a refused size would be named as the cause of a later failure
+        if not reopened:
+            raise MemoryError("The KV cache could not be allocated again.")
+        if not llama_cpp.llama_state_set_data(self._context, _as_array(state), len(state)):
+            raise RuntimeError(f"The KV cache could not be moved: {LOG.failure()}")
+        return moved
+
+    def can_rewind(self, slot: int, length: int) -> bool:
+        if self.recurrent:
+            return False
+        if not self._window:
+            return True
+        # Any sequence may take a cell that has left the window, even with `swa_full`. Truncating
+        # would still succeed, and the next token would attend to a window with a hole in it.
+        oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+        return 0 <= oldest <= max(0, length - self._window)
+
+    def save(self, slot: int) -> memoryview:
+        return self._get_state(slot, _PARTIAL)
+
+    def restore(self, slot: int, state: memoryview) -> bool:
+        return self._set_state(slot, state, _PARTIAL)
+
+    def export_cells(self, slot: int, start: int, end: int) -> memoryview:
+        """llama.cpp saves whole sequences only, so the span is lent to one of its own."""
+        llama_cpp.llama_memory_seq_cp(self._memory, slot, self._scratch, start, end)
+        state = self._get_state(self._scratch, _WHOLE)
+        self.truncate(self._scratch, 0)
+        return state
+
+    def import_cells(self, slot: int, state: memoryview, start: int, end: int) -> bool:
+        if fits := self._set_state(self._scratch, state, _WHOLE):
+            llama_cpp.llama_memory_seq_cp(self._memory, self._scratch, slot, start, end)
+        self.truncate(self._scratch, 0)
+        return fits
+
+    def _get_state(self, slot: int, flags: int) -> memoryview:
+        state = _buffer(llama_cpp.llama_state_seq_get_size_ext(self._context, slot, flags))
+        arguments = _as_array(state), len(state), slot, flags
+        if not llama_cpp.llama_state_seq_get_data_ext(self._context, *arguments):
+            raise RuntimeError(f"A sequence could not be saved: {LOG.failure()}")
+        return state
+
+    def _set_state(self, slot: int, state: memoryview, flags: int) -> bool:
+        arguments = _as_array(state), len(state), slot, flags
+        with LOG.muted():  # a full pool is no fault
+            return bool(llama_cpp.llama_state_seq_set_data_ext(self._context, *arguments))
+
+    def truncate(self, slot: int, length: int) -> bool:
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1))
+
+    def share(self, source: int, target: int, length: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def run(self, batch: list[Work], slots: list[int]) -> list[NDArray[np.float32]] | None:
+        """Each work's rows of logits, valid until the next run; or None if the pool is full."""
+        spans = []
+        for work, slot in zip(batch, slots, strict=True):
+            spans.append(Span(slot, work.start, work.tokens, work.outputs))
+            if work.padded:
+                spans.append(Span(slot, work.end, [PAD_TOKEN], outputs=0))
+        if not self._batch.decode(self._context, spans):
+            return None
+        if any(work.outputs for work in batch):
+            self._view_logits()
+        ends = itertools.accumulate(work.outputs for work in batch)
+        return [
+            self._logits[end - work.outputs : end] for work, end in zip(batch, ends, strict=True)
+        ]
+
+    def _view_logits(self) -> None:
+        pointer = llama_cpp.llama_get_logits(self._context)
+        address = ctypes.addressof(pointer.contents)
+        if address != self._logits_address:  # wrapping it is slow, and it seldom moves
+            self._logits_address = address
+            self._logits = np.ctypeslib.as_array(pointer, self._logits.shape)

@@ -1,0 +1,63 @@
+"""The RAM tier: what has left the KV pool, least recently used first."""
+
+import threading
+from collections import OrderedDict
+
+from hostler_llama_cpp.tiers.entries import Chain, Entry, Key
+
+_MAX_ENTRIES = 1024  # every request looks through them
+
+
+class RamTier:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self._states: OrderedDict[Key, memoryview] = OrderedDict()
+        self._lock = threading.Lock()  # `resize` comes from another thread, even while idle
+
+    def resize(self, capacity: int) -> None:
+        with self._lock:
+            self.capacity = capacity
+            self._trim(capacity)
+
+    def clear(self) -> bool:
+        """Whether that freed anything."""
+        with self._lock:
+            held_something = bool(self._states)
+            self._trim(0)
+        return held_something
+
+    def find(self, chain: Chain) -> list[Entry]:
+        with self._lock:
+            states = list(self._states.items())
+        digests = chain.digests(key.start for key, _ in states)
+        return [
+            Entry(self, key, len(state))
+            for key, state in states
+            if digests.get(key.start) == key.prefix
+        ]
+
+    def read(self, key: Key) -> memoryview | None:
+        with self._lock:
+            return self._states.get(key)
+
+    def put(self, key: Key, state: memoryview) -> bool:
+        with self._lock:
+            if len(state) > self.capacity:
+                return False
+            if key not in self._states:
+                self._states[key] = state
+                self.used += len(state)
+                self._trim(self.capacity)
+        return True
+
+    def touch(self, keys: list[Key]) -> None:
+        with self._lock:
+            for key in reversed(keys):
+                if key in self._states:
+                    self._states.move_to_end(key)
+
+    def _trim(self, capacity: int) -> None:
+        while self.used > capacity or len(self._states) > _MAX_ENTRIES:
+            _, state = self._states.popitem(last=False)
+            self.used -= len(state)
