@@ -14,29 +14,45 @@ MODEL = "model"
 TUNED = "-np 8 -kvu --spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8".split()
 
 
-@contextlib.contextmanager
-def _running(start, gguf, health_path):
-    """`start(folder, port)` gives a command and its environment. The folder holds only the model."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
-        Path(scratch, f"{MODEL}.gguf").symlink_to(gguf.resolve())
-        command, variables = start(scratch, port)
-        process = subprocess.Popen(
-            command, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            url = f"http://127.0.0.1:{port}"
-            if not _comes_up(process, url + health_path):
+class Running:
+    """`command(folder, port)` gives the command. The folder holds only the model."""
+
+    def __init__(self, command, gguf, health_path):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self._health = self.url + health_path
+        self._scratch = tempfile.TemporaryDirectory()
+        Path(self._scratch.name, f"{MODEL}.gguf").symlink_to(gguf.resolve())
+        self._command = command(self._scratch.name, port)
+
+    def __enter__(self):
+        self._start()
+        return self
+
+    def __exit__(self, *_):
+        self._stop()
+        self._scratch.cleanup()
+
+    def restart(self):
+        self._stop()
+        self._start()
+
+    def _start(self):
+        with tempfile.TemporaryFile() as log:
+            self._process = subprocess.Popen(
+                self._command, stdout=log, stderr=log, start_new_session=True
+            )
+            if not _comes_up(self._process, self._health):
+                self._stop()
                 log.seek(0)
-                raise RuntimeError(
-                    f"{command[0]} did not start:\n{log.read().decode(errors='replace')[-2000:]}"
-                )
-            yield url
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
-            process.wait()
+                output = log.read().decode(errors="replace")[-2000:]
+                raise RuntimeError(f"{self._command[0]} did not start:\n{output}")
+
+    def _stop(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGTERM)
+        self._process.wait()
 
 
 def _comes_up(process, url):
@@ -54,52 +70,18 @@ def _comes_up(process, url):
 
 
 def hostler(python, gguf, *, cold):
-    def start(folder, port):
-        flags = ["--models", folder, "--http", f"127.0.0.1:{port}", "--grpc", "127.0.0.1:0"]
-        return [str(python), "-m", "hostler", "serve", *flags], {}
+    def command(folder, port):
+        flags = ["--models", folder, "--cache", f"{folder}/.cache"]
+        flags += ["--http", f"127.0.0.1:{port}", "--grpc", "127.0.0.1:0"]
+        return [str(python), "-m", "hostler", "serve", *flags, *([] if cold else [MODEL])]
 
-    return _running(start, gguf, "/readyz")
+    return Running(command, gguf, "/readyz")
 
 
 def llama_server(binary, flags, gguf, *, cold):
-    def start(folder, port):
+    def command(folder, port):
         model = ["--models-dir", folder] if cold else ["-m", str(gguf)]
-        return [
-            str(binary),
-            *model,
-            "-c",
-            "8192",
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            *flags,
-        ], {}
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        return [str(binary), *model, "-c", "8192", *address, *flags]
 
-    return _running(start, gguf, "/health")
-
-
-@contextlib.contextmanager
-def ollama(binary, gguf, *, cold):
-    with tempfile.TemporaryDirectory() as home:
-        variables = {
-            "HOME": home,
-            "OLLAMA_MODELS": home,
-            "OLLAMA_NO_CLOUD": "1",
-            "OLLAMA_CONTEXT_LENGTH": "8192",
-        }
-
-        def start(folder, port):
-            variables["OLLAMA_HOST"] = f"127.0.0.1:{port}"
-            return [str(binary), "serve"], variables
-
-        with _running(start, gguf, "/") as url:
-            recipe = Path(home, "Modelfile")
-            recipe.write_text(f"FROM {gguf.resolve()}\n")
-            subprocess.run(
-                [binary, "create", MODEL, "-f", recipe],
-                env=os.environ | variables,
-                check=True,
-                capture_output=True,
-            )
-            yield url
+    return Running(command, gguf, "/health")

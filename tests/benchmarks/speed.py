@@ -1,6 +1,6 @@
 """Runs the workloads against OpenAI-compatible servers in turn, and prints hostler's ratio to each.
 
-python -m tests.benchmarks.speed --gguf MODEL.gguf --llama-server PATH [--ollama PATH]
+python -m tests.benchmarks.speed --gguf MODEL.gguf --llama-server PATH
 python -m tests.benchmarks.speed --server ours=http://127.0.0.1:8080,NAME --server theirs=URL,NAME
 """
 
@@ -18,10 +18,9 @@ import aiohttp
 
 from tests.benchmarks import servers
 from tests.benchmarks.report import table
-from tests.benchmarks.workloads import WORKLOADS, Target
+from tests.benchmarks.workloads import SETTLING_SECONDS, WORKLOADS, Target
 
 _BETWEEN_TURNS = 0.2  # compute threads spin for a moment after their last step
-_BEFORE_COLD = 3.0  # "up and idle"
 
 
 def parse_arguments(arguments=None):
@@ -34,7 +33,6 @@ def parse_arguments(arguments=None):
     parser.add_argument("--llama-server", type=Path, help="its binary; run stock and tuned")
     parser.add_argument("--no-tuned", action="store_true", help="run only stock")
     parser.add_argument("--baseline", type=Path, help="a Python that has another hostler version")
-    parser.add_argument("--ollama", type=Path, help="its binary")
     parser.add_argument(
         "--server", action="append", default=[], metavar="LABEL=URL,MODEL", help="a running server"
     )
@@ -45,7 +43,7 @@ def parse_arguments(arguments=None):
     )
     parser.add_argument("--json", type=Path, help="also write every round's figures here")
     options = parser.parse_args(arguments)
-    starts_a_peer = options.llama_server or options.ollama or options.baseline
+    starts_a_peer = options.llama_server or options.baseline
     if not options.gguf and (starts_a_peer or not options.server):
         parser.error("give --gguf, or only --server")
     return options
@@ -63,8 +61,6 @@ def starters(options):
         found["tuned"] = partial(
             servers.llama_server, options.llama_server, servers.TUNED, options.gguf
         )
-    if options.ollama:
-        found["ollama"] = partial(servers.ollama, options.ollama, options.gguf)
     return found
 
 
@@ -83,10 +79,10 @@ async def measure(options):
             print(f"round {number + 1} {name} {label}: {figure:.3f}", file=sys.stderr)
 
         with contextlib.ExitStack() as running:
-            targets = {
-                label: Target(session, running.enter_context(start(cold=False)), servers.MODEL)
-                for label, start in starters(options).items()
-            }
+            targets = {}
+            for label, start in starters(options).items():
+                started = running.enter_context(start(cold=False))
+                targets[label] = Target(session, started.url, servers.MODEL, started.restart)
             for server in options.server:
                 label, _, place = server.partition("=")
                 url, _, model = place.partition(",")
@@ -94,6 +90,8 @@ async def measure(options):
                     session, url.rstrip("/").removesuffix("/v1"), model or servers.MODEL
                 )
             for name in (name for name in options.workloads if name != "cold"):
+                if name == "restart" and options.server:
+                    continue  # those are not ours to restart
                 for target in targets.values():
                     await target.chat(
                         "Say hello.", 8
@@ -105,9 +103,10 @@ async def measure(options):
 
         for number in range(options.rounds if "cold" in results else 0):
             for label, start in starters(options).items():
-                with start(cold=True) as url:
-                    await asyncio.sleep(_BEFORE_COLD)
-                    await take_turn("cold", number, label, Target(session, url, servers.MODEL))
+                with start(cold=True) as started:
+                    await asyncio.sleep(SETTLING_SECONDS)
+                    target = Target(session, started.url, servers.MODEL)
+                    await take_turn("cold", number, label, target)
     return {name: figures for name, figures in results.items() if figures}
 
 
@@ -120,7 +119,9 @@ def main(arguments=None):
     options = parse_arguments(arguments)
     results = asyncio.run(measure(options))
     if not results:
-        sys.exit("The cold workload needs --gguf, because it starts the servers afresh.")
+        sys.exit(
+            "The cold and restart workloads need --gguf, because they start the servers afresh."
+        )
     print(
         f"Medians of {options.rounds} rounds, seed {options.seed}. A ratio above 1 means faster than that peer.\n"
     )

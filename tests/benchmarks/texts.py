@@ -1,5 +1,7 @@
 """Varied prompts from a seed, so that every server gets the same ones and no round repeats another's."""
 
+import json
+
 NOUNS = """harbour lantern orchard engine village ledger bridge market glacier library furnace meadow compass
 garden signal quarry island archive workshop river tower kitchen forest railway museum valley clinic bakery
 canal observatory vineyard theatre foundry lighthouse desert ferry mill school""".split()
@@ -76,6 +78,19 @@ def handbook(random, words):
             f"The {who} {verb} the {random.choice(ADJECTIVES)} {random.choice(NOUNS)} every {day}."
         )
     return " ".join(sentences)
+
+
+def tool_descriptions(random):
+    """About a hundred words."""
+    tools = [
+        {
+            "name": f"{random.choice(VERBS)}_{noun}",
+            "description": f"Tells which {random.choice(PEOPLE)} is at the {noun} on a given day.",
+            "parameters": {"type": "object", "properties": {"day": {"type": "string"}}},
+        }
+        for noun in random.sample(NOUNS, 5)
+    ]
+    return f"You may call these tools: {json.dumps(tools)}"
 
 
 def question(random):

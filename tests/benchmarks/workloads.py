@@ -4,12 +4,15 @@ import asyncio
 import json
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import aiohttp
 
 from tests.benchmarks import texts
+
+SETTLING_SECONDS = 3.0  # after a start, until a server is "up and idle"
 
 
 class Reply(NamedTuple):
@@ -23,6 +26,7 @@ class Target:
     session: aiohttp.ClientSession
     url: str
     model: str
+    restart: Callable[[], None] | None = None  # if the benchmark has started it
 
     async def chat(self, messages, max_tokens, **fields):
         if isinstance(messages, str):
@@ -114,6 +118,56 @@ async def schema(target, random):
     return seconds
 
 
+def _asking(random, words):
+    return [
+        {"role": "user", "content": f"{texts.handbook(random, words)} {texts.question(random)}"}
+    ]
+
+
+async def _take_turn(target, chat, max_tokens, **fields):
+    reply = await target.chat(chat, max_tokens, **fields)
+    chat.append({"role": "assistant", "content": reply.text})
+    return reply
+
+
+async def long_prompt(target, random):
+    return (await target.chat(_asking(random, 3000), 1)).first_token_seconds
+
+
+async def _wait_for_one_more_turn(target, chat, random):
+    chat.append({"role": "user", "content": texts.question(random)})
+    return (await _take_turn(target, chat, 8)).first_token_seconds
+
+
+async def return_to_chats(target, random):
+    """Five chats that the pool cannot hold together, then one more turn in each: the summed wait."""
+    chats = [_asking(random, 2000) for _ in range(5)]
+    for chat in chats:
+        await _take_turn(target, chat, 8)
+    return sum([await _wait_for_one_more_turn(target, chat, random) for chat in chats])
+
+
+async def restart(target, random):
+    """The wait for a long chat's next turn, from a server that has been restarted and is ready."""
+    await _take_turn(target, chat := _asking(random, 3000), 8)
+    await asyncio.to_thread(target.restart)
+    await asyncio.sleep(SETTLING_SECONDS)
+    return await _wait_for_one_more_turn(target, chat, random)
+
+
+async def agent(target, random):
+    """Seconds for six turns under a long system prompt. Each brings new text, and quotes from it."""
+    # The tools are text, so that every server computes the same tokens whatever its template does.
+    system = f"{texts.handbook(random, 2400)}\n{texts.tool_descriptions(random)}"
+    chat = [{"role": "system", "content": system}]
+    started = time.perf_counter()
+    for _ in range(6):
+        notes = texts.handbook(random, 150)
+        chat.append({"role": "user", "content": f"{notes}\nRepeat these notes word for word."})
+        await _take_turn(target, chat, 60)
+    return time.perf_counter() - started
+
+
 async def cold(target, random):
     return (await target.chat(texts.essay(random), 1)).first_token_seconds
 
@@ -125,5 +179,13 @@ THROUGHPUT = {
     "rewrite": rewrite,
     "shared-prefix": shared_prefix,
 }
-SECONDS = {"conversations": conversations, "schema": schema, "cold": cold}
+SECONDS = {
+    "conversations": conversations,
+    "schema": schema,
+    "long-prompt": long_prompt,
+    "return": return_to_chats,
+    "agent": agent,
+    "restart": restart,
+    "cold": cold,
+}
 WORKLOADS = THROUGHPUT | SECONDS
