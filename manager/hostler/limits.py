@@ -2,7 +2,7 @@
 
 from hostler_sdk import HostlerError
 
-MAX_REQUEST_BYTES = 32 * 2**20
+MAX_REQUEST_BYTES = 64 * 2**20
 # Parsed, a value of two bytes can take a hundred, so the bytes alone do not bound the memory.
 MAX_VALUES = 500_000
 MAX_CONTAINERS = 60_000
@@ -19,6 +19,10 @@ MAX_TOOLS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_TOKENIZE_CHARACTERS = 4 * 2**20
+MAX_PICTURES = 256
+MAX_UPLOAD_BYTES = 2**30
+MAX_SPEECH_CHARACTERS = 100_000
+MAX_TRANSCRIPTION_PROMPT = 10_000
 # For the responses that later requests may refer to.
 MAX_STORED_BYTES = 64 * 2**20
 MAX_STORED_SECONDS = 24 * 3600

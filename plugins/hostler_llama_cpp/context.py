@@ -13,6 +13,7 @@ from hostler_llama_cpp.batching import PAD_TOKEN, Work
 from hostler_llama_cpp.layouts import Layouts
 from hostler_llama_cpp.native import Batch, Span
 from hostler_llama_cpp.native_log import LOG
+from hostler_llama_cpp.tiles import Tile, position_of
 from hostler_sdk import LoadError, LoadSpec
 
 _CACHE_TYPES = {  # enum ggml_type
@@ -62,6 +63,7 @@ class Context:
     """One KV pool that all sequences share."""
 
     size: int  # in tokens; it may grow to `limit`
+    native: llama_cpp.llama_context_p  # replaced whenever the pool moves
 
     def __init__(self, layouts: Layouts, spec: LoadSpec) -> None:
         model = self._model = layouts.repacked
@@ -71,6 +73,7 @@ class Context:
         self.slots = sizes.RECURRENT_SLOTS if self.recurrent else sizes.SLOTS
         self._window = llama_cpp.llama_model_n_swa(model)
         self._scratch = self.slots  # one more sequence, through which spans come and go
+        self.tiles: dict[int, list[Tile]] = {}  # by slot
         self.needs_checkpoints = self.recurrent or bool(self._window)
         self.span_tokens = spec.settings.get("span_tokens", sizes.MAX_SPAN_TOKENS)
         self.checkpoint_bytes = 0
@@ -98,7 +101,7 @@ class Context:
         context = llama_cpp.llama_init_from_model(model, params)
         if context is None:
             return False
-        self._model, self._context = model, context
+        self._model, self.native = model, context
         self._memory: Any = llama_cpp.llama_get_memory(context)
         self.size = llama_cpp.llama_n_ctx(context)
         return True
@@ -108,7 +111,7 @@ class Context:
             return False
         if needed <= self.planned_size:  # the plan has reserved this much
             return self._move(self._model, [self.planned_size])
-        spare = self._spec.free_ram_bytes() - llama_cpp.llama_state_get_size(self._context)
+        spare = self._spec.free_ram_bytes() - llama_cpp.llama_state_get_size(self.native)
         per_token = self._spec.settings.get("ram_per_token", 0)
         choices = growth.next_sizes(needed, self.limit)
         affordable = [size for size in choices if (size - self.size) * per_token <= spare]
@@ -122,7 +125,7 @@ class Context:
         """If the model has one, and there is RAM to spare."""
         if not self._layouts.has_two:
             return
-        spare = self._spec.free_ram_bytes() - llama_cpp.llama_state_get_size(self._context)
+        spare = self._spec.free_ram_bytes() - llama_cpp.llama_state_get_size(self.native)
         if (mapped := self._layouts.map(spare)) and not self._move(mapped, [self.size]):
             llama_cpp.llama_model_free(mapped)
 
@@ -137,20 +140,30 @@ class Context:
         That has the first of the sizes that can be allocated. If none can, all is as before.
         """
         try:
-            state = _buffer(llama_cpp.llama_state_get_size(self._context))
+            state = _buffer(llama_cpp.llama_state_get_size(self.native))
         except MemoryError:
             return False
-        if not llama_cpp.llama_state_get_data(self._context, _as_array(state), len(state)):
+        if not llama_cpp.llama_state_get_data(self.native, _as_array(state), len(state)):
             raise RuntimeError(f"The KV cache could not be copied: {LOG.failure()}")
-        llama_cpp.llama_free(self._context)  # first, or a GPU would have to hold both pools
+        llama_cpp.llama_free(self.native)  # first, or a GPU would have to hold both pools
         moved = any(self._open(model, size) for size in choices)
         reopened = moved or self._open(self._model, self.size)
         LOG.errors.clear()  # or a refused size would be named as the cause of a later failure
         if not reopened:
             raise MemoryError("The KV cache could not be allocated again.")
-        if not llama_cpp.llama_state_set_data(self._context, _as_array(state), len(state)):
+        if not llama_cpp.llama_state_set_data(self.native, _as_array(state), len(state)):
             raise RuntimeError(f"The KV cache could not be moved: {LOG.failure()}")
         return moved
+
+    def position(self, slot: int, index: int) -> int:
+        """The scheduler counts tokens, and llama.cpp positions. Pictures make them differ."""
+        tiles = self.tiles.get(slot)
+        return position_of(tiles, index) if tiles else index
+
+    def _lend(self, source: int, target: int, slot: int, start: int, end: int) -> None:
+        """Give `target` the cells that are `slot`'s tokens from `start` to `end`."""
+        positions = self.position(slot, start), self.position(slot, end)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, *positions)
 
     def can_rewind(self, slot: int, length: int) -> bool:
         if self.recurrent:
@@ -160,7 +173,7 @@ class Context:
         # Any sequence may take a cell that has left the window, even with `swa_full`. Truncating
         # would still succeed, and the next token would attend to a window with a hole in it.
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-        return 0 <= oldest <= max(0, length - self._window)
+        return 0 <= oldest <= max(0, self.position(slot, length) - self._window)
 
     def save(self, slot: int) -> memoryview:
         return self._get_state(slot, _PARTIAL)
@@ -170,43 +183,46 @@ class Context:
 
     def export_cells(self, slot: int, start: int, end: int) -> memoryview:
         """llama.cpp saves whole sequences only, so the span is lent to one of its own."""
-        llama_cpp.llama_memory_seq_cp(self._memory, slot, self._scratch, start, end)
+        self._lend(slot, self._scratch, slot, start, end)
         state = self._get_state(self._scratch, _WHOLE)
         self.truncate(self._scratch, 0)
         return state
 
     def import_cells(self, slot: int, state: memoryview, start: int, end: int) -> bool:
         if fits := self._set_state(self._scratch, state, _WHOLE):
-            llama_cpp.llama_memory_seq_cp(self._memory, self._scratch, slot, start, end)
+            self._lend(self._scratch, slot, slot, start, end)
         self.truncate(self._scratch, 0)
         return fits
 
     def _get_state(self, slot: int, flags: int) -> memoryview:
-        state = _buffer(llama_cpp.llama_state_seq_get_size_ext(self._context, slot, flags))
+        state = _buffer(llama_cpp.llama_state_seq_get_size_ext(self.native, slot, flags))
         arguments = _as_array(state), len(state), slot, flags
-        if not llama_cpp.llama_state_seq_get_data_ext(self._context, *arguments):
+        if not llama_cpp.llama_state_seq_get_data_ext(self.native, *arguments):
             raise RuntimeError(f"A sequence could not be saved: {LOG.failure()}")
         return state
 
     def _set_state(self, slot: int, state: memoryview, flags: int) -> bool:
         arguments = _as_array(state), len(state), slot, flags
         with LOG.muted():  # a full pool is no fault
-            return bool(llama_cpp.llama_state_seq_set_data_ext(self._context, *arguments))
+            return bool(llama_cpp.llama_state_seq_set_data_ext(self.native, *arguments))
 
     def truncate(self, slot: int, length: int) -> bool:
-        return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1))
+        return bool(
+            llama_cpp.llama_memory_seq_rm(self._memory, slot, self.position(slot, length), -1)
+        )
 
     def share(self, source: int, target: int, length: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        self._lend(source, target, source, 0, length)
+        self.tiles[target] = self.tiles.get(source, [])
 
     def run(self, batch: list[Work], slots: list[int]) -> list[NDArray[np.float32]] | None:
         """Each work's rows of logits, valid until the next run; or None if the pool is full."""
         spans = []
         for work, slot in zip(batch, slots, strict=True):
-            spans.append(Span(slot, work.start, work.tokens, work.outputs))
+            spans.append(Span(slot, self.position(slot, work.start), work.tokens, work.outputs))
             if work.padded:
-                spans.append(Span(slot, work.end, [PAD_TOKEN], outputs=0))
-        if not self._batch.decode(self._context, spans):
+                spans.append(Span(slot, self.position(slot, work.end), [PAD_TOKEN], outputs=0))
+        if not self._batch.decode(self.native, spans):
             return None
         if any(work.outputs for work in batch):
             self._view_logits()
@@ -216,7 +232,7 @@ class Context:
         ]
 
     def _view_logits(self) -> None:
-        pointer = llama_cpp.llama_get_logits(self._context)
+        pointer = llama_cpp.llama_get_logits(self.native)
         address = ctypes.addressof(pointer.contents)
         if address != self._logits_address:  # wrapping it is slow, and it seldom moves
             self._logits_address = address

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Literal
 from hostler_llama_cpp import growth, sizes
 from hostler_llama_cpp.convert.support import (
     sliding_window_of,
-    why_not_an_embedder,
+    text_config_of,
+    why_not_an_encoder,
     why_not_convertible,
 )
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
@@ -32,9 +33,9 @@ class LlamaCppBackend(Backend):
     aliases = ("llama", "llama.cpp", "llamacpp", "llama-cpp-python")
     description = "GGUF, and safetensors by conversion, on CPU or GPU"
     engine = "hostler_llama_cpp.engine:open_engine"
-    tasks = ("generate", "embed")
+    tasks = ("generate", "embed", "rerank")
     formats = ("GGUF", "safetensors")
-    requirements = (_REQUIREMENT, "gguf>=0.19,<0.20", "tokenizers>=0.22,<0.24")
+    requirements = (_REQUIREMENT, "gguf>=0.19,<0.20", "pillow>=11", "tokenizers>=0.22,<0.24")
     options: ClassVar[Mapping[str, Any]] = {
         "gpu_layers": int,
         "tensor_split": list[float],
@@ -46,6 +47,7 @@ class LlamaCppBackend(Backend):
         "mmlock": bool,
         "rope_freq_base": float,
         "rope_freq_scale": float,
+        "image_max_tokens": int,
         "quantization": Literal[*sizes.BITS_PER_WEIGHT],
     }
 
@@ -63,14 +65,14 @@ class LlamaCppBackend(Backend):
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
         model = request.model
         if model.format != "GGUF":
-            embeds = model.task == "embed"
-            if embeds:
-                reason = why_not_an_embedder(model.metadata, model.head)
+            encodes = model.task != "generate"
+            if encodes:
+                reason = why_not_an_encoder(model.metadata, model.head, model.task)
             else:
                 reason = why_not_convertible(model.metadata)
             if reason:
                 return Skip(f"cannot convert it to GGUF: {reason}")
-            if embeds:  # they are small, and a vector shows rounding that a chosen token does not
+            if encodes:  # they are small, and a vector shows rounding that a chosen token does not
                 request = replace(request, options={"quantization": "none", **request.options})
         return plan_attempts(request, gpu_build=has_gpu_build(self.find_module("llama_cpp")))
 
@@ -128,6 +130,7 @@ def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[i
     layered += sizes.kv_cache_bytes(model, context_size, request.options)
     layered += (sizes.RECURRENT_SLOTS + 1) * sizes.recurrent_state_bytes(model)
     compute = sizes.compute_bytes(model, context_size, request.options)
+    compute += sizes.projector_bytes(model)
     process = sizes.process_bytes(model)
     gpus = request.hardware.gpus
     if gpu_layers == 0 or any(gpu.kind == "metal" for gpu in gpus):  # Apple's GPUs share the RAM
@@ -148,6 +151,8 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
         "gpu_layers": gpu_layers,
         **_head(request.model),
     }
+    if sizes.sees(request.model):
+        settings["mmproj"] = str(request.model.projector or "converted")
     checkpoint = sizes.checkpoint_bytes(request.model, request.options)
     checkpoints = 0
     if checkpoint and request.model.task == "generate":
@@ -223,7 +228,7 @@ def _growth_limit(request: PlanRequest, gpu_layers: int, initial: int, checkpoin
 def _growth_ceiling(model: ModelFacts, initial: int, ceiling: int) -> int:
     """Past some lengths llama.cpp would compute the model wrongly."""
     if model.format != "GGUF":  # a conversion leaves the window out
-        return min(ceiling, sliding_window_of(model.metadata) or ceiling)
+        return min(ceiling, sliding_window_of(text_config_of(model.metadata)) or ceiling)
     # LongRoPE's factors are chosen by the pool's size, so growing past this would spoil its keys.
     original = sizes.header_number(model, "rope.scaling.original_context_length")
     is_yarn = model.metadata.get(f"{model.architecture}.rope.scaling.type") == "yarn"
@@ -252,8 +257,14 @@ def _mapping(request: PlanRequest, gpu_layers: int, ram: int) -> dict[str, bool]
 
 
 def _head(model: ModelFacts) -> dict[str, Any]:
-    if model.task != "embed":
+    if model.task == "generate":
         return {}
+    if model.task == "rerank":
+        is_a_probability = model.architecture.startswith("qwen3")  # llama.cpp makes it one
+        head = {"sigmoid": not is_a_probability, **model.head, "pooling": ["rank"]}
+        if model.format != "GGUF":
+            head["second_segment"] = model.shape.vocab_size
+        return {"head": head}
     pooling_type = model.metadata.get(f"{model.architecture}.pooling_type", 0)
     pooling = {2: "cls", 3: "lasttoken"}.get(pooling_type, "mean")
     return {"head": model.head or {"pooling": [pooling], "normalize": True}}

@@ -12,21 +12,21 @@ from hostler_llama_cpp.native_log import LOG
 from hostler_llama_cpp.tokenizer import GgufTokenizer
 from hostler_sdk import EncoderEngine, EncoderInput, HuggingFaceTokenizer, LoadError, LoadSpec
 
-POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}  # enum llama_pooling_type
+POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3, "rank": 4}  # enum llama_pooling_type
 
 
 class LlamaCppEmbedder(EncoderEngine):
     def __init__(self, spec: LoadSpec, path: Path, tokenizer: HuggingFaceTokenizer | None) -> None:
         super().__init__(spec)
         self._head = spec.settings["head"]
-        model = load_model(
+        model = self._model = load_model(
             path, spec.settings, lambda fraction: spec.progress("loading weights", fraction)
         )
         self.placement = placement(spec)
         self._tokenizer = tokenizer or GgufTokenizer(model)
         embeddings = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._tokenizer.vocab_size = min(self._tokenizer.vocab_size, embeddings)
-        self._size = llama_cpp.llama_model_n_embd_out(model)
+        self._size = 1 if self.reranks else llama_cpp.llama_model_n_embd_out(model)
         # An input must go through whole, since each of its tokens attends to all the others.
         self._capacity = max(spec.context_size, sizes.BATCH_TOKENS)
         params = llama_cpp.llama_context_default_params()

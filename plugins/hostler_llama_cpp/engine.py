@@ -2,19 +2,21 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import llama_cpp
 
 from hostler_llama_cpp import sizes
 from hostler_llama_cpp.batching import pass_sizes
 from hostler_llama_cpp.context import Context
-from hostler_llama_cpp.convert.cache import load_converted
+from hostler_llama_cpp.convert.cache import load_converted, load_converted_projector
 from hostler_llama_cpp.embedder import LlamaCppEmbedder
 from hostler_llama_cpp.identity import Identity
 from hostler_llama_cpp.layouts import Layouts
 from hostler_llama_cpp.native import is_k_quantized, placement
 from hostler_llama_cpp.native_log import LOG
 from hostler_llama_cpp.parking import STEP_BYTES, Parking
+from hostler_llama_cpp.reranker import LlamaCppReranker
 from hostler_llama_cpp.scheduler import Scheduler
 from hostler_llama_cpp.tiers.disk import DiskTier
 from hostler_llama_cpp.tiers.ram import RamTier
@@ -24,13 +26,17 @@ from hostler_sdk import (
     HuggingFaceTokenizer,
     LoadError,
     LoadSpec,
+    Picture,
     PromptCache,
     Sequence,
 )
 
+if TYPE_CHECKING:
+    from hostler_llama_cpp.projector import Projector
+
 
 def open_engine(spec: LoadSpec) -> "LlamaCppEmbedder | LlamaCppEngine":
-    engine_class = LlamaCppEmbedder if "head" in spec.settings else LlamaCppEngine
+    engine_class = LlamaCppEngine if "head" not in spec.settings else _encoder_class(spec)
     if not spec.path.is_dir():
         return engine_class(spec, spec.path, None)
     # The folder's own tokenizer and template, so that prompts are the same on every backend.
@@ -38,12 +44,20 @@ def open_engine(spec: LoadSpec) -> "LlamaCppEmbedder | LlamaCppEngine":
     return load_converted(spec, tokenizer, lambda path: engine_class(spec, path, tokenizer))
 
 
+def _encoder_class(spec: LoadSpec) -> type[LlamaCppEmbedder]:
+    return LlamaCppReranker if spec.settings["head"]["pooling"] == ["rank"] else LlamaCppEmbedder
+
+
 class LlamaCppEngine(BatchEngine):
     scores_prompts = True
+    no_pictures_reason = (
+        "This model has no projector, so it takes text only. If it has one, put that "
+        "mmproj file beside its GGUF, or name it as mmproj in its config."
+    )
 
     def __init__(self, spec: LoadSpec, path: Path, tokenizer: HuggingFaceTokenizer | None) -> None:
         super().__init__(spec)
-        identity = Identity(spec, [path])
+        identity = Identity(spec, [path, *_projector_sources(spec)])
         layouts = Layouts(spec, path, identity.is_current)
         model = layouts.repacked
         if not llama_cpp.llama_model_has_decoder(model) or llama_cpp.llama_model_has_encoder(model):
@@ -77,7 +91,38 @@ class LlamaCppEngine(BatchEngine):
         self._ram = RamTier(spec.prompt_cache.ram_bytes)
         self._disk = self._open_disk_tier(spec.prompt_cache, identity)
         parking = Parking(self._context, identity.digest, self._ram, self._disk)
-        self._scheduler = Scheduler(self._context, passes, parking)
+        self._projector = self._open_projector(spec, model)
+        self.sees = self._projector is not None
+        self._scheduler = Scheduler(self._context, passes, parking, self._projector)
+
+    def _open_projector(self, spec: LoadSpec, model: llama_cpp.llama_model_p) -> "Projector | None":
+        if "mmproj" not in spec.settings:
+            if spec.path.is_dir():
+                self.no_pictures_reason = "This model takes text only. Use a vision model."
+            return None
+        from hostler_llama_cpp.projector import Projector
+
+        def load(path: Path) -> Projector:
+            return Projector(spec, path, model, self._context)
+
+        if spec.path.is_dir():  # if this fails, another backend may see with it
+            return load_converted_projector(spec, load)
+        path = Path(spec.settings["mmproj"])
+        try:
+            projector = load(path)
+        except LoadError as error:
+            self.no_pictures_reason = (
+                f"The model takes text only, since its projector {path.name} did not load: "
+                f"{str(error).rstrip('.')}. Download the one that was made for this model."
+            )
+            spec.warn(self.no_pictures_reason)
+            return None
+        spec.note(f"sees pictures with {path.name}")
+        return projector
+
+    def picture_tokens(self, picture: Picture) -> list[int]:
+        assert self._projector is not None
+        return self._projector.tokens_of(picture)
 
     def _open_disk_tier(self, cache: PromptCache, identity: Identity) -> DiskTier | None:
         if cache.folder is None:
@@ -110,3 +155,11 @@ class LlamaCppEngine(BatchEngine):
 
     def step(self) -> None:
         self._scheduler.step()
+
+
+def _projector_sources(spec: LoadSpec) -> list[Path]:
+    """The files that decide a picture's embeddings. A folder's weights are in its conversion."""
+    if "mmproj" not in spec.settings:
+        return []
+    is_folder = spec.path.is_dir()
+    return [spec.path / "preprocessor_config.json" if is_folder else Path(spec.settings["mmproj"])]

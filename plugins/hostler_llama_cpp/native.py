@@ -13,7 +13,7 @@ from hostler_sdk import LoadError, LoadSpec
 
 # By mmap and mlock.
 _LOAD_MODES = {(False, False): 0, (True, False): 1, (False, True): 2, (True, True): 3}
-_POOL_FULL = 1
+POOL_FULL = 1
 
 
 def load_model(
@@ -95,6 +95,6 @@ class Batch:
                 row += 1
         native.n_tokens = row
         result = llama_cpp.llama_decode(context, native)
-        if result not in (0, _POOL_FULL):
+        if result not in (0, POOL_FULL):
             raise RuntimeError(f"llama_decode returned {result}: {LOG.failure()}")
         return not result

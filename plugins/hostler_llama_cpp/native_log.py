@@ -22,8 +22,8 @@ class NativeLog:
         self.heartbeat: Callable[[], None] | None = None
         self._level = 0
         self._muted = False
-        self._callback = llama_cpp.llama_log_callback(self._receive)
-        llama_cpp.llama_log_set(self._callback, ctypes.c_void_p(0))
+        self.callback = llama_cpp.llama_log_callback(self._receive)
+        llama_cpp.llama_log_set(self.callback, ctypes.c_void_p(0))
 
     def _receive(self, level: int, data: bytes, _: object) -> None:
         if self._muted:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from hostler_llama_cpp.batching import BatchPolicy, PassSizes, Work
 from hostler_llama_cpp.parking import Arrival, Parking
 from hostler_llama_cpp.prefix_cache import KvPool, Match, PrefixCache, Slot
+from hostler_llama_cpp.sight import Eyes, Sight
 from hostler_sdk import HostlerError, Sequence, common_length
 
 # A shared prefix shorter than this is cheaper to compute again than to wait a step for.
@@ -41,9 +42,12 @@ class Model(KvPool, Protocol):
 
 
 class Scheduler:
-    def __init__(self, model: Model, sizes: PassSizes, parking: Parking) -> None:
+    def __init__(
+        self, model: Model, sizes: PassSizes, parking: Parking, eyes: Eyes | None = None
+    ) -> None:
         self._model, self._parking = model, parking
         self._cache = PrefixCache(model, parking.park)
+        self._sight = Sight(eyes, model, self._cache)
         self._policy = BatchPolicy(sizes)
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # oldest first
@@ -85,6 +89,9 @@ class Scheduler:
         self._fit_long_sequences()
         self._restore()
         self._choose_layout()
+        if not self._sight.compute_next(self._computing()):
+            self._relieve_full_pool()
+            return
         batch = self._schedule()
         if not batch:
             return
@@ -129,6 +136,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, match: Match) -> None:
         slot = self._running[sequence] = self._cache.acquire(sequence.tokens, match)
         self._cache.plan_checkpoints(slot, self._prompt_lengths[sequence], match)
+        self._sight.start(sequence, slot)
         reusable = [] if sequence.wants_prompt_logits else sequence.tokens
         if arrival := self._parking.find(reusable, len(slot.tokens)):
             self._arriving[sequence] = arrival
@@ -154,6 +162,7 @@ class Scheduler:
             self._begin_computing(sequence, slot)
 
     def _begin_computing(self, sequence: Sequence, slot: Slot) -> None:
+        self._sight.complete_tile(sequence, slot)
         if sequence not in self._preempted:  # usage tells of the first admission
             sequence.cached_tokens = len(slot.tokens)
         if slot.prompt_logits is not None:  # a repeated prompt needs no pass for its first token
@@ -173,11 +182,16 @@ class Scheduler:
         self._growth_failed = not grown
         return grown
 
-    def _choose_layout(self) -> None:
-        uncomputed = [
-            len(sequence.tokens) - len(slot.tokens)
+    def _computing(self) -> dict[Sequence, Slot]:
+        return {
+            sequence: slot
             for sequence, slot in self._running.items()
             if not sequence.finished and sequence not in self._arriving
+        }
+
+    def _choose_layout(self) -> None:
+        uncomputed = [
+            len(each.tokens) - len(slot.tokens) for each, slot in self._computing().items()
         ]
         if not uncomputed:
             return
@@ -189,14 +203,15 @@ class Scheduler:
             self._model.leave_prompt_layout()
 
     def _schedule(self) -> list[Work]:
-        computed = {
-            sequence: len(slot.tokens)
-            for sequence, slot in self._running.items()
-            if not sequence.finished and sequence not in self._arriving
-        }
+        computed, stops = {}, {}
+        for sequence, slot in self._computing().items():
+            tile_start = self._sight.next_start(slot)
+            if tile_start != len(slot.tokens):
+                computed[sequence] = len(slot.tokens)
+            if lengths := slot.planned if tile_start is None else {tile_start, *slot.planned}:
+                stops[sequence] = min(lengths)
         # A recurrent model cannot take back a rejected draft, and a full pool cannot hold one.
         speculate = not self._model.recurrent and not self._retry_without_drafts
-        stops = {each: min(slot.planned) for each, slot in self._running.items() if slot.planned}
         return self._policy.schedule(
             computed, speculate=speculate, stops=stops, large=self._model.in_prompt_layout
         )

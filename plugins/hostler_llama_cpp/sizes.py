@@ -15,6 +15,7 @@ MAX_CHECKPOINT_BYTES = 1024 * MIB  # of all together, unless two take more
 MAX_SPAN_TOKENS = 4096  # in one entry of the RAM or disk tier
 BATCH_TOKENS = 512
 MAX_OUTPUTS = 64  # rows of logits in one batch
+ENCODED_PICTURE_BYTES = 128 * MIB
 K_QUANT_BLOCK = 256  # rows of weights that do not fill such blocks get a wider type
 
 # Whole-file averages. The k-quants keep some tensors at a higher precision.
@@ -53,6 +54,7 @@ CACHE_BITS = {
 }
 DEFAULT_QUANTIZATION = "q8_0"
 _PROCESS_BYTES = 120 * MIB  # Python, gRPC, numpy and the libraries
+_PICTURE_BYTES = 300 * MIB  # one picture's pixels, and the activations of one tile
 
 
 def weight_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
@@ -141,3 +143,18 @@ def process_bytes(model: ModelFacts) -> int:
     vocabulary_per_token = 600 if model.format == "GGUF" else 2000
     logits_per_token = 4 * (SLOTS + MAX_OUTPUTS)
     return _PROCESS_BYTES + model.shape.vocab_size * (vocabulary_per_token + logits_per_token)
+
+
+def projector_bytes(model: ModelFacts) -> int:
+    """Its weights and activations, and the pictures that are kept. A folder's weights are among
+    the model's parameters already.
+    """
+    if not sees(model):
+        return 0
+    weights = model.projector.stat().st_size if model.projector else 0
+    return weights + _PICTURE_BYTES + ENCODED_PICTURE_BYTES
+
+
+def sees(model: ModelFacts) -> bool:
+    has_encoder = model.format != "GGUF" and "vision_config" in model.metadata
+    return model.task == "generate" and (has_encoder or model.projector is not None)

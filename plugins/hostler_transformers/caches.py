@@ -20,6 +20,8 @@ class State:
     """What has been computed for one sequence."""
 
     length: int = 0
+    # What pictures add to a later token's position. With M-RoPE they take fewer than their length.
+    shift: int = 0
     cache: Any = None  # None while it is a row of the shared batch
 
 
@@ -63,12 +65,28 @@ class Forward:
         ids = torch.tensor(tokens, device=self._model.device)
         return self._model(input_ids=ids, use_cache=True, **{self._cache_name: cache}, **more)
 
-    def extend(self, state: State, tokens: list[int], keep: int = 1) -> torch.Tensor:
-        """Extend one sequence, and return the logits after each of its last `keep` tokens."""
+    def extend(
+        self, state: State, tokens: list[int], keep: int = 1, pictures: dict[str, Any] | None = None
+    ) -> torch.Tensor:
+        """Extend one sequence, and return the logits after each of its last `keep` tokens.
+
+        `pictures` are the model's arguments for those in `tokens`, which must start the sequence.
+        """
+        more = dict(pictures or {})
+        inner = getattr(self._model, "model", None)
+        # Such a model would go by the shift of whichever sequence it saw last.
+        remembers_shift = hasattr(inner, "rope_deltas")
+        if remembers_shift and not pictures:
+            first = state.length + state.shift
+            more["position_ids"] = torch.arange(
+                first, first + len(tokens), device=self._model.device
+            )[None]
         if state.cache is None and self.stackable:
             # With no config it keeps every token, and the mask applies any window.
             state.cache = DynamicCache()
-        output = self._run([tokens], state.cache, keep)
+        output = self._run([tokens], state.cache, keep, **more)
+        if remembers_shift and pictures and inner is not None:
+            state.shift, inner.rope_deltas = int(inner.rope_deltas), None
         state.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         if state.cache is None:
             raise LoadError("this architecture keeps no cache between tokens, which hostler needs")
@@ -87,11 +105,12 @@ class Forward:
         lengths = torch.tensor([[state.length] for state in states], device=self._model.device)
         width = max(state.length for state in states)
         mask = torch.arange(width + 1, device=lengths.device) >= width - lengths
+        shifts = torch.tensor([[state.shift] for state in states], device=lengths.device)
         output = self._run(
             [[token] for token in tokens],
             self._batch,
             attention_mask=mask.long(),
-            position_ids=lengths,
+            position_ids=lengths + shifts,
         )
         for state in states:
             state.length += 1
@@ -126,4 +145,4 @@ class Forward:
         layers = [
             (keys[:, :, :length], values[:, :, :length]) for keys, values in _layers_of(state.cache)
         ]
-        return State(length, _cache_of(layers))
+        return State(length, cache=_cache_of(layers))

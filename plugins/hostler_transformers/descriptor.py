@@ -23,13 +23,14 @@ class TransformersBackend(Backend):
         "rerankers",
         "autogptq",
     )
-    description = "any causal architecture, embeddings and reranking, on CPU, CUDA or MPS"
+    description = "any causal or vision model, embeddings and reranking, on CPU, CUDA or MPS"
     engine = "hostler_transformers.engine:open_engine"
     tasks = ("generate", "embed", "rerank")
     formats = ("safetensors", "GGUF", "GPTQ", "AWQ", "pickle")
     requirements = (
         "accelerate>=1.10",
         "gguf>=0.19",
+        "pillow>=11",
         "tokenizers<0.24",
         "torch>=2.6",
         "transformers>=5.27,<6",

@@ -3,12 +3,13 @@
 from collections import deque
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from hostler_sdk import BatchEngine, LoadSpec, Sequence, common_length
+from hostler_sdk import BatchEngine, LoadSpec, Picture, Sequence, common_length
 from hostler_transformers.caches import Forward, State
 from hostler_transformers.encoder import TransformersEncoder
 from hostler_transformers.loading import load_model, load_tokenizer, placement_of
+from hostler_transformers.vision import Vision, is_vision_model
 
 _CPU_CHUNK_TOKENS = 256
 _GPU_CHUNK_TOKENS = 1024
@@ -25,7 +26,12 @@ class TransformersEngine(BatchEngine):
 
     def __init__(self, spec: LoadSpec) -> None:
         super().__init__(spec)
-        model = load_model(spec, AutoModelForCausalLM)
+        has_encoder = is_vision_model(spec)
+        model = load_model(
+            spec, AutoModelForImageTextToText if has_encoder else AutoModelForCausalLM
+        )
+        self._vision = self._open_vision(spec, model) if has_encoder else None
+        self.sees = self._vision is not None
         self.tokenizer = load_tokenizer(spec, model)
         self.placement = placement_of(model)
         # Past a table of learned positions the model would crash, not merely degrade.
@@ -49,6 +55,25 @@ class TransformersEngine(BatchEngine):
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, State] = {}  # oldest first
         self._finished: deque[tuple[list[int], State]] = deque(maxlen=_KEPT_CONVERSATIONS)
+
+    def _open_vision(self, spec: LoadSpec, model: object) -> Vision | None:
+        try:
+            return Vision(spec, model)
+        except Exception as error:  # the model is still good for text
+            cause = " ".join(str(error).split())[:200]
+            self.no_pictures_reason = (
+                f"The model takes text only, since its processor failed: {cause}"
+            )
+            if "torchvision" in str(error).lower():
+                self.no_pictures_reason += (
+                    " Run: hostler backends install transformers --with torchvision"
+                )
+            spec.warn(self.no_pictures_reason)
+            return None
+
+    def picture_tokens(self, picture: Picture) -> list[int]:
+        assert self._vision is not None
+        return self._vision.tokens_of(picture)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -91,9 +116,16 @@ class TransformersEngine(BatchEngine):
             chunk = sequence.tokens[state.length : state.length + self._chunk]
             if len(chunk) > budget:
                 break
+            pictures = None
+            if (
+                self._vision is not None
+                and (end := _end_of_pictures(sequence.tokens)) > state.length
+            ):
+                # A model takes its pictures all at once, from the start of a prompt.
+                chunk, pictures = self._vision.inputs(sequence, sequence.tokens[: end + 1])
             budget -= len(chunk)
             outputs = len(chunk) if sequence.wants_prompt_logits else 1
-            rows = self._forward.extend(state, chunk, outputs).float().cpu().numpy()
+            rows = self._forward.extend(state, chunk, outputs, pictures).float().cpu().numpy()
             for position, row in enumerate(rows, state.length - len(rows)):
                 if position == len(sequence.tokens) - 1:
                     sequence.advance(row)
@@ -132,6 +164,18 @@ class TransformersEngine(BatchEngine):
             self._finished.popleft()
 
     def _cached_prefix(self, tokens: list[int]) -> State:
-        matches = ((common_length(tokens, held), state) for held, state in self._finished)
-        length, state = max(matches, key=lambda match: match[0], default=(0, State()))
-        return self._forward.prefix_of(state, length) if length else State()
+        matches = ((common_length(tokens, held), held, state) for held, state in self._finished)
+        length, held, state = max(matches, key=lambda match: match[0], default=(0, [], State()))
+        # A prefix is of use with all of the prompt's pictures, and its shift is for no others.
+        end = _end_of_pictures(tokens)
+        if not length or (end and not end == _end_of_pictures(held) <= length):
+            return State()
+        prefix = self._forward.prefix_of(state, length)
+        prefix.shift = state.shift if end else 0
+        return prefix
+
+
+def _end_of_pictures(tokens: list[int]) -> int:
+    if min(tokens, default=0) >= 0:
+        return 0
+    return next(end for end in range(len(tokens), 0, -1) if tokens[end - 1] < 0)

@@ -7,12 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from hostler_sdk._conformance import check_backend
+from hostler_sdk._conversions import converted
 from hostler_sdk._engine import (
     BatchEngine,
     ChatMessage,
     EncoderEngine,
     EncoderInput,
     LoadSpec,
+    Picture,
     PromptCache,
     Sampling,
     Sequence,
@@ -35,6 +37,14 @@ from hostler_sdk._plugin import (
     hookimpl,
 )
 from hostler_sdk._shared.errors import HostlerError, LoadError
+from hostler_sdk._speech import (
+    Segment,
+    SpeechEngine,
+    SpeechRequest,
+    TranscriptionEngine,
+    TranscriptionRequest,
+    Word,
+)
 
 if TYPE_CHECKING:
     from hostler_sdk._client import AsyncClient, Client
@@ -63,17 +73,25 @@ __all__ = [
     "LoadError",
     "LoadSpec",
     "ModelFacts",
+    "Picture",
     "PlanRequest",
     "PromptCache",
     "Sampling",
+    "Segment",
     "Sequence",
     "Shape",
     "Skip",
+    "SpeechEngine",
+    "SpeechRequest",
     "TextEngine",
     "TextRequest",
     "Tokenizer",
     "ToolFormat",
+    "TranscriptionEngine",
+    "TranscriptionRequest",
+    "Word",
     "check_backend",
     "common_length",
+    "converted",
     "hookimpl",
 ]

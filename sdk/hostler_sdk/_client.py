@@ -7,12 +7,13 @@ TimeoutError.
 
 import contextlib
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import IO, Any, Self, TypedDict, Unpack
 
 import grpc
 
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk._shared.protocol import UNLIMITED_MESSAGES
+from hostler_sdk._shared.sound import UPLOAD_PART_BYTES
 from hostler_sdk._shared.status import details_of, error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1 import manager_pb2 as admin
@@ -52,6 +53,12 @@ def _chat_request(model: str, messages: Messages, options: ChatOptions) -> pb.Ge
 def _texts(texts: Iterable[str]) -> Iterable[str]:
     """A string is iterable too, and would be taken letter by letter."""
     return [texts] if isinstance(texts, str) else texts
+
+
+def _upload(request: pb.TranscribeRequest, file: IO[bytes]) -> Iterator[pb.TranscribeRequest]:
+    yield request
+    while audio := file.read(UPLOAD_PART_BYTES):
+        yield pb.TranscribeRequest(audio=audio)
 
 
 class _Connection:
@@ -122,6 +129,14 @@ class Client(_Connection):
         request = pb.RerankRequest(model=model, query=query, documents=_texts(documents))
         return list(self._ask("Rerank", request).scores)
 
+    def transcribe(
+        self, request: pb.TranscribeRequest, file: IO[bytes]
+    ) -> Generator[pb.TranscribeChunk, None, None]:
+        return self._stream("Transcribe", _upload(request, file))
+
+    def speak(self, request: pb.SpeakRequest) -> Generator[pb.SpeakChunk, None, None]:
+        return self._stream("Speak", request)
+
     def tokenize(self, model: str, text: str) -> list[int]:
         return list(self._ask("Tokenize", pb.TokenizeRequest(model=model, text=text)).tokens)
 
@@ -184,6 +199,14 @@ class AsyncClient(_Connection):
     async def rerank(self, model: str, query: str, documents: Iterable[str]) -> list[float]:
         request = pb.RerankRequest(model=model, query=query, documents=_texts(documents))
         return list((await self._ask("Rerank", request)).scores)
+
+    def transcribe(
+        self, request: pb.TranscribeRequest, file: IO[bytes]
+    ) -> AsyncGenerator[pb.TranscribeChunk, None]:
+        return self._stream("Transcribe", _upload(request, file))
+
+    def speak(self, request: pb.SpeakRequest) -> AsyncGenerator[pb.SpeakChunk, None]:
+        return self._stream("Speak", request)
 
     async def tokenize(self, model: str, text: str) -> list[int]:
         reply = await self._ask("Tokenize", pb.TokenizeRequest(model=model, text=text))

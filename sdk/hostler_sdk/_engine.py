@@ -14,6 +14,7 @@ from hostler_sdk._shared.errors import HostlerError
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+    from PIL.Image import Image
 
     Logits = NDArray[np.float32]
 
@@ -142,10 +143,22 @@ class TextEngine(Engine, ABC):
         """Yield the answer one token at a time. The generator is closed when no more is wanted."""
 
 
+@dataclass(frozen=True)
+class Picture:
+    """A picture in a prompt. The runtime reads it with Pillow, which the engine must depend on."""
+
+    # A hash of the file, below 0. It stands in `Sequence.tokens` for each of the picture's
+    # embeddings, so a cache of prefixes tells pictures apart without knowing of them.
+    key: int
+    size: tuple[int, int]  # the width and height of `pixels()`
+    pixels: Callable[[], Image]  # decodes it: upright, opaque and RGB
+
+
 class Sequence(ABC):
     """One request in a batching engine."""
 
     tokens: list[int]  # the prompt and the answer so far; read only
+    pictures: Mapping[int, Picture] = {}  # by their keys
     max_length: int  # `tokens` never grows past this
     finished: bool
     # For the engine to set: how many of the prompt's tokens it did not compute.
@@ -199,6 +212,14 @@ class BatchEngine(Engine, ABC):
 
     tokenizer: Tokenizer
     scores_prompts: bool = False  # whether it honours `Sequence.wants_prompt_logits`
+    sees: bool = False  # whether it has `picture_tokens`
+    no_pictures_reason: str = ""  # if it does not: the cause and the remedy
+
+    def picture_tokens(self, picture: Picture) -> list[int]:
+        """What stands for a picture in a prompt: the model's markers, and `picture.key` for each
+        embedding. Called from any thread, and again at each turn of a conversation.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def add(self, sequence: Sequence) -> None:

@@ -142,7 +142,11 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 def chat_templates(folder: Path) -> tuple[str | None, str | None]:
     """The usual one, and any that is for chats with tools."""
-    settings = _read_json(folder / "tokenizer_config.json")
+    # A vision model's own may be in its processor's file.
+    settings = _read_json(folder / "chat_template.json")
+    settings |= {
+        key: value for key, value in _read_json(folder / "tokenizer_config.json").items() if value
+    }
     return (
         _template(folder / "chat_template.jinja", settings, "default"),
         _template(folder / "additional_chat_templates/tool_use.jinja", settings, "tool_use"),

@@ -56,7 +56,7 @@ class ModelFacts:
 
     path: Path
     format: str  # "GGUF", "safetensors", "EXL2", "EXL3", "GPTQ", "AWQ", "pickle", or a plugin's own
-    task: str = "generate"  # or "embed" or "rerank"
+    task: str = "generate"  # or "embed", "rerank", "transcribe" or "speak"
     size_bytes: int = 0
     architecture: str = ""  # GGUF's general.architecture, or config.json's model_type
     quantization: str = ""
@@ -69,6 +69,7 @@ class ModelFacts:
     # For a folder that embeds or reranks, as its sentence-transformers files set them: `pooling` (a
     # list of modes), `normalize`, `dense` (a list of folders), `prefix`, `lower_case`, `sigmoid`.
     head: Mapping[str, Any] = field(default_factory=dict)
+    projector: Path | None = None  # the file with which a GGUF sees pictures
 
 
 @dataclass(frozen=True, kw_only=True)

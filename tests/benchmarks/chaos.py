@@ -103,7 +103,7 @@ def oversized_bodies(model):
     requests = [heavy_requests.REQUESTS[name] for name in _OVERSIZED]
     bodies = [(path, make_body()) for path, make_body, _ in requests]
     too_long = heavy_requests.body(model=model.name, prompt="ACGT" * 2**20)
-    return [*bodies, ("/v1/completions", too_long), ("/v1/completions", b" " * 33 * 2**20)]
+    return [*bodies, ("/v1/completions", too_long), ("/v1/completions", b" " * 65 * 2**20)]
 
 
 async def oversized_request(clients, bodies, random):

@@ -167,7 +167,7 @@ def test_grpc_has_the_same_limits(server):
             lambda: list(server.manager.Generate(GenerateRequest(model="smol", **fields)))
         )
 
-    assert generate(prompt="x" * 33 * 2**20) == "RESOURCE_EXHAUSTED"
+    assert generate(prompt="x" * 65 * 2**20) == "RESOURCE_EXHAUSTED"
     assert (
         generate(prompt="x" * 5 * 2**20)
         == generate(prompt="x", stop=["s"] * 65)

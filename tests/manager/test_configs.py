@@ -113,10 +113,10 @@ def test_a_misplaced_key_is_honoured_unless_it_is_also_in_its_place(tmp_path):
 def test_keys_that_we_lack_get_one_warning_each(tmp_path):
     text = (
         CLEAN
-        + "mmproj: p.gguf\ndescription: x\ntemplate:\n  chat: '{{.Input}}'\n  completion: '{{.Input}}'\n"
+        + "draft_model: p.gguf\ndescription: x\ntemplate:\n  chat: '{{.Input}}'\n  completion: '{{.Input}}'\n"
     )
-    mmproj, template = config_of(tmp_path, text).warnings
-    assert "mmproj is not supported: the model takes text only" in mmproj
+    draft, template = config_of(tmp_path, text).warnings
+    assert "draft_model is not supported: the main model runs alone" in draft
     assert "Go templates are not interpreted, so the model's own chat template is used" in template
 
 
@@ -198,12 +198,12 @@ def test_chat_template_overrides_the_models_own(server, template, prompt):
 
 
 def test_a_config_warning_is_logged_once_and_stays_in_the_report(server):
-    model = server.script({"mmproj": "x"})
+    model = server.script({"draft_model": "x"})
     for _ in range(2):
-        assert "mmproj" in server.admin("load", model).json()["report"]["warnings"][0]
+        assert "draft_model" in server.admin("load", model).json()["report"]["warnings"][0]
         server.admin("unload", model)
     server.wait_for(event="model unloaded", model=model, count=2)
-    assert len(server.logged("mmproj", model=model)) == 1
+    assert len(server.logged("draft_model", model=model)) == 1
 
 
 def test_localais_gallery_configs_answer(start, tmp_path, gguf, outside_data):

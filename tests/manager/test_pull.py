@@ -69,8 +69,8 @@ def test_sources(text, expected):
 def test_which_files_are_chosen():
     split = ["Q8/m-Q8_0-00001-of-00002.gguf", "Q8/m-Q8_0-00002-of-00002.gguf"]
     files = ["m-Q4_K_M.gguf", "m-IQ4_XS.gguf", "m-BF16.gguf", "mmproj-F16.gguf", *split]
-    assert choose_files(HubSource("a/b"), files) == (files[0], files[:1])
-    assert choose_files(HubSource("a/b", "q8_0"), files) == (split[0], split)
+    assert choose_files(HubSource("a/b"), files) == (files[0], [files[0], files[3]])
+    assert choose_files(HubSource("a/b", "q8_0"), files) == (split[0], [*split, files[3]])
     assert choose_files(HubSource("a/b", "F16"), files) is None
     wanted = ["config.json", "1_Pooling/config.json", "model.safetensors"]
     assert choose_files(

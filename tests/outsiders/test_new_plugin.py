@@ -73,7 +73,7 @@ def test_the_tutorial_works_as_printed(tmp_path, new, start):
 
     package = new("t5")
     for file, code in zip(
-        ("__init__.py", "engine.py"), code_blocks("docs/plugins.md", "python"), strict=True
+        ("__init__.py", "engine.py"), code_blocks("docs/plugins.md", "python")[:2], strict=True
     ):
         (package / "src/hostler_t5" / file).write_text(code)
     site = pip_install(package, tmp_path / ".site")

@@ -109,18 +109,22 @@ def test_an_embedding_model_refuses_a_chat(server):
     assert "embeds text" in error_of(server.chat("embedder"), 400, "unsupported")["message"]
 
 
-def test_scores_match_the_cross_encoder(server):
+@pytest.mark.parametrize(("backend", "tolerance"), [("llama-cpp", 0.05), ("transformers", 0.001)])
+def test_scores_match_the_cross_encoder(server, backend, tolerance):
     from sentence_transformers import CrossEncoder
 
+    (server.folder / f"ranks-{backend}.yaml").write_text(
+        f"backend: {backend}\nfallback: false\nparameters: {{model: reranker}}"
+    )
     query, documents = "Where do cats sit?", [*TEXTS[:6], LONG]
     expected = CrossEncoder(str(models.download(models.RERANKER)), device="cpu").predict(
         [(query, each) for each in documents]
     )
-    body = {"model": "reranker", "query": query, "documents": documents}
+    body = {"model": f"ranks-{backend}", "query": query, "documents": documents}
     error_of(server.http.post("/v1/rerank", json=body), 400, "context_length_exceeded")
     results = server.http.post("/v1/rerank", json=body | {"truncate": True}).json()["results"]
     scores = {each["index"]: each["relevance_score"] for each in results}
-    assert scores == pytest.approx(dict(enumerate(expected)), abs=0.001)
+    assert scores == pytest.approx(dict(enumerate(expected)), abs=tolerance)
     assert list(scores.values()) == sorted(scores.values(), reverse=True)
     (best,) = server.http.post(
         "/v1/rerank", json=body | {"documents": documents[:3], "top_n": 1}

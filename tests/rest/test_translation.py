@@ -182,11 +182,21 @@ def test_a_picture_in_a_tools_result_becomes_a_note(server):
     reply = post(server, MESSAGES, messages=[{"role": "user", "content": [result]}])
     (message,) = chat_in(reply)["messages"]
     assert message["content"] == "Here:\n[image left out: this model takes text only]"
-    assert ignored(reply) == ["messages.content.content.image"]
+    assert ignored(reply) == ["images"]
 
-    output = [{"type": "input_image", "image_url": "data:,"}]
+    output = [{"type": "input_image", "file_id": "f"}]
     item = {"type": "function_call_output", "call_id": "1", "output": output}
     assert ignored(post(server, RESPONSES, input=[item])) == ["input.output.input_image"]
+
+
+def test_a_picture_for_a_blind_model_and_one_by_url_are_refused_with_the_remedy(server):
+    for url, cause in (
+        ("data:image/png;base64,AAAA", "text only"),
+        ("https://example.org/a.png", "base64"),
+    ):
+        part = {"type": "input_image", "image_url": url}
+        reply = post(server, RESPONSES, input=[{"role": "user", "content": [part]}])
+        assert cause in error_of(reply, 400, "unsupported")["message"]
 
 
 def test_namespaces_and_custom_tools_become_functions(server):

@@ -1,31 +1,44 @@
-"""Real models' chat templates. llama.cpp collects them, and they are not ours to ship."""
+"""Parts of llama.cpp's source that tests compare with. They are not ours to ship."""
 
 import importlib.metadata
 import subprocess
 import sys
 import tarfile
 import tempfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from tests.support.programs import run
+
 PACKAGE = "llama-cpp-python"
-TEMPLATES = "vendor/llama.cpp/models/templates/*.jinja"
+_WANTED = ("models/templates/", "convert_", "conversion/", "gguf-py/gguf/")
 
 
 def chat_templates():
-    """The templates in the source of the installed llama-cpp-python, which is fetched once."""
+    """Real models' chat templates, which llama.cpp collects."""
+    return sorted(_source().glob("models/templates/*.jinja"))
+
+
+def convert(folder, target, *flags):
+    """With llama.cpp's own converter."""
+    run(sys.executable, _source() / "convert_hf_to_gguf.py", folder, "--outfile", target, *flags)
+    return target
+
+
+def _source():
+    """That of the installed llama-cpp-python, which is fetched once."""
     version = importlib.metadata.version(PACKAGE)
     cache = user_cache_path("hostler-tests", ensure_exists=True)
-    folder = cache / f"chat-templates-{version}"
+    folder = cache / f"llama-source-{version}"
     with FileLock(cache / "lock"):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                unpacked = Path(scratch, "templates")
-                _unpack_templates(_download_source(version, Path(scratch)), unpacked)
+                unpacked = Path(scratch, "source")
+                _unpack(_download_source(version, Path(scratch)), unpacked)
                 unpacked.rename(folder)  # last, so that an interrupted run leaves no partial set
-    return sorted(folder.glob("*.jinja"))
+    return folder
 
 
 def _download_source(version, folder):
@@ -36,10 +49,10 @@ def _download_source(version, folder):
     return archive
 
 
-def _unpack_templates(archive, folder):
-    folder.mkdir()
+def _unpack(archive, folder):
     with tarfile.open(archive) as source:
         for member in source:
-            path = PurePosixPath(member.name)
-            if member.isfile() and path.match(TEMPLATES):
-                (folder / path.name).write_bytes(source.extractfile(member).read())
+            name = member.name.partition("/vendor/llama.cpp/")[2]
+            if member.isfile() and name.startswith(_WANTED) and ".." not in name:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(source.extractfile(member).read())

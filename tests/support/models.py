@@ -8,6 +8,9 @@ from pathlib import Path
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+WHISPER = "openai/whisper-tiny"
+VOICE = "rhasspy/piper-voices:en_US-ljspeech-medium"
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 SPM_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %} {{ m.content }}{{ eos_token }}"
@@ -33,6 +36,17 @@ def copy_with_config(source, target, **changes):
     config = json.loads((source / "config.json").read_text()) | changes
     (target / "config.json").write_text(
         json.dumps({key: value for key, value in config.items() if value is not None})
+    )
+    return target
+
+
+def with_one_tile(source, target):
+    """SmolVLM, told to look at a picture whole. Its own 17 tiles take a CPU half a minute."""
+    copy_with_config(source, target)
+    settings = json.loads((file := target / "preprocessor_config.json").read_text())
+    file.unlink()
+    file.write_text(
+        json.dumps(settings | {"size": {"longest_edge": 512}, "do_image_splitting": False})
     )
     return target
 

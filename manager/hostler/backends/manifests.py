@@ -13,7 +13,7 @@ from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Ski
 MANIFEST = "backend.yaml"
 BACKEND_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
-_Task = Literal["generate", "embed", "rerank"]
+_Task = Literal["generate", "embed", "rerank", "transcribe", "speak"]
 
 
 class _Manifest(pydantic.BaseModel, extra="forbid"):

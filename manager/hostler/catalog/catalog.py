@@ -22,7 +22,7 @@ class Catalog:
     def __init__(self, folder: Path, plugins: Plugins) -> None:
         self.folder = folder.absolute()
         self.store = Store(self.folder)
-        self._plugins = plugins
+        self.plugins = plugins
         self._more_paths: list[Path] = []
         self._snapshot = Snapshot()
         # One thread scans: more would only compete with the event loop for the GIL. Look-ups have
@@ -84,5 +84,5 @@ class Catalog:
         return await asyncio.shield(asyncio.wrap_future(latest))
 
     def _scan(self) -> Snapshot:
-        self._snapshot = scan(self.folder, self._more_paths, self._plugins, self._snapshot)
+        self._snapshot = scan(self.folder, self._more_paths, self.plugins, self._snapshot)
         return self._snapshot

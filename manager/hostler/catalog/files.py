@@ -12,7 +12,8 @@ _LEFTOVERS = (".bak", ".tmp", ".part", ".partial", ".crdownload", ".download", "
 
 class Role(enum.Enum):
     WEIGHTS = "weights"
-    SETTINGS = "settings"  # config.json and the tokenizer
+    SETTINGS = "settings"  # config.json and the tokenizer, or a voice's config
+    PROJECTOR = "projector"
     TEMPLATE = "template"
     CODE = "code"
 
@@ -49,13 +50,17 @@ class ModelFile:
     stamp: Stamp | None  # as it was when the model was found
 
 
-def files_of(model: Path) -> tuple[ModelFile, ...]:
+def files_of(model: Path, projector: Path | None = None) -> tuple[ModelFile, ...]:
     """The files of a model's folder, or the parts of a model that is one file or a split one."""
     if model.is_dir():
         known = [path for path in visible_in(model) if path.suffix in _ROLES_IN_A_FOLDER]
         roles = {path: _ROLES_IN_A_FOLDER[path.suffix] for path in known}
     else:
         roles = {model.with_name(part): Role.WEIGHTS for part in gguf_header.parts_of(model.name)}
+        if stamp_of(beside := model.with_name(f"{model.name}.json")):
+            roles[beside] = Role.SETTINGS
+        if projector is not None:
+            roles[projector] = Role.PROJECTOR
     return tuple(ModelFile(role, path, stamp_of(path)) for path, role in roles.items())
 
 

@@ -12,6 +12,7 @@ from hostler.catalog.files import Stamp, files_of, stamp_of, visible_in
 from hostler.catalog.models import gguf_header
 from hostler.catalog.models.config import ModelConfig, read_configs, resolve_path
 from hostler.catalog.models.inspection import recognised
+from hostler.catalog.models.projectors import Projectors, is_projector
 from hostler.catalog.snapshot import ConfigFile, Entry, Snapshot, unchanged
 from hostler_sdk import HostlerError
 
@@ -35,6 +36,7 @@ class _Scan:
         self._previous = previous
         self._entries: dict[str, Entry] = {}
         self._aliases: dict[str, str] = {}
+        self._projectors: dict[Path, tuple[Stamp | None, Projectors]] = {}  # by folder
 
     def run(self, more: Sequence[Path]) -> Snapshot:
         # Everything is stamped before it is read, so an edit during this scan brings another.
@@ -53,16 +55,53 @@ class _Scan:
             if not is_config(path):
                 self._add_file(gguf_header.model_name(path.name), path)
 
-        entries = sorted(map(_sendable, self._entries.values()), key=lambda entry: entry.name)
+        entries = sorted(map(_sendable, self._without_projectors()), key=lambda entry: entry.name)
         by_name = {entry.name: entry for entry in entries}
         return Snapshot(by_name, self._aliases, config_files, stamps)
+
+    def _entry(self, name: str, path: Path, source: str, projector: Path | None = None) -> Entry:
+        try:
+            if path.is_dir():
+                folder_stamp = path, stamp_of(path)
+            else:
+                stamp, projectors = self._projectors_in(path.parent)
+                folder_stamp = path.parent, stamp
+                if projector is None and (beside := projectors.of(path.name)):
+                    projector = path.with_name(beside)
+            files = files_of(path, projector)
+            return Entry(name, path, source, files=files, folder_stamp=folder_stamp)
+        except OSError as error:
+            return Entry(name, path, source, error=f"Cannot read {path}: {error.strerror}.")
+
+    def _projectors_in(self, folder: Path) -> tuple[Stamp | None, Projectors]:
+        if folder not in self._projectors:
+            stamp = stamp_of(folder)
+            self._projectors[folder] = stamp, Projectors([each.name for each in visible_in(folder)])
+        return self._projectors[folder]
+
+    def _without_projectors(self) -> list[Entry]:
+        """One that no model uses stays, so that the listing says what it is."""
+        entries = self._entries.values()
+        used = {entry.projector for entry in entries}
+        folders = {path.parent for path in used if path}
+        return [
+            entry
+            for entry in entries
+            if entry.source != "file"
+            or not (
+                entry.path in used
+                or (is_projector(entry.path.name) and entry.path.parent in folders)
+            )
+        ]
 
     def _add_pulled(self) -> None:
         if stamp_of(self._store.root) is None:
             return
         for name in self._store.names():
             try:
-                self._entries[name] = _entry(name, self._store.path_of(name), "pulled")
+                self._entries[name] = self._entry(
+                    name, self._store.path_of(name), "pulled", self._store.projector_of(name)
+                )
             except HostlerError as error:
                 self._entries[name] = Entry(name, self._store.root, "pulled", error=error.message)
             except TypeError:
@@ -75,7 +114,7 @@ class _Scan:
         for candidate in (name, file_name, str(path)):
             taken = self._entries.get(candidate)
             if taken is None or (taken.path == path and taken.source == "file"):
-                self._entries[candidate] = _entry(candidate, path, "file")
+                self._entries[candidate] = self._entry(candidate, path, "file")
                 self._aliases.setdefault(file_name, candidate)
                 return
 
@@ -120,6 +159,9 @@ class _Scan:
         for config in configs:
             if config.template_file:
                 stamps[config.template_file] = stamp_of(config.template_file)
+            if config.mmproj:
+                projector = resolve_path(config.mmproj, file.parent)
+                stamps[projector] = stamp_of(projector)
         return ConfigFile(configs, stamps)
 
     def _add_configured(self, config_files: dict[Path, ConfigFile]) -> None:
@@ -137,21 +179,30 @@ class _Scan:
             problem = f"{places} each define the model {config.name!r}. Rename or remove one."
         elif config.error:
             problem = config.error
-        elif path := self._weights_for(config, file.parent):
-            return replace(_entry(config.name, path, "config"), config=config)
+        elif weights := self._weights_for(config, file.parent):
+            path, projector = weights
+            if config.mmproj:
+                named = resolve_path(config.mmproj, file.parent)
+                if problem := _why_unused(named, path):
+                    config = replace(
+                        config, warnings=(*config.warnings, f"{config.origin}: {problem}")
+                    )
+                else:
+                    projector = named
+            return replace(self._entry(config.name, path, "config", projector), config=config)
         else:
             problem = f"{config.origin}: parameters.model: {_why_missing(config, file.parent)}"
         return Entry(config.name, file, "config", config, error=problem)
 
-    def _weights_for(self, config: ModelConfig, folder: Path) -> Path | None:
-        """A config names its weights by their path, or by another entry's name."""
+    def _weights_for(self, config: ModelConfig, folder: Path) -> tuple[Path, Path | None] | None:
+        """A config names its weights by their path, or by another entry with its projector."""
         wanted = config.model or config.name
         path = resolve_path(wanted, folder)
         if stamp_of(path) is not None:
-            return path
+            return path, None
         source, so_far = parse_source(wanted), Snapshot(self._entries, self._aliases)
         other = so_far.find(source.name if source else wanted) or so_far.find(wanted)
-        return other.path if other else None
+        return (other.path, other.projector) if other else None
 
 
 def _why_missing(config: ModelConfig, folder: Path) -> str:
@@ -161,12 +212,10 @@ def _why_missing(config: ModelConfig, folder: Path) -> str:
     return f"{resolve_path(config.model, folder)} does not exist. Fix the path{or_pull}"
 
 
-def _entry(name: str, path: Path, source: str) -> Entry:
-    try:
-        folder_stamp = stamp_of(path) if path.is_dir() else None
-        return Entry(name, path, source, files=files_of(path), folder_stamp=folder_stamp)
-    except OSError as error:
-        return Entry(name, path, source, error=f"Cannot read {path}: {error.strerror}.")
+def _why_unused(projector: Path, weights: Path) -> str:
+    if weights.is_dir():
+        return "mmproj is ignored: it is for a GGUF, and a folder has its own vision encoder."
+    return "" if stamp_of(projector) else f"mmproj is ignored: {projector} does not exist."
 
 
 def _sendable(entry: Entry) -> Entry:

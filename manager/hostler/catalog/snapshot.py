@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hostler.catalog.files import ModelFile, Stamp, stamp_of
+from hostler.catalog.files import ModelFile, Role, Stamp, stamp_of
 from hostler.catalog.models.config import ModelConfig
 from hostler_sdk import HostlerError
 
@@ -20,7 +20,12 @@ class Entry:
     config: ModelConfig = field(default_factory=ModelConfig)
     error: str = ""
     files: tuple[ModelFile, ...] = ()
-    folder_stamp: Stamp | None = None  # if `path` is a folder: changes when a file is added
+    # Of the folder that has its files. It changes when one is added, such as a projector.
+    folder_stamp: tuple[Path, Stamp | None] | None = None
+
+    @property
+    def projector(self) -> Path | None:
+        return next((file.path for file in self.files if file.role is Role.PROJECTOR), None)
 
     @property
     def modified(self) -> int:
@@ -35,14 +40,14 @@ class Entry:
     def stamps(self) -> Stamps:
         stamps = {file.path: file.stamp for file in self.files}
         if self.folder_stamp is not None:
-            stamps[self.path] = self.folder_stamp
+            stamps.update([self.folder_stamp])
         return stamps
 
 
 @dataclass(frozen=True)
 class ConfigFile:
     configs: list[ModelConfig]
-    stamps: Stamps  # of the file, and of the template files that it names
+    stamps: Stamps  # of the file, and of the templates and projectors that it names
 
 
 @dataclass(frozen=True)

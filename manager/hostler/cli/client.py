@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from hostler.settings import DEFAULT_HTTP
 from hostler_sdk import HostlerError
@@ -28,14 +28,19 @@ class Client:
         with self._open(path, body, timeout) as response:
             return self._parse(response.read())
 
+    def download(self, path: str, body: Any) -> Generator[bytes, None, None]:
+        with self._open(path, body, timeout=None) as response:
+            yield from response.iter_bytes()
+
     def lines(
-        self, path: str, body: Any = None, request_id: str = ""
+        self, path: str, body: Any = None, request_id: str = "", file: IO[bytes] | None = None
     ) -> Generator[dict[str, Any], None, None]:
         """The objects in a stream of JSON lines or server-sent events.
 
         Closing the generator closes the connection, which tells the server to stop the work.
+        With a `file`, the body is sent as a form.
         """
-        with self._open(path, body, timeout=None, request_id=request_id) as response:
+        with self._open(path, body, timeout=None, request_id=request_id, file=file) as response:
             for line in _split_lines(response.iter_bytes()):
                 data = line.removeprefix(b"data:").strip()
                 if data in (b"", b"[DONE]"):
@@ -47,20 +52,31 @@ class Client:
 
     @contextlib.contextmanager
     def _open(
-        self, path: str, body: Any, timeout: float | None, request_id: str = ""
+        self,
+        path: str,
+        body: Any,
+        timeout: float | None,
+        request_id: str = "",
+        file: IO[bytes] | None = None,
     ) -> Iterator["httpx2.Response"]:
         """A successful response whose body is unread. Failures in reading it are translated too."""
         import ssl
 
         import httpx2
 
-        response = None
+        response, headers = None, self._headers(request_id)
+        sent: dict[str, Any] = {}
+        if file is not None:
+            sent = {"data": body, "files": {"file": ("recording", file)}}
+        elif body is not None:
+            sent = {"content": json.dumps(body).encode()}
+            headers[b"Content-Type"] = b"application/json"
         try:
             with httpx2.stream(
                 "GET" if body is None else "POST",
                 self.url + path,
-                content=None if body is None else json.dumps(body).encode(),
-                headers=self._headers(request_id),
+                **sent,
+                headers=headers,
                 timeout=timeout,
                 follow_redirects=True,
                 # A proxy from the environment could not reach a server on loopback. This also
@@ -81,7 +97,7 @@ class Client:
             raise self._unreachable(error) from None
 
     def _headers(self, request_id: str) -> dict[bytes, bytes]:
-        headers = {b"Content-Type": b"application/json", b"Accept-Encoding": b"identity"}
+        headers = {b"Accept-Encoding": b"identity"}
         if not self._key.isprintable():  # httpx2's own complaint would quote the key
             raise UnreachableError("The key has a line break or another unprintable character.")
         if request_id:

@@ -59,4 +59,4 @@ def fetch(catalog: Catalog, source: HubSource | UrlSource) -> bool:
 
     if source.name not in catalog.store.names():
         say(f"Pulling {source.name} into {catalog.folder}")
-    return pull(source, catalog.store)
+    return pull(source, catalog.store, catalog.plugins.backends)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hostler.cli import backends, doctor, models, plugin, remote, run, serve
+from hostler.cli import backends, doctor, models, plugin, remote, run, serve, speech
 from hostler_sdk import HostlerError
 
 app = typer.Typer(
@@ -16,6 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(run.run)
+app.command()(speech.transcribe)
+app.command()(speech.say)
 app.command()(serve.serve)
 app.command()(models.pull)
 app.command("list")(models.list_models)

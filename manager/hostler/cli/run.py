@@ -2,21 +2,23 @@
 
 import contextlib
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
-from urllib.parse import quote
 
 import typer
 
 from hostler.cli import options
-from hostler.cli.client import Client, UnreachableError
-from hostler.cli.display import printable, say
-from hostler.settings import SupervisorSettings, default_cache
+from hostler.cli.client import Client
+from hostler.cli.display import printable, say, sendable
+from hostler.cli.hosts import own_settings, serves
+from hostler.settings import SupervisorSettings
 from hostler_sdk import HostlerError
 
 if TYPE_CHECKING:
     from hostler.cli.speakers import Pieces, Speaker
 
-_PROBE_SECONDS = 5
+Message = dict[str, Any]
 
 
 def run(
@@ -25,6 +27,9 @@ def run(
     ],
     prompt: Annotated[
         str | None, typer.Argument(help="Without one, chat; or read it from a pipe.")
+    ] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="A picture for a vision model. Repeatable.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     max_tokens: Annotated[
@@ -54,58 +59,34 @@ def run(
         raise HostlerError(
             "invalid_request", "The prompt is empty. Give one after the model's name, or on stdin."
         )
+    pictures = [path.read_bytes() for path in image or ()]
     client = Client(server, api_key)
-    if _serves(client, model, named=server is not None):
+    if serves(client, model, named=server is not None):
         speaking = remote_speaker(client, model)
     else:
-        settings = SupervisorSettings(
-            cache=(cache or default_cache()).absolute(),
-            prompt_cache=prompt_cache,
-            stall_timeout=stall_timeout,
-            idle_timeout=0,
-        )
-        speaking = local_speaker(model, models, settings)
+        speaking = local_speaker(model, models, own_settings(cache, stall_timeout, prompt_cache))
     limits = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     history = [_message("system", system)] if system else []
     with speaking as speak:
         if prompt is None:
-            _chat(speak, history, limits)
+            _chat(speak, history, pictures, limits)
         else:
-            _answer_once(speak, history, prompt, limits)
+            _answer_once(speak, history, _message("user", prompt, pictures), limits)
 
 
-def _serves(client: Client, model: str, *, named: bool) -> bool:
-    """Whether the server has the model. Its failures matter only if the user `named` the server."""
-    path = f"/v1/models/{quote(model, safe='', errors='replace')}"
-    try:
-        described = client.call(path, timeout=_PROBE_SECONDS)
-        return bool(described["owned_by"] == "hostler")
-    except HostlerError as error:
-        if error.code == "model_not_found":
-            return False
-        if named and not isinstance(error, UnreachableError):
-            raise
-        if named:
-            say(f"No hostler answers at {client.url}, so the model runs here.")
-    except (LookupError, TypeError):
-        pass  # some other program has the port
-    return False
-
-
-def _message(role: str, text: str) -> dict[str, str]:
-    # An argument that was not valid in the terminal's encoding holds surrogates.
-    return {"role": role, "content": text.encode(errors="replace").decode()}
+def _message(role: str, text: str, pictures: Sequence[bytes] = ()) -> Message:
+    return {"role": role, "content": sendable(text), "images": pictures}
 
 
 def _answer_once(
-    speak: "Speaker", history: list[dict[str, str]], prompt: str, limits: dict[str, Any]
+    speak: "Speaker", history: list[Message], question: Message, limits: dict[str, Any]
 ) -> None:
-    question = _message("user", prompt)
     try:
         _show(speak({"messages": [*history, question], **limits}))
     except HostlerError as error:
         no_template = error.code == "unsupported" and error.param == "messages"
-        if not no_template or history:  # a plain prompt has no place for a system message
+        # A plain prompt has no place for a system message or a picture.
+        if not no_template or history or question["images"]:
             raise
         say(
             "The model has no usable chat template, "
@@ -114,12 +95,15 @@ def _answer_once(
         _show(speak({"prompt": question["content"], **limits}))
 
 
-def _chat(speak: "Speaker", history: list[dict[str, str]], limits: dict[str, Any]) -> None:
+def _chat(
+    speak: "Speaker", history: list[Message], pictures: list[bytes], limits: dict[str, Any]
+) -> None:
+    """The pictures go with the first question."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - importing it gives input() line editing
 
     say("Ctrl-C stops an answer. /clear forgets the conversation. /bye or Ctrl-D leaves.")
-    turns: list[dict[str, str]] = []
+    turns: list[Message] = []
     while True:
         try:
             line = input(">>> ").strip()
@@ -131,7 +115,7 @@ def _chat(speak: "Speaker", history: list[dict[str, str]], limits: dict[str, Any
         if line == "/clear":
             turns = []
         elif line:
-            question = _message("user", line)
+            question = _message("user", line, () if turns else pictures)
             messages = [*history, *turns, question]
             try:
                 answer = _show(speak({"messages": messages, "truncate": True, **limits}))

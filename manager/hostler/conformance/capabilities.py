@@ -10,14 +10,20 @@ from hostler.conformance.probe import SAMPLE_TOKENS, TOO_SHORT, NotApplicableErr
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _TEXTS = ("A train left the yard.", "Soup needs salt, and a long slow hour on the stove.")
+_OTHER_TASKS = (
+    pb.CAPABILITY_EMBED,
+    pb.CAPABILITY_RERANK,
+    pb.CAPABILITY_TRANSCRIBE,
+    pb.CAPABILITY_SPEAK,
+)
 
 
 def declaration(probe: Probe) -> None:
     loaded = probe.loaded
     expect(
-        probe.generates or probe.has(pb.CAPABILITY_EMBED) or probe.has(pb.CAPABILITY_RERANK),
+        probe.generates or any(map(probe.has, _OTHER_TASKS)),
         "`loaded` declares no task, so every request would be refused.",
-        "Add CAPABILITY_COMPLETION, _CHAT, _EMBED or _RERANK to its capabilities.",
+        "Add CAPABILITY_COMPLETION, _CHAT, _EMBED, _RERANK, _TRANSCRIBE or _SPEAK.",
     )
     expect(
         loaded.context_size,

@@ -18,7 +18,7 @@ from hostler.catalog.downloads.store import cache_folder
 from hostler.catalog.models.inspection import describe
 from hostler.catalog.models.inspector import Inspector
 from hostler.catalog.snapshot import Entry
-from hostler.conformance import answering, capabilities, working
+from hostler.conformance import answering, capabilities, media, working
 from hostler.conformance.probe import DEFAULT_PROMPT, BreachError, NotApplicableError, Probe
 from hostler.planning.planner import context_sizes, make_plan
 from hostler.supervisor.instance import CHANNEL_OPTIONS, Instance, LoadFailedError
@@ -50,6 +50,9 @@ _BY_CAPABILITY = {
     pb.CAPABILITY_TOOLS: capabilities.tools,
     pb.CAPABILITY_EMBED: capabilities.embed,
     pb.CAPABILITY_RERANK: capabilities.rerank,
+    pb.CAPABILITY_IMAGES: media.images,
+    pb.CAPABILITY_TRANSCRIBE: media.transcribe,
+    pb.CAPABILITY_SPEAK: media.speak,
 }
 
 

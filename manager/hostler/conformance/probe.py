@@ -131,6 +131,18 @@ class Probe:
     def call(self, method: str, request: Any) -> Any:
         return getattr(self._stub, method)(request, timeout=self._timeout)
 
+    def transcript(self, file: bytes, **fields: Any) -> list[pb.TranscribeChunk]:
+        middle = len(file) // 2
+        parts = (
+            pb.TranscribeRequest(audio=file[:middle], **fields),
+            pb.TranscribeRequest(audio=file[middle:]),
+        )
+        return list(self.call("Transcribe", iter(parts)))
+
+    def speech(self, text: str, **fields: Any) -> bytes:
+        chunks = self.call("Speak", pb.SpeakRequest(text=text, **fields))
+        return b"".join(chunk.audio for chunk in chunks)
+
     def refusal(self, work: Callable[[], object]) -> str:
         """The error code that `work` is refused with, or "" if it succeeds.
 

@@ -8,6 +8,7 @@ from functools import partial
 import grpc
 
 from hostler.conformance.probe import TOO_SHORT, BreachError, NotApplicableError, Probe, expect
+from hostler.samples import hum
 from hostler_sdk._shared.status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -26,6 +27,10 @@ def _work(probe: Probe, text: str, amount: int) -> object:
     """Whichever kind of work the backend does."""
     if probe.generates:
         return probe.answer(probe.request(amount, text)).text
+    if probe.has(pb.CAPABILITY_TRANSCRIBE):
+        return probe.transcript(hum(1 + amount / 10), prompt=text)
+    if probe.has(pb.CAPABILITY_SPEAK):
+        return probe.speech(" ".join([text] * (1 + amount // 24)))
     if probe.has(pb.CAPABILITY_EMBED):
         return probe.call("Embed", pb.EmbedRequest(inputs=[text] * amount))
     return probe.call("Rerank", pb.RerankRequest(query=text, documents=[text] * amount))

@@ -10,6 +10,8 @@ _BY_TASK = {
     "generate": pb.CAPABILITY_COMPLETION,
     "embed": pb.CAPABILITY_EMBED,
     "rerank": pb.CAPABILITY_RERANK,
+    "transcribe": pb.CAPABILITY_TRANSCRIBE,
+    "speak": pb.CAPABILITY_SPEAK,
 }
 
 
@@ -21,6 +23,8 @@ def expected_offer(
         offer.capabilities.append(_BY_TASK[facts.task])
     if facts.task == "generate" and (facts.has_chat_template or settings.chat_template):
         offer.capabilities.append(pb.CAPABILITY_CHAT)
+        if facts.projector or "vision_config" in facts.metadata:
+            offer.capabilities.append(pb.CAPABILITY_IMAGES)
     return offer
 
 

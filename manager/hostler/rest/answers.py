@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from aiohttp import web
 
 from hostler.offloading import LARGE_BYTES
 from hostler.rest.keys import SUPERVISOR, TRACE
-from hostler.rest.replies import Event, Stream, reply_of_any_size
+from hostler.rest.replies import EVENT_STREAM, Event, Stream, reply_of_any_size
 from hostler.rest.shapes import Json
 from hostler.supervisor.backlog import Backlog
 from hostler.supervisor.work import Work
@@ -95,9 +95,9 @@ async def _send_events(
     request: web.Request, generation: Generation, work: Work
 ) -> web.StreamResponse:
     dialect = generation.dialect
-    stream, finishes = Stream(request, "text/event-stream; charset=utf-8"), _Finishes()
+    stream, finishes = Stream(request, EVENT_STREAM), _Finishes()
     try:
-        while (chunk := await _next_chunk(work, stream, dialect)) is not None:
+        while (chunk := await next_reply(work, stream, dialect.keep_alive_events)) is not None:
             finishes.note(chunk)
             await stream.send(dialect.events(chunk))
     except HostlerError as error:
@@ -109,8 +109,8 @@ async def _send_events(
     return stream.response
 
 
-async def _next_chunk(work: Work, stream: Stream, dialect: Dialect) -> pb.GenerateChunk | None:
-    """Keeps the stream alive while it waits.
+async def next_reply(work: Work, stream: Stream, keep_alive: Callable[[], Iterable[Event]]) -> Any:
+    """None at the end. It keeps the stream alive while it waits.
 
     It sends events and not SSE comments, which clients drop before their idle timers see them.
     """
@@ -120,7 +120,7 @@ async def _next_chunk(work: Work, stream: Stream, dialect: Dialect) -> pb.Genera
             async with asyncio.timeout_at(stream.silent_since + KEEP_ALIVE_SECONDS):
                 return await anext(work, None)
         except TimeoutError:
-            await stream.send(dialect.keep_alive_events())
+            await stream.send(keep_alive())
 
 
 async def _send_whole(request: web.Request, dialect: Dialect, work: Work) -> web.StreamResponse:

@@ -25,13 +25,18 @@ async def read_body(request: web.Request, shape: type[B], translate: Callable[[B
     size = request[TRACE].body_size = sum(map(len, chunks))
 
     def decode() -> T:
-        body = _validated(shape, parse_object(_take_all(chunks)))
-        names = [quote(name, safe="") for name in first_ignored(body)]
-        if names:
-            request[HEADERS]["X-Hostler-Ignored"] = ", ".join(names)[:_MAX_IGNORED_HEADER]
-        return translate(body)
+        return translate(checked(request, shape, parse_object(_take_all(chunks))))
 
     return await off_the_loop_if_large(size, decode)
+
+
+def checked(request: web.Request, shape: type[B], fields: Any) -> B:
+    """Also names the fields that are ignored, in the reply's header."""
+    body = _validated(shape, fields)
+    names = [quote(name, safe="") for name in first_ignored(body)]
+    if names:
+        request[HEADERS]["X-Hostler-Ignored"] = ", ".join(names)[:_MAX_IGNORED_HEADER]
+    return body
 
 
 def too_large() -> HostlerError:

@@ -16,7 +16,15 @@ from hostler.rest import admin, monitoring, page
 from hostler.rest.anthropic import messages
 from hostler.rest.errors import error_body
 from hostler.rest.keys import HEADERS, RESPONSES, SETTINGS, SUPERVISOR, TRACE
-from hostler.rest.openai import chat, completions, encoding, models, responses
+from hostler.rest.openai import (
+    chat,
+    completions,
+    encoding,
+    models,
+    responses,
+    speech,
+    transcriptions,
+)
 from hostler.rest.openai.response_store import ResponseStore
 from hostler.rest.replies import reply
 from hostler.settings import Address, FrontSettings
@@ -25,7 +33,19 @@ from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.errors import STATUSES
 
-_MODULES = (admin, chat, completions, encoding, messages, models, monitoring, page, responses)
+_MODULES = (
+    admin,
+    chat,
+    completions,
+    encoding,
+    messages,
+    models,
+    monitoring,
+    page,
+    responses,
+    speech,
+    transcriptions,
+)
 ROUTES = [route for module in _MODULES for route in module.routes]
 
 log = structlog.get_logger()
@@ -75,7 +95,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 def _error_reply(request: web.Request, error: HostlerError, status: int) -> web.Response:
-    if request.method == "POST" and request.path.startswith("/v1/"):
+    if request.method == "POST" and request.path.startswith(("/v1/", "/v2/")):
         request[TRACE].record(request.app[SUPERVISOR].metrics, "", error.code)
     response = reply(error_body(request.path, error), status)
     if error.retry_after:
@@ -87,7 +107,10 @@ def _error_reply(request: web.Request, error: HostlerError, status: int) -> web.
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     if TRACE in request:  # not if aiohttp itself refuses the request
-        response.headers.update(request[HEADERS] | request[TRACE].headers())
+        headers = request[HEADERS].copy()
+        for name, value in request[TRACE].headers().items():
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        response.headers.update(headers)
 
 
 def make_app(

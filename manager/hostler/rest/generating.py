@@ -3,17 +3,16 @@
 Requests are filled in place. Building a part and then assigning it would copy all its text.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from hostler.limits import MAX_BIASES, invalid
-from hostler.rest.shapes import Body, Count, Items, Json, at_most, joined, json_text, refuse
+from hostler.rest.shapes import Body, Count, Json, at_most, json_text, refuse
 from hostler_sdk._engine import SAMPLING_FIELDS
 from hostler_sdk.v1 import backend_pb2 as pb
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _NO_LIMIT = 2**31 - 1  # a value, so that it wins over the model's config
 _TOOL_CHOICES = {
     "auto": pb.TOOL_CHOICE_UNSPECIFIED,
@@ -94,56 +93,6 @@ class Reasoning(Body):
     effort: str = ""
 
 
-class TextPart(Body):
-    type: str
-    text: str = ""
-    cache_control: Any = None  # prefixes are cached anyway
-    annotations: Any = None
-    logprobs: Any = None
-
-    def as_text(self, param: str) -> str:
-        if self.type not in _TEXT_PARTS:
-            why = f"it has a part of type {self.type[:40]!r}, and models here take text only."
-            raise refuse(param, why)
-        return self.text
-
-
-class ResultPart(TextPart):
-    """A part of a tool's result. Refusing a picture here would end an agent's session for good."""
-
-    tool_name: str = ""  # in a tool_reference, with which a search for tools names what it found
-
-    def ignored_fields(self) -> Iterator[str]:
-        if self.type in (*_TEXT_PARTS, "tool_reference"):
-            yield from super().ignored_fields()
-        else:
-            yield self.type[:40]
-
-    def as_text(self, param: str) -> str:
-        if self.type in _TEXT_PARTS:
-            return self.text
-        if self.type == "tool_reference":
-            return found_tool(self.tool_name)
-        return f"[{self.type[:40]} left out: this model takes text only]"
-
-
-Content = str | Items[TextPart]
-Result = str | Items[ResultPart]
-
-
-def texts_of(content: Content | Result, param: str) -> list[str]:
-    return [content] if isinstance(content, str) else [part.as_text(param) for part in content]
-
-
-def text_of(content: Content | Result, param: str) -> str:
-    return joined(texts_of(content, param), "\n")
-
-
-def found_tool(name: str) -> str:
-    """What the model reads of a search's result. The tool itself is among the chat's tools."""
-    return f"The tool {name[:128]} can now be called."
-
-
 def require_content(role: str, has_content: bool, param: str) -> None:
     """Clients do leave out an assistant's, a tool's and a system's."""
     if role == "user" and not has_content:
@@ -155,7 +104,7 @@ def continue_last_turn(chat: pb.Chat) -> bool:
     if len(chat.messages) < 2:
         return False
     last = chat.messages[-1]
-    if last.role != "assistant" or last.tool_calls:
+    if last.role != "assistant" or last.tool_calls or last.images:
         return False
     chat.answer_prefix = last.content
     del chat.messages[-1]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import structlog
 from aiohttp import web
@@ -12,6 +12,7 @@ from hostler.rest.json_output import dumps, pieces_of
 from hostler.rest.keys import SETTINGS
 
 MANY_MODELS = 32  # a listing of more is a large reply
+EVENT_STREAM = "text/event-stream; charset=utf-8"
 _BLOCK_BYTES = 2**18
 
 log = structlog.get_logger()
@@ -93,11 +94,14 @@ class Stream:
                 await self.response.write(data)
         except TimeoutError:
             log.warning("dropped a client that stopped reading")
-            if self._request.transport is not None:
-                self._request.transport.abort()
-            raise ConnectionResetError("the client stopped reading") from None
+            self.abort()
         if data:
             self.silent_since = self._now()
+
+    def abort(self) -> NoReturn:
+        if self._request.transport is not None:
+            self._request.transport.abort()
+        raise ConnectionResetError("the reply was cut off") from None
 
 
 def _next_block(pieces: Iterator[bytes]) -> bytes:

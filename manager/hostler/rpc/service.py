@@ -12,11 +12,13 @@ from google.protobuf.message_factory import GetMessageClass
 
 from hostler.access import Caller, allow
 from hostler.backends.registry import describe_exception
+from hostler.limits import invalid
 from hostler.offloading import off_the_loop_if_large
 from hostler.rpc.wire import parse_message
 from hostler.supervisor.supervisor import Supervisor
 from hostler.supervisor.tasks import TASKS
 from hostler.supervisor.trace import CLIENT_GONE, Trace
+from hostler.supervisor.uploads import Upload
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.protocol import request_id_in
 from hostler_sdk._shared.status import abort
@@ -25,6 +27,11 @@ from hostler_sdk.v1 import manager_pb2 as pb
 Context = grpc.aio.ServicerContext[Any, Any]
 MANAGER = pb.DESCRIPTOR.services_by_name["Manager"]
 _TASK_METHODS = {task.method for task in TASKS}
+_HANDLER_KINDS: dict[tuple[bool, bool], Any] = {  # by whether the client and the server stream
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
 
 
 def trace_of(metadata: Any) -> Trace:
@@ -53,12 +60,7 @@ class ManagerService:
         """They take bytes, since gRPC would parse a request on the event loop and with no limit."""
         handlers: dict[str, Any] = {}
         for method in MANAGER.methods:
-            streams = method.server_streaming
-            kind: Any = (
-                grpc.unary_stream_rpc_method_handler
-                if streams
-                else grpc.unary_unary_rpc_method_handler
-            )
+            kind = _HANDLER_KINDS[method.client_streaming, method.server_streaming]
             handlers[method.name] = kind(
                 functools.partial(
                     self._serve, self.implementation_of(method), GetMessageClass(method.input_type)
@@ -68,15 +70,21 @@ class ManagerService:
         return grpc.method_handlers_generic_handler(MANAGER.full_name, handlers)
 
     async def _serve(
-        self, implementation: Callable[..., Any], request_type: Any, data: bytes, context: Context
+        self,
+        implementation: Callable[..., Any],
+        request_type: Any,
+        data: bytes | AsyncIterator[bytes],
+        context: Context,
     ) -> Any:
         trace = trace_of(context.invocation_metadata())
-        trace.body_size = len(data)
         try:
-            request = await off_the_loop_if_large(
-                len(data), lambda: parse_message(request_type, data)
-            )
-            return await implementation(request, context, trace)
+            if isinstance(data, bytes):
+                return await implementation(
+                    await _parsed(request_type, data, trace), context, trace
+                )
+            with contextlib.closing(Upload()) as upload:
+                request = await self._receive(request_type, data, upload, trace)
+                return await implementation(request, context, trace, upload)
         except HostlerError as error:
             await abort(context, error)
         except CLIENT_GONE:
@@ -85,11 +93,33 @@ class ManagerService:
             structlog.get_logger().exception("unexpected error in a request")
             await abort(context, HostlerError("internal", describe_exception(error)))
 
+    async def _receive(
+        self, request_type: Any, parts: AsyncIterator[bytes], upload: Upload, trace: Trace
+    ) -> Any:
+        """The first message, once the `audio` of all of them has gone into `upload`."""
+        first = None
+        while True:
+            try:
+                async with asyncio.timeout(self._client_timeout):
+                    data = await anext(parts, None)
+            except TimeoutError:
+                problem = "stopped arriving. End the stream after its last part."
+                raise invalid("audio", problem) from None
+            if data is None:
+                return first or request_type()
+            part = await _parsed(request_type, data, trace)
+            upload.add(part.audio)
+            part.ClearField("audio")
+            first = first or part
+
     @allow(Caller.CLIENT)
-    async def _streamed_task(self, request: Any, context: Context, trace: Trace) -> None:
+    async def _streamed_task(
+        self, request: Any, context: Context, trace: Trace, upload: Upload | None = None
+    ) -> None:
         async with contextlib.AsyncExitStack() as working:
             async with _headers_afterwards(context, trace):
-                work = await working.enter_async_context(self._supervisor.run(trace, request))
+                running = self._supervisor.run(trace, request, upload=upload)
+                work = await working.enter_async_context(running)
                 reply = await anext(work, None)
             while reply is not None:
                 await self._write(context, reply)
@@ -129,6 +159,11 @@ class ManagerService:
             structlog.get_logger().warning("dropped a client that stopped reading")
             # A status would wait behind the unread messages. Cancelling resets the stream.
             raise asyncio.CancelledError from None
+
+
+async def _parsed(request_type: Any, data: bytes, trace: Trace) -> Any:
+    trace.body_size = len(data)
+    return await off_the_loop_if_large(len(data), lambda: parse_message(request_type, data))
 
 
 @contextlib.asynccontextmanager

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from hostler.limits import MAX_ANSWERS, check_count
 from hostler.offloading import off_the_loop_if_large
-from hostler.supervisor.fitting import fit, require_features
+from hostler.supervisor.fitting import fit, fit_pictures, require_features
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.loading import Load
 from hostler.supervisor.relay import Relay
@@ -74,6 +74,7 @@ class GenerationRelay(Relay):
         work, wrapped = self._work, pb.BackendGenerateRequest()
         fit(wrapped.request, [work.request, self._variant], work.runner.entry.config, instance)
         require_features(wrapped.request, instance)
+        fit_pictures(instance, wrapped.request.chat, work.trace)
         if wrapped.request.sampling.HasField("seed"):
             wrapped.request.sampling.seed ^= self._number  # or all n answers would be the same
         return wrapped.SerializeToString()

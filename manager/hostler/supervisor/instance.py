@@ -32,6 +32,7 @@ CHANNEL_OPTIONS = (
     ("grpc.default_authority", "localhost"),
 )
 _BACKEND = pb.DESCRIPTOR.services_by_name["Backend"]
+_TAKE_STREAMS = {method.name for method in _BACKEND.methods if method.client_streaming}
 # A dying process drops its connections just before it can be reaped, and its exit says more.
 _EXIT_WAIT_SECONDS = 0.5
 _CHECK_SECONDS = 2.0
@@ -126,6 +127,8 @@ class Instance:
         # In place of the generated stub, which would serialise a large request on the event loop.
         for method in _BACKEND.methods:
             kind: Any = channel.unary_stream if method.server_streaming else channel.unary_unary
+            if method.client_streaming:
+                kind = channel.stream_stream
             self._methods[method.name] = kind(
                 f"/{_BACKEND.full_name}/{method.name}",
                 response_deserializer=GetMessageClass(method.output_type).FromString,
@@ -137,7 +140,7 @@ class Instance:
         self,
         method: str,
         lane: Lane,
-        message: bytes,
+        message: bytes | Iterator[bytes],
         request_id: str,
         receive: Callable[[Any], bool],
     ) -> bool:
@@ -171,8 +174,14 @@ class Instance:
             self._open_calls[lane] -= 1
 
     async def _exchange(
-        self, method: str, message: bytes, request_id: str, receive: Callable[[Any], bool]
+        self,
+        method: str,
+        message: bytes | Iterator[bytes],
+        request_id: str,
+        receive: Callable[[Any], bool],
     ) -> bool:
+        if method in _TAKE_STREAMS and isinstance(message, bytes):
+            message = iter([message])
         try:
             async with guarded():
                 call = self._methods[method](message, metadata=((REQUEST_ID_KEY, request_id),))

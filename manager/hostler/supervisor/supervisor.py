@@ -33,6 +33,7 @@ from hostler.supervisor.room import Room
 from hostler.supervisor.runner import Runner
 from hostler.supervisor.tasks import TASK_OF_REQUEST, find_sample
 from hostler.supervisor.trace import Trace
+from hostler.supervisor.uploads import Upload
 from hostler.supervisor.work import Work
 from hostler_sdk import Hardware, HostlerError
 from hostler_sdk.v1 import backend_pb2
@@ -96,7 +97,11 @@ class Supervisor:
 
     @contextlib.asynccontextmanager
     async def run(
-        self, trace: Trace, request: Any, variants: Sequence[Message] = ()
+        self,
+        trace: Trace,
+        request: Any,
+        variants: Sequence[Message] = (),
+        upload: Upload | None = None,
     ) -> AsyncIterator[Work]:
         """Start any task, by the type of its request. Leaving the block stops the work.
 
@@ -112,7 +117,7 @@ class Supervisor:
         with trace.recorded(self.metrics, task.metric):
             part_size = await off_the_loop_if_large(trace.body_size, check_and_measure)
             runner = await self._runner(request.model, trace)
-            work = Work(task, runner, trace, request, variants, part_size)
+            work = Work(task, runner, trace, request, variants, part_size, upload)
             with self._tracked(work.end), contextlib.closing(work):
                 work.start()
                 yield work

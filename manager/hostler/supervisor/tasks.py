@@ -6,10 +6,12 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from hostler import samples
 from hostler.supervisor import validation
 from hostler.supervisor.generation import GenerationRelay
 from hostler.supervisor.leases import Lane
 from hostler.supervisor.relay import Relay, TokenizeRelay
+from hostler.supervisor.transcription import TranscriptionRelay
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _SAMPLE_TEXT = "The train left the yard at dawn, and it reached the harbour before noon. " * 4
@@ -68,6 +70,25 @@ TASKS = (
         purpose="reranking",
         validate=validation.validate_rerank,
         sample=lambda _: pb.RerankRequest(query="When?", documents=[_SAMPLE_TEXT], truncate=True),
+    ),
+    Task(
+        method="Transcribe",
+        request_type=pb.TranscribeRequest,
+        metric="transcribe",
+        capabilities=(pb.CAPABILITY_TRANSCRIBE,),
+        purpose="transcription",
+        validate=validation.validate_transcribe,
+        relay=TranscriptionRelay,
+        sample=lambda _: pb.TranscribeRequest(audio=samples.hum(1)),
+    ),
+    Task(
+        method="Speak",
+        request_type=pb.SpeakRequest,
+        metric="speak",
+        capabilities=(pb.CAPABILITY_SPEAK,),
+        purpose="speech",
+        validate=validation.validate_speak,
+        sample=lambda _: pb.SpeakRequest(text="The train left the yard."),
     ),
     Task(
         method="Tokenize",

@@ -26,6 +26,7 @@ class Trace:
     model = ""  # as the catalog names it
     backend = ""
     fallback_from = ""
+    ignored = ""  # the part of the request that the model could not take
     outcome = ""  # "ok", "cancelled" or an error's code
     _recorded = False
 
@@ -39,6 +40,8 @@ class Trace:
             headers["X-Hostler-Backend"] = quote(self.backend, safe=", ")
         if self.fallback_from:
             headers["X-Hostler-Fallback-From"] = quote(self.fallback_from, safe=", ")
+        if self.ignored:
+            headers["X-Hostler-Ignored"] = self.ignored
         return headers
 
     @contextlib.contextmanager

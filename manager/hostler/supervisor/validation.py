@@ -6,6 +6,7 @@ from hostler import limits
 from hostler.json_input import parse_object
 from hostler.limits import check_count, invalid
 from hostler_sdk import HostlerError
+from hostler_sdk._shared.sound import SOUND_FORMATS
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -26,6 +27,8 @@ def validate_generate(request: pb.GenerateRequest) -> None:
         raise invalid("input", "is missing. Set one of chat, prompt and prompt_tokens.")
     if request.HasField("chat"):
         _validate_chat(request.chat)
+    if request.echo and any(message.images for message in request.chat.messages):
+        raise invalid("echo", "cannot be combined with pictures.")
     if request.HasField("max_tokens") and request.max_tokens < 1 and not request.echo:
         raise invalid("max_tokens", "must be at least 1.")
     if request.HasField("n"):
@@ -51,6 +54,28 @@ def validate_embed(request: pb.EmbedRequest) -> None:
 
 def validate_rerank(request: pb.RerankRequest) -> None:
     _check_texts("documents", len(request.documents))
+
+
+def validate_transcribe(request: pb.TranscribeRequest) -> None:
+    _check_range("temperature", request.temperature, 0, 1)
+    _check_range("start_seconds", request.start_seconds, 0, 2**24)
+    _check_length("prompt", request.prompt, limits.MAX_TRANSCRIPTION_PROMPT)
+
+
+def validate_speak(request: pb.SpeakRequest) -> None:
+    _check_length("input", request.text, limits.MAX_SPEECH_CHARACTERS)
+    if not request.text.strip():
+        raise invalid("input", "is empty. Send the text to say.")
+    if request.HasField("speed"):
+        _check_range("speed", request.speed, 0.25, 4)
+    if request.format and request.format not in SOUND_FORMATS:
+        known = ", ".join(SOUND_FORMATS)
+        raise invalid("response_format", f"is {request.format[:40]!r}, and must be one of {known}.")
+
+
+def _check_length(param: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise invalid(param, f"has {len(text)} characters, and the limit is {limit}.")
 
 
 def validate_tokenize(request: pb.TokenizeRequest) -> None:
@@ -121,8 +146,7 @@ def _validate_tools(chat: pb.Chat) -> None:
             )
         names.add(tool.name)
         param, schema = f"tools[{position}].parameters", tool.parameters
-        if len(schema) > (limit := limits.MAX_GRAMMAR_CHARACTERS):
-            raise invalid(param, f"has {len(schema)} characters, and the limit is {limit}.")
+        _check_length(param, schema, limits.MAX_GRAMMAR_CHARACTERS)
         _check_json_object(param, schema.encode())
 
     if chat.tool_choice not in pb.ToolChoice.values():
@@ -140,6 +164,8 @@ def _validate_chat(chat: pb.Chat) -> None:
     if not chat.messages:
         raise invalid("messages", "is empty. Send at least one.")
     check_count("messages", len(chat.messages), limits.MAX_MESSAGES)
+    if (count := sum(len(each.images) for each in chat.messages)) > limits.MAX_PICTURES:
+        raise invalid("messages", f"has {count} pictures, and the limit is {limits.MAX_PICTURES}.")
     _validate_tools(chat)
     if chat.reasoning_effort and chat.reasoning_effort not in _EFFORTS:
         raise invalid(

@@ -23,6 +23,7 @@ from hostler.supervisor.retries import CrashingRequestError, with_retries
 from hostler.supervisor.runner import Runner
 from hostler.supervisor.tasks import Task
 from hostler.supervisor.trace import Trace
+from hostler.supervisor.uploads import Upload
 from hostler_sdk import HostlerError
 
 # Each part in flight holds a few copies of the request, so a large one's parts take turns.
@@ -42,12 +43,14 @@ class Work:
         request: Any,
         variants: Sequence[Any],
         part_size: int,
+        upload: Upload | None = None,
     ) -> None:
         self.task = task
         self.runner = runner
         self.trace = trace
         self.request = request
         self.part_size = part_size  # the most bytes that one part sends
+        self.upload = upload
         self._variants = variants
         self._ticket = Ticket()
         self._unstarted = deque(task.relay.parts_of(self, variants))
@@ -176,6 +179,7 @@ class Work:
             whole = hashlib.sha256(self.task.method.encode())
             for message in (self.request, *self._variants):
                 whole.update(message.SerializeToString(deterministic=True))
+            whole.update(self.upload.digest() if self.upload else b"")
             return whole.digest()
 
         size = self.part_size * max(1, len(self._variants))

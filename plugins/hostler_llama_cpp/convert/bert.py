@@ -1,4 +1,4 @@
-"""What differs for a BERT embedding model: its settings and its WordPiece vocabulary."""
+"""What differs for a BERT embedder or reranker: its settings, its head and its vocabulary."""
 
 import json
 import re
@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 
+from hostler_llama_cpp.convert.tensors import Computed, Tensor, sources_in, values_of
 from hostler_llama_cpp.convert.vocabulary import Vocabulary
 from hostler_sdk import LoadError, Tokenizer
 
@@ -15,6 +17,7 @@ _POOLING = {
     "mean": gguf.PoolingType.MEAN,
     "cls": gguf.PoolingType.CLS,
     "lasttoken": gguf.PoolingType.LAST,
+    "rank": gguf.PoolingType.RANK,
 }
 
 
@@ -26,6 +29,26 @@ def write_settings(
     writer.add_token_type_count(config.get("type_vocab_size", 2))
     writer.add_causal_attention(False)
     writer.add_pooling_type(_POOLING[head["pooling"][0]])
+
+
+def as_cross_encoder(tensors: list[Tensor | Computed], folder: Path) -> list[Tensor | Computed]:
+    """llama.cpp takes every token to be in the first segment, which spoils a pair's score.
+
+    So the vocabulary is doubled, and its second half has the second segment's embedding built in.
+    """
+    sources = {name.removeprefix("bert."): each for name, each in sources_in(folder).items()}
+
+    def read(name: str) -> Any:
+        if name not in sources:
+            raise LoadError(f"cannot convert it to GGUF: it has no tensor {name}")
+        return values_of(sources[name])
+
+    words = read("embeddings.word_embeddings.weight")
+    first, second = read("embeddings.token_type_embeddings.weight")
+    own = [Computed("token_embd.weight", np.concatenate([words, words + (second - first)]))]
+    for theirs, ours in (("pooler.dense", "cls"), ("classifier", "cls.output")):
+        own += [Computed(f"{ours}.{part}", read(f"{theirs}.{part}")) for part in ("weight", "bias")]
+    return [*own, *(each for each in tensors if each.name != "token_embd.weight")]
 
 
 class WordPieces:

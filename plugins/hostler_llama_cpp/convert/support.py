@@ -12,6 +12,16 @@ _ROPE_PARAMETERS = {
     "yarn": {"factor", "original_max_position_embeddings"},
     "llama3": {"factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"},
 }
+_SMOLVLM = ("idefics3", "smolvlm")
+
+
+def text_config_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """That of the language model, which a vision model's config has inside it."""
+    if config.get("model_type") not in _SMOLVLM:
+        return config
+    inner = {"model_type": "llama", "num_attention_heads": 32, **config.get("text_config", {})}
+    outer = {key: config.get(key) for key in ("quantization_config", "tie_word_embeddings")}
+    return inner | outer | {"architectures": None, "auto_map": None}
 
 
 def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,9 +41,11 @@ def sliding_window_of(config: Mapping[str, Any]) -> int | None:
 
 
 def why_not_convertible(config: Mapping[str, Any]) -> str | None:
+    config = text_config_of(config)
     kind = config.get("model_type")
     if kind not in ARCHITECTURES:
-        return f"its architecture is {kind}, and the converter knows {', '.join(ARCHITECTURES)}"
+        known = ", ".join([*ARCHITECTURES, *_SMOLVLM])
+        return f"its architecture is {kind}, and the converter knows {known}"
     classes = config.get("architectures") or ["ForCausalLM"]
     if not any(str(name).endswith("ForCausalLM") for name in classes):
         return f"{classes[0]} does not generate text"
@@ -54,14 +66,18 @@ def why_not_convertible(config: Mapping[str, Any]) -> str | None:
     return None
 
 
-def why_not_an_embedder(config: Mapping[str, Any], head: Mapping[str, Any]) -> str | None:
+def why_not_an_encoder(config: Mapping[str, Any], head: Mapping[str, Any], task: str) -> str | None:
     if (
         config.get("model_type") != "bert"
         or config.get("position_embedding_type", "absolute") != "absolute"
     ):
-        return "of embedding models, the converter knows only plain BERT"
+        return "of embedders and rerankers, the converter knows only plain BERT"
     if config.get("hidden_act", "gelu") != "gelu" or config.get("auto_map"):
         return "it is not plain BERT"
-    if head.get("dense") or head["pooling"] not in (["mean"], ["cls"], ["lasttoken"]):
+    if task == "rerank":
+        labels = len(config.get("id2label") or range(config.get("num_labels", 2)))
+        if labels != 1 or config.get("type_vocab_size", 2) != 2:
+            return "it is not a cross-encoder with one label and two segments"
+    elif head.get("dense") or head["pooling"] not in (["mean"], ["cls"], ["lasttoken"]):
         return "its pooling or dense layers would be lost"
     return None

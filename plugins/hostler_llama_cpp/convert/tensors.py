@@ -1,11 +1,12 @@
 """A model's safetensors as GGUF tensors, one at a time."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -16,9 +17,26 @@ from numpy.typing import NDArray
 from hostler_sdk import LoadError
 
 _SOURCE_TYPES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}
-_UNUSED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^pooler\.|^cls\.")
+# A cross-encoder's pooler and classifier are added by bert.py.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^(pooler|cls|classifier)\.")
+VISION_TENSORS = ("model.vision_model.", "model.connector.")
 _ALWAYS_F32 = ("position_embd.weight", "token_types.weight")
 _VALUES_PER_BLOCK = 2**20  # keeps the float32 copy small, whatever the tensor's size
+
+
+class Computed(NamedTuple):
+    """A tensor that is not in the model's files as it is."""
+
+    name: str
+    values: NDArray[np.float32]
+    type: Type = Type.F32
+
+    @property
+    def byte_shape(self) -> tuple[int, ...]:
+        return tuple(gguf.quant_shape_to_byte_shape(self.values.shape, self.type))
+
+    def data(self) -> NDArray[np.uint8]:
+        return gguf.quantize(self.values, self.type).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -34,13 +52,11 @@ class Tensor:
 
     def data(self) -> NDArray[np.uint8]:
         shape = self.source.shape
-        rows = self.source.mmap_bytes().reshape(shape[0] if len(shape) > 1 else 1, -1)
+        rows = self.source.mmap_bytes().reshape(math.prod(shape[:-1]), -1)
         result = np.empty((len(rows), self.byte_shape[-1]), np.uint8)
         step = max(1, _VALUES_PER_BLOCK // shape[-1])
         for start in range(0, len(rows), step):
-            values = gguf.dequantize(
-                np.array(rows[start : start + step]), _SOURCE_TYPES[self.source.dtype]
-            )
+            values = _as_float(rows[start : start + step], self.source)
             if not (np.abs(values) <= np.finfo(np.float16).max).all():
                 raise LoadError(
                     f"{self.name} has values that are not finite or do not fit in 16 bits"
@@ -54,6 +70,23 @@ class Tensor:
         return result.reshape(self.byte_shape)
 
 
+def values_of(source: LocalTensor) -> NDArray[np.float32]:
+    return _as_float(source.mmap_bytes(), source).reshape(source.shape)
+
+
+def _as_float(data: NDArray[np.uint8], source: LocalTensor) -> NDArray[np.float32]:
+    return gguf.dequantize(np.array(data), _SOURCE_TYPES[source.dtype])
+
+
+def gguf_name(names: gguf.TensorNameMap, theirs: str, source: LocalTensor) -> str:
+    name = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
+    if name is None or source.dtype not in _SOURCE_TYPES:
+        raise LoadError(
+            f"cannot convert it to GGUF: the tensor {theirs} ({source.dtype}) would be lost"
+        )
+    return name
+
+
 def plan_tensors(
     folder: Path, config: Mapping[str, Any], architecture: str, wanted: Type | None
 ) -> list[Tensor]:
@@ -63,15 +96,12 @@ def plan_tensors(
     heads = config["num_attention_heads"]
     rotary = {"attn_q": heads, "attn_k": config.get("num_key_value_heads") or heads}
     tensors = []
-    for theirs, source in _sources(folder).items():
-        theirs = theirs.removeprefix("bert.")
-        if _UNUSED.search(theirs) or (theirs == "lm_head.weight" and _tied(config)):
+    for theirs, source in sources_in(folder).items():
+        theirs = theirs.removeprefix("bert.").replace("model.text_model.", "model.")
+        is_tied_copy = theirs == "lm_head.weight" and _tied(config)
+        if _UNUSED.search(theirs) or theirs.startswith(VISION_TENSORS) or is_tied_copy:
             continue
-        name = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
-        if name is None or source.dtype not in _SOURCE_TYPES:
-            raise LoadError(
-                f"cannot convert it to GGUF: the tensor {theirs} ({source.dtype}) would be lost"
-            )
+        name = gguf_name(names, theirs, source)
         rotary_heads = rotary.get(name.split(".")[-2], 0) if architecture == "llama" else 0
         kind = Type.F32 if name in _ALWAYS_F32 else _type_for(source, wanted)
         tensors.append(Tensor(name, source, kind, rotary_heads))
@@ -87,7 +117,7 @@ def _tied(config: Mapping[str, Any]) -> bool:
     return bool(config.get("tie_word_embeddings"))
 
 
-def _sources(folder: Path) -> dict[str, LocalTensor]:
+def sources_in(folder: Path) -> dict[str, LocalTensor]:
     index = folder / "model.safetensors.index.json"
     if index.exists():
         weight_map = json.loads(index.read_bytes())["weight_map"]

@@ -2,8 +2,7 @@
 
 import ctypes
 import math
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from hostler_llama_cpp.convert import bert
 from hostler_llama_cpp.convert.support import ARCHITECTURES, rope_of
-from hostler_llama_cpp.convert.tensors import plan_tensors
+from hostler_llama_cpp.convert.tensors import Computed, Tensor, plan_tensors
 from hostler_llama_cpp.convert.vocabulary import Vocabulary
 from hostler_llama_cpp.native import load_model
 from hostler_llama_cpp.native_log import LOG
@@ -44,7 +43,10 @@ def convert(
     is_bert = config["model_type"] == "bert"
     architecture = "bert" if is_bert else ARCHITECTURES[config["model_type"]]
     wanted = _DIRECT_TYPES.get(quantization)
-    tensors = plan_tensors(spec.path, config, architecture, wanted)
+    tensors: list[Tensor | Computed] = [*plan_tensors(spec.path, config, architecture, wanted)]
+    if is_bert and "second_segment" in spec.settings["head"]:
+        tensors = bert.as_cross_encoder(tensors, spec.path)
+        config = {**config, "vocab_size": 2 * config["vocab_size"]}
     vocabulary_class = bert.WordPieces if is_bert else Vocabulary
     vocabulary = vocabulary_class(spec.path, tokenizer, config["vocab_size"])
     rule = _matching_rule(vocabulary, tokenizer, architecture, scratch)
@@ -61,29 +63,26 @@ def convert(
     else:
         _write_decoder_settings(writer, config)
     vocabulary.write(writer, rule)
-    for tensor in tensors:
-        writer.add_tensor_info(
-            tensor.name,
-            tensor.byte_shape,
-            np.dtype(np.uint8),
-            math.prod(tensor.byte_shape),
-            tensor.type,
-        )
     if (factors := _rope_factors(config)) is not None:
-        writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
+        tensors.append(Computed("rope_freqs.weight", factors))
+    write_tensors(writer, tensors, lambda done: spec.progress("converting to GGUF", done))
+    return path if quantization in _DIRECT_TYPES else _quantize(spec, path, quantization)
+
+
+def write_tensors(
+    writer: gguf.GGUFWriter, tensors: Sequence[Tensor | Computed], progress: Callable[[float], None]
+) -> None:
+    """This finishes the file."""
+    for tensor in tensors:
+        shape = tensor.byte_shape
+        writer.add_tensor_info(
+            tensor.name, shape, np.dtype(np.uint8), math.prod(shape), tensor.type
+        )
     _write_header(writer)
     for done, tensor in enumerate(tensors):
-        spec.progress("converting to GGUF", done / len(tensors))
+        progress(done / len(tensors))
         writer.write_tensor_data(tensor.data())
-    if factors is not None:
-        writer.write_tensor_data(factors)
     writer.close()
-
-    if quantization not in _DIRECT_TYPES:
-        path = _quantize(spec, path, quantization)
-    with path.open("rb") as file:
-        os.fsync(file.fileno())  # or a power cut could leave a hollow file under the final name
-    return path
 
 
 def _write_header(writer: gguf.GGUFWriter) -> None:

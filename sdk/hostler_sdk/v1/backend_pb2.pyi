@@ -51,6 +51,10 @@ class _CapabilityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Generate with both `logprobs` and `echo`."""
     CAPABILITY_EMBED: _Capability.ValueType  # 9
     CAPABILITY_RERANK: _Capability.ValueType  # 10
+    CAPABILITY_IMAGES: _Capability.ValueType  # 11
+    """Chats with `images`."""
+    CAPABILITY_TRANSCRIBE: _Capability.ValueType  # 12
+    CAPABILITY_SPEAK: _Capability.ValueType  # 13
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """What a backend can do. The supervisor refuses requests for anything else."""
@@ -74,6 +78,10 @@ CAPABILITY_PROMPT_LOGPROBS: Capability.ValueType  # 8
 """Generate with both `logprobs` and `echo`."""
 CAPABILITY_EMBED: Capability.ValueType  # 9
 CAPABILITY_RERANK: Capability.ValueType  # 10
+CAPABILITY_IMAGES: Capability.ValueType  # 11
+"""Chats with `images`."""
+CAPABILITY_TRANSCRIBE: Capability.ValueType  # 12
+CAPABILITY_SPEAK: Capability.ValueType  # 13
 Global___Capability: typing_extensions.TypeAlias = Capability
 
 class _ToolChoice:
@@ -381,6 +389,7 @@ class Loaded(google.protobuf.message.Message):
     NOTES_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     NO_CHAT_REASON_FIELD_NUMBER: builtins.int
+    NO_IMAGES_REASON_FIELD_NUMBER: builtins.int
     context_size: builtins.int
     """The real limit on one request's tokens."""
     concurrency: builtins.int
@@ -389,6 +398,8 @@ class Loaded(google.protobuf.message.Message):
     """Where the weights are, such as "CPU" or "20 of 33 layers on GPU"."""
     no_chat_reason: builtins.str
     """Why there is no CAPABILITY_CHAT, and the remedy."""
+    no_images_reason: builtins.str
+    """Why there is no CAPABILITY_IMAGES, and the remedy."""
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[Global___Capability.ValueType]: ...
     @property
@@ -414,8 +425,9 @@ class Loaded(google.protobuf.message.Message):
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         no_chat_reason: builtins.str = ...,
+        no_images_reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "concurrency", b"concurrency", "context_size", b"context_size", "no_chat_reason", b"no_chat_reason", "notes", b"notes", "placement", b"placement", "sampling_fields", b"sampling_fields", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "concurrency", b"concurrency", "context_size", b"context_size", "no_chat_reason", b"no_chat_reason", "no_images_reason", b"no_images_reason", "notes", b"notes", "placement", b"placement", "sampling_fields", b"sampling_fields", "warnings", b"warnings"]) -> None: ...
 
 Global___Loaded: typing_extensions.TypeAlias = Loaded
 
@@ -431,6 +443,7 @@ class Message(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant" or "tool"."""
     content: builtins.str
@@ -445,6 +458,12 @@ class Message(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """The calls that an assistant made."""
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """In the order of their positions. A model that cannot see refuses them, except in a tool's
+        result, where it reads a note in their place.
+        """
+
     def __init__(
         self,
         *,
@@ -454,10 +473,33 @@ class Message(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
         reasoning: builtins.str = ...,
+        images: collections.abc.Iterable[Global___Image] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "images", b"images", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 Global___Message: typing_extensions.TypeAlias = Message
+
+@typing.final
+class Image(google.protobuf.message.Message):
+    """A picture in a message."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """A PNG, JPEG, WebP or GIF file."""
+    position: builtins.int
+    """How many characters (code points) of the message's content come before it."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        position: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "position", b"position"]) -> None: ...
+
+Global___Image: typing_extensions.TypeAlias = Image
 
 @typing.final
 class Tool(google.protobuf.message.Message):
@@ -1194,6 +1236,193 @@ class RerankResponse(google.protobuf.message.Message):
 Global___RerankResponse: typing_extensions.TypeAlias = RerankResponse
 
 @typing.final
+class TranscribeRequest(google.protobuf.message.Message):
+    """A recording, or a part of one. Of every message but a call's first, only `audio` is read."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    AUDIO_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
+    TRANSLATE_FIELD_NUMBER: builtins.int
+    TEMPERATURE_FIELD_NUMBER: builtins.int
+    WORD_TIMES_FIELD_NUMBER: builtins.int
+    START_SECONDS_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    audio: builtins.bytes
+    """The next bytes of a wav, mp3, m4a, aac, ogg, webm or flac file. A megabyte is a good size."""
+    language: builtins.str
+    """What is spoken, as an ISO 639-1 code such as "de". Empty: the model finds out."""
+    prompt: builtins.str
+    """Text that the recording goes on from, or words to spell in this way."""
+    translate: builtins.bool
+    """Write English, whatever is spoken."""
+    temperature: builtins.float
+    """0 to 1. At 0 the backend raises it where the text would loop."""
+    word_times: builtins.bool
+    """Fill in `Segment.words`."""
+    start_seconds: builtins.float
+    """Leave out what comes before this. The supervisor uses it to go on after a crash."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        audio: builtins.bytes = ...,
+        language: builtins.str = ...,
+        prompt: builtins.str = ...,
+        translate: builtins.bool = ...,
+        temperature: builtins.float = ...,
+        word_times: builtins.bool = ...,
+        start_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["audio", b"audio", "language", b"language", "model", b"model", "prompt", b"prompt", "start_seconds", b"start_seconds", "temperature", b"temperature", "translate", b"translate", "word_times", b"word_times"]) -> None: ...
+
+Global___TranscribeRequest: typing_extensions.TypeAlias = TranscribeRequest
+
+@typing.final
+class Word(google.protobuf.message.Message):
+    """A word, with its times in seconds."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    start: builtins.float
+    end: builtins.float
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        start: builtins.float = ...,
+        end: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "start", b"start", "text", b"text"]) -> None: ...
+
+Global___Word: typing_extensions.TypeAlias = Word
+
+@typing.final
+class Segment(google.protobuf.message.Message):
+    """A phrase, with its times in seconds. The segments' texts, joined as they are, give the transcript."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    WORDS_FIELD_NUMBER: builtins.int
+    LOGPROB_FIELD_NUMBER: builtins.int
+    NO_SPEECH_PROBABILITY_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    start: builtins.float
+    end: builtins.float
+    logprob: builtins.float
+    """The mean log-probability of its tokens, and the chance that it is no speech. 0 if unknown."""
+    no_speech_probability: builtins.float
+    @property
+    def words(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Word]: ...
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        start: builtins.float = ...,
+        end: builtins.float = ...,
+        words: collections.abc.Iterable[Global___Word] | None = ...,
+        logprob: builtins.float = ...,
+        no_speech_probability: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "logprob", b"logprob", "no_speech_probability", b"no_speech_probability", "start", b"start", "text", b"text", "words", b"words"]) -> None: ...
+
+Global___Segment: typing_extensions.TypeAlias = Segment
+
+@typing.final
+class TranscribeChunk(google.protobuf.message.Message):
+    """A piece of a transcript."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEGMENT_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    DONE_SECONDS_FIELD_NUMBER: builtins.int
+    language: builtins.str
+    """As far as it is known yet."""
+    seconds: builtins.float
+    """The length of the recording, and how much of it has been transcribed."""
+    done_seconds: builtins.float
+    @property
+    def segment(self) -> Global___Segment:
+        """Unset in a chunk that only shows progress."""
+
+    def __init__(
+        self,
+        *,
+        segment: Global___Segment | None = ...,
+        language: builtins.str = ...,
+        seconds: builtins.float = ...,
+        done_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["segment", b"segment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["done_seconds", b"done_seconds", "language", b"language", "seconds", b"seconds", "segment", b"segment"]) -> None: ...
+
+Global___TranscribeChunk: typing_extensions.TypeAlias = TranscribeChunk
+
+@typing.final
+class SpeakRequest(google.protobuf.message.Message):
+    """Text to say."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    VOICE_FIELD_NUMBER: builtins.int
+    SPEED_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    text: builtins.str
+    voice: builtins.str
+    """One of the model's speakers. Empty, or the name of one of OpenAI's voices: its default."""
+    speed: builtins.float
+    """0.25 to 4, default 1."""
+    format: builtins.str
+    """"mp3" (the default), "opus", "aac", "flac", "wav", or "pcm": 16-bit little-endian samples with
+    no header. All are mono at 24 kHz.
+    """
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        text: builtins.str = ...,
+        voice: builtins.str = ...,
+        speed: builtins.float | None = ...,
+        format: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_speed", b"_speed", "speed", b"speed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_speed", b"_speed", "format", b"format", "model", b"model", "speed", b"speed", "text", b"text", "voice", b"voice"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_speed", b"_speed"]) -> typing.Literal["speed"] | None: ...
+
+Global___SpeakRequest: typing_extensions.TypeAlias = SpeakRequest
+
+@typing.final
+class SpeakChunk(google.protobuf.message.Message):
+    """The next bytes of the sound file."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AUDIO_FIELD_NUMBER: builtins.int
+    audio: builtins.bytes
+    def __init__(
+        self,
+        *,
+        audio: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["audio", b"audio"]) -> None: ...
+
+Global___SpeakChunk: typing_extensions.TypeAlias = SpeakChunk
+
+@typing.final
 class TokenizeRequest(google.protobuf.message.Message):
     """Text to tokenize. Control tokens in it count as such; no start token is added."""
 
@@ -1206,7 +1435,9 @@ class TokenizeRequest(google.protobuf.message.Message):
     text: builtins.str
     @property
     def chat(self) -> Global___Chat:
-        """If set, the ids of the prompt that Generate would make of this, in place of those of `text`."""
+        """If set, the ids of the prompt that Generate would make of this, in place of those of `text`. Each
+        token of a picture is given as 0.
+        """
 
     def __init__(
         self,

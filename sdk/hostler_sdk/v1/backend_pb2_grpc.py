@@ -57,6 +57,16 @@ class BackendStub(object):
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.SerializeToString,
                 response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.FromString,
                 _registered_method=True)
+        self.Transcribe = channel.stream_stream(
+                '/hostler.v1.Backend/Transcribe',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.TranscribeChunk.FromString,
+                _registered_method=True)
+        self.Speak = channel.unary_stream(
+                '/hostler.v1.Backend/Speak',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakChunk.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/hostler.v1.Backend/Tokenize',
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.TokenizeRequest.SerializeToString,
@@ -116,6 +126,21 @@ class BackendServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Transcribe(self, request_iterator, context):
+        """Turns a recording into text. The chunks come once the client has sent all of it. Needs
+        CAPABILITY_TRANSCRIBE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Speak(self, request, context):
+        """Turns text into a sound file, a sentence at a time. Needs CAPABILITY_SPEAK.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Turns text into token ids. Needs CAPABILITY_TOKENS.
         """
@@ -166,6 +191,16 @@ def add_BackendServicer_to_server(servicer, server):
                     servicer.Rerank,
                     request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.FromString,
                     response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.SerializeToString,
+            ),
+            'Transcribe': grpc.stream_stream_rpc_method_handler(
+                    servicer.Transcribe,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.TranscribeRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.TranscribeChunk.SerializeToString,
+            ),
+            'Speak': grpc.unary_stream_rpc_method_handler(
+                    servicer.Speak,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakChunk.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -299,6 +334,60 @@ class Backend(object):
             '/hostler.v1.Backend/Rerank',
             hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.SerializeToString,
             hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transcribe(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/hostler.v1.Backend/Transcribe',
+            hostler__sdk_dot_v1_dot_backend__pb2.TranscribeRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.TranscribeChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Speak(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hostler.v1.Backend/Speak',
+            hostler__sdk_dot_v1_dot_backend__pb2.SpeakRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.SpeakChunk.FromString,
             options,
             channel_credentials,
             insecure,

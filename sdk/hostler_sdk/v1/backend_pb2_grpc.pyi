@@ -95,6 +95,38 @@ _BackendRerankType = typing_extensions.TypeVar(
     ],
 )
 
+_BackendTranscribeType = typing_extensions.TypeVar(
+    '_BackendTranscribeType',
+    grpc.StreamStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.TranscribeRequest,
+        hostler_sdk.v1.backend_pb2.TranscribeChunk,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.TranscribeRequest,
+        hostler_sdk.v1.backend_pb2.TranscribeChunk,
+    ],
+    default=grpc.StreamStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.TranscribeRequest,
+        hostler_sdk.v1.backend_pb2.TranscribeChunk,
+    ],
+)
+
+_BackendSpeakType = typing_extensions.TypeVar(
+    '_BackendSpeakType',
+    grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.SpeakRequest,
+        hostler_sdk.v1.backend_pb2.SpeakChunk,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.SpeakRequest,
+        hostler_sdk.v1.backend_pb2.SpeakChunk,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.SpeakRequest,
+        hostler_sdk.v1.backend_pb2.SpeakChunk,
+    ],
+)
+
 _BackendTokenizeType = typing_extensions.TypeVar(
     '_BackendTokenizeType',
     grpc.UnaryUnaryMultiCallable[
@@ -159,7 +191,7 @@ _BackendResizePromptCacheType = typing_extensions.TypeVar(
     ],
 )
 
-class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _BackendEmbedType, _BackendRerankType, _BackendTokenizeType, _BackendDetokenizeType, _BackendStatusType, _BackendResizePromptCacheType]):
+class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _BackendEmbedType, _BackendRerankType, _BackendTranscribeType, _BackendSpeakType, _BackendTokenizeType, _BackendDetokenizeType, _BackendStatusType, _BackendResizePromptCacheType]):
     """One engine with one model. A failed call ends with a gRPC status, whose details may hold a Failure.
     Without one, INVALID_ARGUMENT reads as "invalid_request", UNIMPLEMENTED as "unsupported",
     UNAVAILABLE as a dead backend and all else as "internal".
@@ -182,6 +214,14 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
         grpc.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.RerankRequest,
             hostler_sdk.v1.backend_pb2.RerankResponse,
+        ],
+        grpc.StreamStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.TranscribeRequest,
+            hostler_sdk.v1.backend_pb2.TranscribeChunk,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.SpeakRequest,
+            hostler_sdk.v1.backend_pb2.SpeakChunk,
         ],
         grpc.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TokenizeRequest,
@@ -219,6 +259,14 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
             hostler_sdk.v1.backend_pb2.RerankRequest,
             hostler_sdk.v1.backend_pb2.RerankResponse,
         ],
+        grpc.aio.StreamStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.TranscribeRequest,
+            hostler_sdk.v1.backend_pb2.TranscribeChunk,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.SpeakRequest,
+            hostler_sdk.v1.backend_pb2.SpeakChunk,
+        ],
         grpc.aio.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TokenizeRequest,
             hostler_sdk.v1.backend_pb2.TokenizeResponse,
@@ -254,6 +302,14 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
     Rerank: _BackendRerankType
     """Scores documents against a query. Needs CAPABILITY_RERANK."""
 
+    Transcribe: _BackendTranscribeType
+    """Turns a recording into text. The chunks come once the client has sent all of it. Needs
+    CAPABILITY_TRANSCRIBE.
+    """
+
+    Speak: _BackendSpeakType
+    """Turns text into a sound file, a sentence at a time. Needs CAPABILITY_SPEAK."""
+
     Tokenize: _BackendTokenizeType
     """Turns text into token ids. Needs CAPABILITY_TOKENS."""
 
@@ -282,6 +338,14 @@ BackendAsyncStub: typing_extensions.TypeAlias = BackendStub[
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.backend_pb2.RerankRequest,
         hostler_sdk.v1.backend_pb2.RerankResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.TranscribeRequest,
+        hostler_sdk.v1.backend_pb2.TranscribeChunk,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.SpeakRequest,
+        hostler_sdk.v1.backend_pb2.SpeakChunk,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.backend_pb2.TokenizeRequest,
@@ -343,6 +407,24 @@ class BackendServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[hostler_sdk.v1.backend_pb2.RerankResponse, collections.abc.Awaitable[hostler_sdk.v1.backend_pb2.RerankResponse]]:
         """Scores documents against a query. Needs CAPABILITY_RERANK."""
+
+    @abc.abstractmethod
+    def Transcribe(
+        self,
+        request_iterator: _MaybeAsyncIterator[hostler_sdk.v1.backend_pb2.TranscribeRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.backend_pb2.TranscribeChunk], collections.abc.AsyncIterator[hostler_sdk.v1.backend_pb2.TranscribeChunk]]:
+        """Turns a recording into text. The chunks come once the client has sent all of it. Needs
+        CAPABILITY_TRANSCRIBE.
+        """
+
+    @abc.abstractmethod
+    def Speak(
+        self,
+        request: hostler_sdk.v1.backend_pb2.SpeakRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.backend_pb2.SpeakChunk], collections.abc.AsyncIterator[hostler_sdk.v1.backend_pb2.SpeakChunk]]:
+        """Turns text into a sound file, a sentence at a time. Needs CAPABILITY_SPEAK."""
 
     @abc.abstractmethod
     def Tokenize(

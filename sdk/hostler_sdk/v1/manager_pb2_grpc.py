@@ -54,6 +54,16 @@ class ManagerStub(object):
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.SerializeToString,
                 response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.FromString,
                 _registered_method=True)
+        self.Transcribe = channel.stream_stream(
+                '/hostler.v1.Manager/Transcribe',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.TranscribeChunk.FromString,
+                _registered_method=True)
+        self.Speak = channel.unary_stream(
+                '/hostler.v1.Manager/Speak',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakChunk.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/hostler.v1.Manager/Tokenize',
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.TokenizeRequest.SerializeToString,
@@ -114,6 +124,20 @@ class ManagerServicer(object):
 
     def Rerank(self, request, context):
         """Scores documents against a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Transcribe(self, request_iterator, context):
+        """Turns a recording into text. Send the file in parts, end the stream, and read the chunks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Speak(self, request, context):
+        """Turns text into a sound file, a sentence at a time.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -185,6 +209,16 @@ def add_ManagerServicer_to_server(servicer, server):
                     servicer.Rerank,
                     request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.FromString,
                     response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.SerializeToString,
+            ),
+            'Transcribe': grpc.stream_stream_rpc_method_handler(
+                    servicer.Transcribe,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.TranscribeRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.TranscribeChunk.SerializeToString,
+            ),
+            'Speak': grpc.unary_stream_rpc_method_handler(
+                    servicer.Speak,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakChunk.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -307,6 +341,60 @@ class Manager(object):
             '/hostler.v1.Manager/Rerank',
             hostler__sdk_dot_v1_dot_backend__pb2.RerankRequest.SerializeToString,
             hostler__sdk_dot_v1_dot_backend__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transcribe(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/hostler.v1.Manager/Transcribe',
+            hostler__sdk_dot_v1_dot_backend__pb2.TranscribeRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.TranscribeChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Speak(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hostler.v1.Manager/Speak',
+            hostler__sdk_dot_v1_dot_backend__pb2.SpeakRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.SpeakChunk.FromString,
             options,
             channel_credentials,
             insecure,

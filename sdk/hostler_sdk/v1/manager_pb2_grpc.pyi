@@ -74,6 +74,38 @@ _ManagerRerankType = typing_extensions.TypeVar(
     ],
 )
 
+_ManagerTranscribeType = typing_extensions.TypeVar(
+    '_ManagerTranscribeType',
+    grpc.StreamStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.TranscribeRequest,
+        hostler_sdk.v1.backend_pb2.TranscribeChunk,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.TranscribeRequest,
+        hostler_sdk.v1.backend_pb2.TranscribeChunk,
+    ],
+    default=grpc.StreamStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.TranscribeRequest,
+        hostler_sdk.v1.backend_pb2.TranscribeChunk,
+    ],
+)
+
+_ManagerSpeakType = typing_extensions.TypeVar(
+    '_ManagerSpeakType',
+    grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.SpeakRequest,
+        hostler_sdk.v1.backend_pb2.SpeakChunk,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.SpeakRequest,
+        hostler_sdk.v1.backend_pb2.SpeakChunk,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.SpeakRequest,
+        hostler_sdk.v1.backend_pb2.SpeakChunk,
+    ],
+)
+
 _ManagerTokenizeType = typing_extensions.TypeVar(
     '_ManagerTokenizeType',
     grpc.UnaryUnaryMultiCallable[
@@ -186,7 +218,7 @@ _ManagerListBackendsType = typing_extensions.TypeVar(
     ],
 )
 
-class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _ManagerRerankType, _ManagerTokenizeType, _ManagerDetokenizeType, _ManagerListModelsType, _ManagerLoadModelType, _ManagerUnloadModelType, _ManagerLogsType, _ManagerListBackendsType]):
+class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _ManagerRerankType, _ManagerTranscribeType, _ManagerSpeakType, _ManagerTokenizeType, _ManagerDetokenizeType, _ManagerListModelsType, _ManagerLoadModelType, _ManagerUnloadModelType, _ManagerLogsType, _ManagerListBackendsType]):
     """The public service. A failed call's status details hold a Failure, and after a failed load also a
     LoadReport. With an API key, send the metadata "authorization: Bearer KEY". Inference calls load
     their model if need be, and name the backend that served them in the metadata "x-hostler-backend".
@@ -206,6 +238,14 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
         grpc.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.RerankRequest,
             hostler_sdk.v1.backend_pb2.RerankResponse,
+        ],
+        grpc.StreamStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.TranscribeRequest,
+            hostler_sdk.v1.backend_pb2.TranscribeChunk,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.SpeakRequest,
+            hostler_sdk.v1.backend_pb2.SpeakChunk,
         ],
         grpc.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TokenizeRequest,
@@ -251,6 +291,14 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
             hostler_sdk.v1.backend_pb2.RerankRequest,
             hostler_sdk.v1.backend_pb2.RerankResponse,
         ],
+        grpc.aio.StreamStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.TranscribeRequest,
+            hostler_sdk.v1.backend_pb2.TranscribeChunk,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.SpeakRequest,
+            hostler_sdk.v1.backend_pb2.SpeakChunk,
+        ],
         grpc.aio.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TokenizeRequest,
             hostler_sdk.v1.backend_pb2.TokenizeResponse,
@@ -290,6 +338,12 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
     Rerank: _ManagerRerankType
     """Scores documents against a query."""
 
+    Transcribe: _ManagerTranscribeType
+    """Turns a recording into text. Send the file in parts, end the stream, and read the chunks."""
+
+    Speak: _ManagerSpeakType
+    """Turns text into a sound file, a sentence at a time."""
+
     Tokenize: _ManagerTokenizeType
     """Turns text into the model's token ids."""
 
@@ -323,6 +377,14 @@ ManagerAsyncStub: typing_extensions.TypeAlias = ManagerStub[
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.backend_pb2.RerankRequest,
         hostler_sdk.v1.backend_pb2.RerankResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.TranscribeRequest,
+        hostler_sdk.v1.backend_pb2.TranscribeChunk,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.SpeakRequest,
+        hostler_sdk.v1.backend_pb2.SpeakChunk,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.backend_pb2.TokenizeRequest,
@@ -384,6 +446,22 @@ class ManagerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[hostler_sdk.v1.backend_pb2.RerankResponse, collections.abc.Awaitable[hostler_sdk.v1.backend_pb2.RerankResponse]]:
         """Scores documents against a query."""
+
+    @abc.abstractmethod
+    def Transcribe(
+        self,
+        request_iterator: _MaybeAsyncIterator[hostler_sdk.v1.backend_pb2.TranscribeRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.backend_pb2.TranscribeChunk], collections.abc.AsyncIterator[hostler_sdk.v1.backend_pb2.TranscribeChunk]]:
+        """Turns a recording into text. Send the file in parts, end the stream, and read the chunks."""
+
+    @abc.abstractmethod
+    def Speak(
+        self,
+        request: hostler_sdk.v1.backend_pb2.SpeakRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.backend_pb2.SpeakChunk], collections.abc.AsyncIterator[hostler_sdk.v1.backend_pb2.SpeakChunk]]:
+        """Turns text into a sound file, a sentence at a time."""
 
     @abc.abstractmethod
     def Tokenize(

@@ -1,23 +1,32 @@
 """Downloads a model into the store. Nothing appears under its name until it is whole."""
 
 import dataclasses
+import difflib
 import errno
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from hostler.catalog.downloads.sources import HubSource, UrlSource, choose_files, ggufs_in, tag_of
+from hostler.catalog.downloads.sources import (
+    HubSource,
+    UrlSource,
+    choose_files,
+    ggufs_in,
+    tag_of,
+    voices_in,
+)
 from hostler.catalog.downloads.store import Download, Store
 from hostler.catalog.downloads.url_download import download_url
 from hostler.catalog.models.inspection import inspect
-from hostler_sdk import HostlerError
+from hostler_sdk import Backend, HostlerError
 
 
-def pull(source: HubSource | UrlSource, store: Store) -> bool:
+def pull(source: HubSource | UrlSource, store: Store, backends: Iterable[Backend] = ()) -> bool:
     """False if the model was there already."""
     try:
         if _pulled(source, store):
@@ -29,7 +38,7 @@ def pull(source: HubSource | UrlSource, store: Store) -> bool:
                 download = _from_hub(source, staged)
             else:
                 download = download_url(source, staged)
-            _check(source, staged, download)
+            _check(source, staged, download, backends)
             store.publish(source.name, staged, download)
     except hub_errors.HfHubHTTPError as error:
         raise _refusal(source.name, error) from None
@@ -58,7 +67,9 @@ def _from_hub(source: HubSource, staged: Path) -> Download:
     info = api.model_info(source.repository, revision=source.revision)
     files = [each.rfilename for each in info.siblings or ()]
     choice = choose_files(source, files)
-    tag_may_be_branch = source.tag and not source.revision and not ggufs_in(files)
+    tag_may_be_branch = (
+        source.tag and not source.revision and not ggufs_in(files) and not voices_in(files)
+    )
     if choice is None and tag_may_be_branch:
         try:  # EXL2 repositories keep each size on a branch
             return _from_hub(dataclasses.replace(source, revision=source.tag), staged)
@@ -83,6 +94,13 @@ def _nothing_to_pull(source: HubSource, files: list[str]) -> str:
             f"{source.repository} {problem}. "
             f"Pull {source.repository}:TAG with one of: {', '.join(tags)}"
         )
+    if voices := list(voices_in(files)):
+        problem = f"has no voice {source.tag}" if source.tag else f"has {len(voices)} voices"
+        closest = difflib.get_close_matches(source.tag or "en_US-medium", voices, n=8, cutoff=0)
+        return (
+            f"{source.repository} {problem}. "
+            f"Pull {source.repository}:VOICE with one such as: {', '.join(closest)}"
+        )
     if source.tag:
         return (
             f"{source.repository} has no GGUF files and no branch {source.tag}. "
@@ -91,9 +109,11 @@ def _nothing_to_pull(source: HubSource, files: list[str]) -> str:
     return f"{source.repository} has neither GGUF files nor safetensors with a config.json."
 
 
-def _check(source: HubSource | UrlSource, staged: Path, download: Download) -> None:
+def _check(
+    source: HubSource | UrlSource, staged: Path, download: Download, backends: Iterable[Backend]
+) -> None:
     try:
-        inspect(staged / download.model)
+        inspect(staged / download.model, backends)
     except HostlerError as error:
         shutil.rmtree(staged)  # or a retry would keep the bad files as already downloaded
         # The staging folder is gone, and its path means nothing to the user.

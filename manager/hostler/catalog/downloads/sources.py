@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 from hostler.catalog.models.gguf_header import model_name, parts_of
+from hostler.catalog.models.projectors import Projectors
 from hostler_sdk import HostlerError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
@@ -23,7 +24,7 @@ _MODULE_FILE = re.compile(r"(\d+_\w+|additional_chat_templates)/[^/]+\.(json|jin
 @dataclass(frozen=True)
 class HubSource:
     repository: str
-    tag: str = ""  # a quantisation, a GGUF's name, or a branch
+    tag: str = ""  # a quantisation, a GGUF's or a voice's name, or a branch
     revision: str | None = None
     file: str = ""
 
@@ -91,6 +92,8 @@ def _hub_source(repository: str, rest: list[str]) -> HubSource:
     view, revision, *file = rest
     if view in ("blob", "resolve") and file and file[-1].lower().endswith(".gguf"):
         return HubSource(repository, tag=tag_of(file[-1]), revision=revision, file="/".join(file))
+    if view in ("blob", "resolve") and file and file[-1].endswith(".onnx"):
+        return HubSource(repository, tag=file[-1].removesuffix(".onnx"), revision=revision)
     if revision == "main":
         return HubSource(repository)
     return HubSource(repository, tag=revision, revision=revision)
@@ -115,11 +118,31 @@ def choose_files(source: HubSource, files: list[str]) -> tuple[str, list[str]] |
         standard_weights = [file for file in weights if file.startswith("model")]
         small_files = [file for file in files if _accompanies_weights(file)]
         return ".", small_files + (standard_weights or weights)
+    if {"model.bin", "config.json"} <= set(files) and not wants_gguf:  # CTranslate2
+        return ".", [*filter(_accompanies_weights, files), "model.bin"]
+    if voice := _choose_voice(source, voices_in(files)):
+        return voice, [voice, f"{voice}.json"]
     first = _choose_gguf(source, ggufs_in(files))
     if first is None:
         return None
-    path = PurePosixPath(first)
-    return first, [str(path.with_name(name)) for name in parts_of(path.name)]
+    path, projectors = PurePosixPath(first), Projectors(files)
+    projector = projectors.of(first) or projectors.only()
+    parts = [str(path.with_name(name)) for name in parts_of(path.name)]
+    return first, [*parts, *filter(None, [projector])]
+
+
+def voices_in(files: list[str]) -> dict[str, str]:
+    """By their names. A voice is an ONNX file with a config named after it."""
+    present = set(files)
+    voices = (file for file in files if file.endswith(".onnx") and f"{file}.json" in present)
+    return {PurePosixPath(file).stem: file for file in voices}
+
+
+def _choose_voice(source: HubSource, voices: dict[str, str]) -> str | None:
+    if len(voices) == 1 and not source.tag:
+        return next(iter(voices.values()))
+    wanted = source.tag.lower().removesuffix(".onnx")
+    return next((file for name, file in voices.items() if name.lower() == wanted), None)
 
 
 def _accompanies_weights(file: str) -> bool:

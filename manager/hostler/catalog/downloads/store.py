@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from hostler.catalog.models.projectors import is_projector
 from hostler_sdk import HostlerError
 
 _FORMAT_VERSION = 1
@@ -50,6 +51,10 @@ class Store:
 
     def path_of(self, name: str) -> Path:
         return self._folder(name) / "files" / self.record(name).model
+
+    def projector_of(self, name: str) -> Path | None:
+        files = filter(is_projector, self.record(name).files)
+        return next((self._folder(name) / "files" / file for file in files), None)
 
     def record(self, name: str) -> Download:
         manifest = self._folder(name) / _MANIFEST

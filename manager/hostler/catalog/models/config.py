@@ -38,6 +38,7 @@ class ModelConfig:
     name: str = ""
     origin: str = ""  # file and line
     model: str = ""
+    mmproj: str = ""
     load: LoadSettings = LoadSettings()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     max_tokens: int = 0
@@ -251,6 +252,7 @@ class _Parser:
             name=name,
             origin=origin,
             model=values.get("model", ""),
+            mmproj=values.get("mmproj", ""),
             load=load,
             sampling=sampling,
             max_tokens=max(0, values.get("max_tokens", 0)),

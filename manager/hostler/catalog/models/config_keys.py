@@ -19,6 +19,7 @@ TOP_LEVEL: dict[str, Any] = {
     "threads": Annotated[int, Field(ge=0, le=4096)],
     "stopwords": list[str],
     "chat_template": str,
+    "mmproj": str,
     "pinned": bool,
     "check_memory": bool,
 }
@@ -53,7 +54,6 @@ HARMLESS = frozenset(
     }
 )
 
-_TEXT_ONLY = "the model takes text only"
 _UNEDITED = "answers come back unedited"
 _OWN_TEMPLATE = "the model's own chat template is used; chat_template overrides it"
 _NO_LORA = "the base model runs without the adapter"
@@ -61,7 +61,6 @@ _NO_DOWNLOAD = "nothing is downloaded; use hostler pull"
 _USUAL_SAMPLING = "temperature, top_k, top_p and min_p apply"
 # LocalAI's keys that hostler cannot honour, each with what happens instead.
 UNSUPPORTED = {
-    "mmproj": _TEXT_ONLY,
     "draft_model": "the main model runs alone",
     "n_draft": "the main model runs alone",
     "function": "tool calls follow the model's own chat template",

@@ -49,14 +49,16 @@ def inspect_folder(folder: Path) -> ModelFacts:
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     tokenizer = read_optional(folder / "tokenizer_config.json")
     task, head, longest_input = read_head(folder, config, tokenizer)
-    template_file = folder / "chat_template.jinja"
+    has_template_file = any(
+        (folder / f"chat_template.{kind}").exists() for kind in ("jinja", "json")
+    )
     known_limits = [limit for limit in (_trained_context(text_config), longest_input) if limit]
     return ModelFacts(
         path=folder,
         format=kind,
         task=task,
         head=head,
-        has_chat_template=bool(tokenizer.get("chat_template")) or template_file.exists(),
+        has_chat_template=bool(tokenizer.get("chat_template")) or has_template_file,
         size_bytes=sum(file.stat().st_size for file in files),
         architecture=str(config.get("model_type", "")),
         quantization=quantization,
@@ -166,7 +168,14 @@ def _number(config: dict[str, Any], *keys: str) -> int:
 
 
 def _trained_context(config: dict[str, Any]) -> int:
-    trained = _number(config, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    trained = _number(
+        config,
+        "max_position_embeddings",
+        "n_positions",
+        "max_seq_len",
+        "seq_length",
+        "max_target_positions",
+    )
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     if not isinstance(rope, dict):
         return trained

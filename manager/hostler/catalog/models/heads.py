@@ -1,4 +1,4 @@
-"""Whether a folder's model generates, embeds or reranks.
+"""Whether a folder's model generates, embeds, reranks or transcribes.
 
 Its head is what the sentence-transformers files add to the network, such as pooling.
 """
@@ -28,6 +28,8 @@ def read_head(
     try:
         architecture = str((config.get("architectures") or [""])[0])
         general = read_optional(folder / "config_sentence_transformers.json")
+        if config.get("model_type") == "whisper" or architecture.endswith("ForCTC"):
+            return "transcribe", {}, 0
         if architecture.endswith("ForSequenceClassification"):
             task, head = "rerank", _scoring(config, general)
         elif (folder / "modules.json").exists():

@@ -94,7 +94,8 @@ def _inspect_gguf(path: Path) -> ModelFacts:
     architecture = str(metadata.get("general.architecture", ""))
     if architecture == "clip" or metadata.get("general.type") in ("mmproj", "adapter"):
         raise invalid(
-            f"{path} is an add-on (a projector or a LoRA), not a model. Name the model's own GGUF."
+            f"{path} is an add-on (a projector or a LoRA), not a model. Name the model's own GGUF. "
+            "If its name does not pair a projector with its model, set mmproj in a config."
         )
     commonest = max(bytes_by_type, key=bytes_by_type.__getitem__, default="")
     return ModelFacts(

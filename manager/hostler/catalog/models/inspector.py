@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import anyio
 
@@ -45,7 +46,7 @@ class Inspector:
         if entry.error:
             return HostlerError("model_invalid", entry.error)
         try:
-            facts = inspect(entry.path, self._plugins.backends)
+            facts = replace(inspect(entry.path, self._plugins.backends), projector=entry.projector)
         except HostlerError as error:
             return error.with_traceback(None)
         except Exception as error:  # an odd file must not spoil the listing of the others

@@ -11,17 +11,8 @@ from hostler.limits import MAX_MESSAGES, invalid
 from hostler.rest.answers import Generation, respond
 from hostler.rest.anthropic.message_events import MessagesDialect
 from hostler.rest.bodies import read_body
-from hostler.rest.generating import (
-    Content,
-    Generating,
-    MaxTokens,
-    Result,
-    ResultPart,
-    TextPart,
-    add_tool,
-    continue_last_turn,
-    texts_of,
-)
+from hostler.rest.content import Content, Part, Piece, Result, ResultPart, fill, pieces_of, texts_of
+from hostler.rest.generating import Generating, MaxTokens, add_tool, continue_last_turn
 from hostler.rest.keys import SUPERVISOR, TRACE
 from hostler.rest.replies import reply
 from hostler.rest.shapes import Body, Count, Items, Json, Strings, at_most, joined, json_text
@@ -34,7 +25,7 @@ _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "ad
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
-class _Block(TextPart):
+class _Block(Part):
     id: str = ""
     name: str = ""
     input: Json = {}
@@ -53,12 +44,14 @@ class _Block(TextPart):
     def ignored_fields(self) -> Iterator[str]:
         return iter([self.type[:40]]) if self.is_unreadable else super().ignored_fields()
 
-    def result_text(self) -> str:
+    def result(self) -> list[Piece]:
         if isinstance(self.content, ResultPart):
             raise invalid("messages.content", "has a tool_result whose content is not a list.")
-        first, *rest = texts_of(self.content, "messages.content") or [""]
-        label = ["Error: "] if self.is_error else []
-        return joined([*label, first, *(piece for text in rest for piece in ("\n", text))])
+        pieces = list(pieces_of(self.content, "messages.content"))
+        if self.is_error:
+            first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+            pieces.insert(0, f"Error: {first!s}")
+        return pieces
 
 
 class _Message(Body):
@@ -70,21 +63,20 @@ class _Message(Body):
         if isinstance(self.content, str):
             chat.messages.add(role=self.role, content=self.content)
             return
-        texts, thoughts, calls, has_results = [], [], [], False
+        pieces, thoughts, calls, has_results = [], [], [], False
         for block in self.content:
             if block.type == "tool_result":
-                result = block.result_text()
-                chat.messages.add(role="tool", tool_call_id=block.tool_use_id, content=result)
+                fill(chat.messages.add(role="tool", tool_call_id=block.tool_use_id), block.result())
                 has_results = True
             elif block.type == "tool_use":
                 calls.append((block.id, block.name, json_text(block.input)))
             elif block.type == "thinking":
                 thoughts.append(block.thinking)
             elif not block.is_unreadable:
-                texts.append(block.as_text("messages.content"))
-        if texts or not has_results:
-            content, reasoning = joined(texts, "\n"), joined(thoughts)
-            message = chat.messages.add(role=self.role, content=content, reasoning=reasoning)
+                pieces.append(block.piece("messages.content"))
+        if pieces or not has_results:
+            message = chat.messages.add(role=self.role, reasoning=joined(thoughts))
+            fill(message, pieces)
             for call_id, name, arguments in calls:
                 message.tool_calls.add(id=call_id, name=name, arguments=arguments)
 

@@ -9,14 +9,13 @@ from hostler.access import Caller, allow
 from hostler.limits import MAX_MESSAGES, invalid
 from hostler.rest.answers import Generation, respond
 from hostler.rest.bodies import read_body
+from hostler.rest.content import Content, fill, pieces_of
 from hostler.rest.generating import (
-    Content,
     MaxTokens,
     Reasoning,
     add_tool,
     continue_last_turn,
     require_content,
-    text_of,
 )
 from hostler.rest.json_output import Rows
 from hostler.rest.openai.choices import ChoicesDialect, Logprobs, WithChoices
@@ -27,7 +26,7 @@ routes = web.RouteTableDef()
 _REFUSED = {
     "functions": "it is OpenAI's old form. Use tools.",
     "function_call": "it is OpenAI's old form. Use tool_choice.",
-    "audio": "models here write text only.",
+    "audio": "models here answer in text. /v1/audio/speech says it aloud.",
     "web_search_options": "models here have no search.",
     "echo": "it belongs to /v1/completions.",
 }
@@ -83,11 +82,11 @@ def add_messages(chat: pb.Chat, messages: Items[_Message]) -> None:
         require_content(given.role, given.content is not None, f"messages[{position}]")
         message = chat.messages.add(
             role=given.role,
-            content=text_of(given.content or "", "messages.content"),
             name=given.name,
             tool_call_id=given.tool_call_id,
             reasoning=given.reasoning_content or given.reasoning or given.thinking,
         )
+        fill(message, pieces_of(given.content or "", "messages.content"))
         for call in given.tool_calls:
             function = call.function
             message.tool_calls.add(id=call.id, name=function.name, arguments=function.arguments)

@@ -1,4 +1,4 @@
-"""/v1/embeddings, /v1/rerank, /v1/tokenize and /v1/detokenize."""
+"""/v1/embeddings, /v1/rerank, /v2/rerank, /v1/tokenize and /v1/detokenize."""
 
 import base64
 import struct
@@ -100,10 +100,17 @@ class _Rerank(Body):
         return message, self.top_n, self.return_documents
 
 
+class _CohereRerank(_Rerank):
+    return_documents: bool = False
+    truncate: bool = True  # Cohere cuts a long document, and its clients have no such field
+
+
 @routes.post("/v1/rerank")
+@routes.post("/v2/rerank")
 @allow(Caller.CLIENT)
 async def rerank(request: web.Request) -> web.StreamResponse:
-    message, top_n, with_documents = await read_body(request, _Rerank, _Rerank.translate)
+    shape = _CohereRerank if request.path.startswith("/v2") else _Rerank
+    message, top_n, with_documents = await read_body(request, shape, _Rerank.translate)
     result = await request.app[SUPERVISOR].call(request[TRACE], message)
 
     def ranked(index: int) -> Json:
@@ -112,7 +119,12 @@ async def rerank(request: web.Request) -> web.StreamResponse:
 
     best_first = sorted(range(len(result.scores)), key=lambda index: -result.scores[index])
     results = map(ranked, best_first[:top_n])
-    whole = {"model": message.model, "results": results, "usage": _usage(result.usage)}
+    whole = {
+        "id": request[TRACE].id,
+        "model": message.model,
+        "results": results,
+        "usage": _usage(result.usage),
+    }
     return await reply_of_any_size(request, whole, large=request[TRACE].body_size > LARGE_BYTES)
 
 

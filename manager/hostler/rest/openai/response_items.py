@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hostler.rest.generating import Content, Result, found_tool, require_content, text_of, texts_of
+from hostler.rest.content import Content, Result, fill, found_tool, pieces_of, texts_of
+from hostler.rest.generating import require_content
 from hostler.rest.openai.response_tools import (
     SEARCH,
     Toolbox,
@@ -94,10 +95,10 @@ def _add_assistant(chat: pb.Chat, items: Iterable[Item]) -> None:
 def _add_other(chat: pb.Chat, item: Item, toolbox: Toolbox, param: str) -> None:
     if item.type == "message":
         require_content(item.role, item.content is not None, param)
-        chat.messages.add(role=item.role, content=text_of(item.content or "", "input.content"))
+        fill(chat.messages.add(role=item.role), pieces_of(item.content or "", "input.content"))
     elif item.type in _OUTPUTS:
-        output = text_of(item.output, "input.output")
-        chat.messages.add(role="tool", tool_call_id=item.call_id, content=output)
+        message = chat.messages.add(role="tool", tool_call_id=item.call_id)
+        fill(message, pieces_of(item.output, "input.output"))
     elif item.type == "additional_tools":
         toolbox.add(item.tools, may_repeat=True)
     elif item.type == "tool_search_output":

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 
 # How many accepted tokens a draft of each length must bring to pay for itself on a CPU. The first
 # extra token in a pass costs the most, and the kernels take rows in pairs, so the lengths between
@@ -39,7 +39,8 @@ class PromptLookup:
         # An edited copy breaks off again and again, so a long draft needs as long a match.
         limit = min(limit, max(match_length, _SHORT_DRAFT))
         # A match close to the end is a loop, and goes round again.
-        candidate = list(islice(cycle(tokens[start : start + limit]), limit))
+        following = islice(cycle(tokens[start : start + limit]), limit)
+        candidate = list(takewhile(lambda token: token >= 0, following))  # up to any picture
         return candidate[: self._best_length(candidate, match_length)]
 
     def _learn(self, tokens: list[int]) -> None:

@@ -55,7 +55,7 @@ class Sampler:
             has_logit = self._biased < len(logits)
             logits[self._biased[has_logit]] += self._biases[has_logit]
         if settings.repeat_penalty != 1:
-            recent = list({token for token in tokens[-_REPEAT_WINDOW:] if token < len(logits)})
+            recent = list({each for each in tokens[-_REPEAT_WINDOW:] if 0 <= each < len(logits)})
             values, penalty = logits[recent], settings.repeat_penalty
             logits[recent] = np.where(values > 0, values / penalty, values * penalty)
         if counts_matter:

@@ -26,8 +26,9 @@ class Detokenizer:
 
 
 def decode(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
+    """Leaves out pictures."""
     detokenizer = Detokenizer(tokenizer, starts_text=True)
-    return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
+    return "".join(detokenizer.feed(token) for token in tokens if token >= 0) + detokenizer.flush()
 
 
 def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:

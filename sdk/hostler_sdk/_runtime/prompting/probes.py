@@ -93,6 +93,8 @@ class ProbedTemplate:
         if not self._reads_tools:  # Firefunction has them under another name
             defaults["functions"] = json.dumps(tools, indent=2, ensure_ascii=False)
             defaults["datetime"] = f"{datetime.now():%b %d %Y}"
+        if self._wants_parts:
+            messages = list(map(_in_parts, messages))
         given = {"messages": messages, "tools": tools or self._no_tools}
         if "append" in self.source or "pop" in self.source:
             given = copy.deepcopy(given)  # the template may change its lists
@@ -144,6 +146,19 @@ class ProbedTemplate:
         return fitted_id(call_id, _SHORT_ID_LENGTH) if self._wants_short_ids else call_id
 
     # The probes. Each runs once, when it is first needed.
+
+    @functools.cached_property
+    def _wants_parts(self) -> bool:
+        """Some vision models' templates show a message's content only if it is a list of parts."""
+
+        def shows(messages: list[Message]) -> bool:
+            try:
+                return QUESTION in self._template.render(messages)
+            except HostlerError:
+                return False
+
+        reads_parts = "image" in self.source
+        return reads_parts and not shows(_ASKING) and shows(list(map(_in_parts, _ASKING)))
 
     @functools.cached_property
     def _no_tools(self) -> list[Tool] | None:
@@ -199,6 +214,10 @@ class ProbedTemplate:
             for call_id in (_CALL["id"], f"call_{_CALL['id']}")
         )
         return bool(short) and not long
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 
 def fitted_id(call_id: str, length: int) -> str:

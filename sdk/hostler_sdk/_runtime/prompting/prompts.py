@@ -1,6 +1,8 @@
 """From a request's input to token ids that fit the context."""
 
 import bisect
+import copy
+import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +11,7 @@ from typing import Any
 from hostler_sdk._engine import Tokenizer
 from hostler_sdk._runtime.parsing.formats import USUAL_THINKING
 from hostler_sdk._runtime.parsing.text import encode_continuation
+from hostler_sdk._runtime.prompting.pictures import ChatPictures
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1.backend_pb2 import Message
 
@@ -26,6 +29,8 @@ def max_characters(context_size: int) -> int:
 
 
 class PromptEncoder:
+    _pictures: ChatPictures | None = None
+
     def __init__(self, tokenizer: Tokenizer, context_size: int, tags: Iterable[str] = ()) -> None:
         """`tags` are what the template writes. Some are tokens without being control tokens."""
         self._tokenizer = tokenizer
@@ -38,6 +43,11 @@ class PromptEncoder:
         self._control = _any_of(control | added.keys() | (_THINKING_TAGS & encoded.keys()))
         # Clients send an answer's thinking back inside its text, and templates look for it there.
         self._control_in_answers = _any_of(control | (added.keys() - _THINKING_TAGS))
+
+    def showing(self, pictures: ChatPictures) -> "PromptEncoder":
+        twin = copy.copy(self)
+        twin._pictures = pictures
+        return twin
 
     def plain(self, text: str) -> list[int]:
         tokens = self._encode(text, control=True)
@@ -79,7 +89,9 @@ class PromptEncoder:
         first, *others = marked.split(mark)
         tokens = self._encode(first, control=False)
         for part in others:
-            tokens += encode_continuation(self._tokenizer, part)
+            tokens += self._around_pictures(
+                part, functools.partial(encode_continuation, self._tokenizer)
+            )
         return tokens
 
     def _marked(self, value: Any, mark: str, spellings: re.Pattern[str]) -> Any:
@@ -110,7 +122,11 @@ class PromptEncoder:
 
     def _encode(self, text: str, *, control: bool) -> list[int]:
         self._check_size(text)
-        return self._tokenizer.encode(text, control=control) if text else []
+        encode = functools.partial(self._tokenizer.encode, control=control)
+        return self._around_pictures(text, encode) if text else []
+
+    def _around_pictures(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        return encode(text) if self._pictures is None else self._pictures.encode(text, encode)
 
     def _check_size(self, text: str) -> None:
         if len(text) > max_characters(self._context_size):

@@ -1,11 +1,11 @@
 """The one face that every kind of engine shows to the service and to the engine thread."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import IO, Any
 
 from hostler_sdk._engine import Engine
 from hostler_sdk._runtime.serving.jobs import Job
-from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._runtime.serving.outbox import Replies, Stream
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -37,6 +37,14 @@ class Driver(ABC):
 
     def prepare_encoding(self, request: pb.EmbedRequest | pb.RerankRequest, stream: Stream) -> Any:
         raise unsupported("embedding or reranking")
+
+    def prepare_transcription(
+        self, request: pb.TranscribeRequest, replies: Replies, file: IO[bytes]
+    ) -> Job:
+        raise unsupported("transcription")
+
+    def prepare_speech(self, request: pb.SpeakRequest, replies: Replies) -> Job:
+        raise unsupported("speech")
 
     def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
         raise unsupported("token ids")

@@ -14,6 +14,8 @@ _BATCH_TOKENS = 2048
 
 
 class EncodingJob(Job):
+    _stream: Stream
+
     def __init__(self, stream: Stream, inputs: list[EncoderInput], dimensions: int | None) -> None:
         super().__init__(stream)
         self.usage = pb.Usage(prompt_tokens=sum(len(each.tokens) for each in inputs))

@@ -19,6 +19,7 @@ from hostler_sdk._runtime.parsing.text import decode
 from hostler_sdk._runtime.parsing.token_roles import token_roles
 from hostler_sdk._runtime.prompting.chats import TEMPLATE_ERRORS, ChatRenderer, tool_formats_of
 from hostler_sdk._runtime.prompting.messages import plain_messages
+from hostler_sdk._runtime.prompting.pictures import ChatPictures
 from hostler_sdk._runtime.prompting.prompts import (
     PromptEncoder,
     drop_old_turns,
@@ -138,23 +139,41 @@ class BatchDriver(_GeneratingDriver):
         if self._renderer is not None:
             loaded.capabilities.append(pb.CAPABILITY_TOOLS)
             loaded.notes.append(self._renderer.format.describe())
+        if self._renderer is not None and self.engine.sees:
+            loaded.capabilities.append(pb.CAPABILITY_IMAGES)
+        else:
+            loaded.no_images_reason = self.engine.no_pictures_reason
         if self.engine.scores_prompts:
             loaded.capabilities.append(pb.CAPABILITY_PROMPT_LOGPROBS)
         loaded.sampling_fields.extend(SAMPLING_FIELDS)
 
     def prepare(self, wrapped: pb.BackendGenerateRequest, stream: Stream) -> Job:
         chats = self._chats if wrapped.request.HasField("chat") else None
+        pictures = self._pictures_of(wrapped.request.chat)
         try:
-            return self._job(wrapped, stream, chats)
+            return self._job(wrapped, stream, chats, pictures)
         except NeedsJsonError:
-            return self._job(wrapped, stream, self._chats.generic)
+            return self._job(wrapped, stream, self._chats.generic, pictures)
+
+    def _pictures_of(self, chat: pb.Chat) -> ChatPictures:
+        if not self.engine.sees and any(message.images for message in chat.messages):
+            raise unsupported("pictures")
+        pictures = ChatPictures(self.engine)
+        pictures.take_from(chat)
+        return pictures
 
     def _job(
-        self, wrapped: pb.BackendGenerateRequest, stream: Stream, chats: ChatRenderer | None
+        self,
+        wrapped: pb.BackendGenerateRequest,
+        stream: Stream,
+        chats: ChatRenderer | None,
+        pictures: ChatPictures,
     ) -> Job:
         request = wrapped.request
         self._check_ids(request.sampling.logit_bias, "logit_bias")
-        prompt = self._chat_prompt(request, chats) if chats else self._plain_prompt(request)
+        prompt = (
+            self._chat_prompt(request, chats, pictures) if chats else self._plain_prompt(request)
+        )
         if not prompt:
             raise HostlerError(
                 "invalid_request", "The prompt is empty. Send some text.", param="prompt"
@@ -176,18 +195,23 @@ class BatchDriver(_GeneratingDriver):
             guide=guide_for(request, form, parser, self._tokenizer),
             lookup=PromptLookup(self._is_boundary),
         )
+        job.pictures = pictures.by_key
         job.resume(wrapped.resume_tokens)
         return job
 
     def _is_boundary(self, token: int) -> bool:
         return token in self._control_ids or b"```" in self._tokenizer.piece(token)
 
-    def _encode(self, chat: pb.Chat, chats: ChatRenderer) -> list[int]:
-        return self._encoder.chat(chats.render, chats.conversation(chat))
+    def _encode(self, chat: pb.Chat, chats: ChatRenderer, pictures: ChatPictures) -> list[int]:
+        return self._encoder.showing(pictures).chat(chats.render, chats.conversation(chat))
 
-    def _chat_prompt(self, request: pb.GenerateRequest, chats: ChatRenderer) -> list[int]:
-        chat = self._chat(request, lambda each: len(self._encode(each, chats)))
-        return self._encode(chat, chats)
+    def _chat_prompt(
+        self, request: pb.GenerateRequest, chats: ChatRenderer, pictures: ChatPictures
+    ) -> list[int]:
+        chat = self._chat(request, lambda each: len(self._encode(each, chats, pictures)))
+        prompt = self._encode(chat, chats, pictures)
+        pictures.check_shown(chat)
+        return prompt
 
     def _plain_prompt(self, request: pb.GenerateRequest) -> list[int]:
         if request.HasField("prompt_tokens"):
@@ -222,7 +246,8 @@ class BatchDriver(_GeneratingDriver):
 
     def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
         if request.HasField("chat"):
-            return self._encode(request.chat, self._chats)
+            prompt = self._encode(request.chat, self._chats, self._pictures_of(request.chat))
+            return [max(0, token) for token in prompt]
         return self._tokenizer.encode(request.text, control=True)
 
     def detokenize(self, tokens: list[int]) -> str:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from hostler_sdk._engine import TextRequest
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
-from hostler_sdk._runtime.serving.outbox import Stream
+from hostler_sdk._runtime.serving.outbox import Replies, Stream
 from hostler_sdk._shared.chunks import join_chunks
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 
 class Job:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream | Replies) -> None:
         self.finished = False
         self.generated = 0  # tokens, or whatever else shows that the work advances
         self._stream = stream
@@ -43,6 +43,7 @@ class Job:
 
 
 class AnswerJob(Job):
+    _stream: Stream
     cached_tokens = tokens_from_ram = tokens_from_disk = 0
     _drafted = 0
     _drafts_accepted = 0

@@ -11,6 +11,7 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator
+from typing import Any
 
 from hostler_sdk._shared.chunks import join_chunks
 from hostler_sdk._shared.errors import HostlerError
@@ -116,3 +117,27 @@ class Stream:
             yield pb.BackendGenerateChunk(chunk=join_chunks(chunks), tokens=tokens)
             if chunks[-1].HasField("finish"):
                 return
+
+
+class Replies:
+    """For a task whose replies are few and far apart, so that each goes out at once."""
+
+    def __init__(self) -> None:
+        self.abandoned = False  # as in a Stream
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[Any] = asyncio.Queue()
+
+    def write(self, reply: Any) -> None:
+        self._loop.call_soon_threadsafe(self._queue.put_nowait, reply)
+
+    def end(self) -> None:
+        self.write(None)
+
+    def fail(self, error: HostlerError) -> None:
+        self.write(error)
+
+    async def chunks(self) -> AsyncIterator[Any]:
+        while (reply := await self._queue.get()) is not None:
+            if isinstance(reply, HostlerError):
+                raise reply
+            yield reply

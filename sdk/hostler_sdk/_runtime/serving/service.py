@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import os
+import tempfile
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable
@@ -24,14 +26,18 @@ from hostler_sdk._runtime.serving.driver import Driver
 from hostler_sdk._runtime.serving.encoding import EncoderDriver, EncodingJob
 from hostler_sdk._runtime.serving.engine_thread import EngineThread
 from hostler_sdk._runtime.serving.generation import BatchDriver, TextDriver
-from hostler_sdk._runtime.serving.outbox import Outbox, Stream
+from hostler_sdk._runtime.serving.outbox import Outbox, Replies, Stream
+from hostler_sdk._runtime.serving.sound import SpeechDriver, TranscriptionDriver
 from hostler_sdk._shared.errors import HostlerError, LoadError
 from hostler_sdk._shared.protocol import RECEIPT, request_id_in
 from hostler_sdk._shared.status import abort
+from hostler_sdk._speech import SpeechEngine, TranscriptionEngine
 from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_sdk.v1.backend_pb2_grpc import BackendServicer
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Prepare = Callable[[Any, Any], Any]  # makes a job of a request and the stream for its replies
+_UPLOAD_IN_MEMORY_BYTES = 2**23
 _PROGRESS_SECONDS = 0.1  # engines report each tensor, and every report wakes two processes
 
 
@@ -98,7 +104,30 @@ class BackendService(BackendServicer):
         yield pb.LoadEvent(loaded=loaded)
 
     async def Generate(self, request: pb.BackendGenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with _serving(context), self._running(self._loaded().prepare, request) as (_, stream):
+        async with _serving(context):
+            await self._stream(self._loaded().prepare, request, self._outbox.open(), context)
+
+    async def Transcribe(  # type: ignore[override]
+        self, parts: AsyncIterator[pb.TranscribeRequest], context: Context
+    ) -> None:
+        async with _serving(context):
+            with tempfile.SpooledTemporaryFile(_UPLOAD_IN_MEMORY_BYTES) as file:
+                request = await anext(parts, pb.TranscribeRequest())
+                file.write(request.audio)
+                async for part in parts:
+                    file.write(part.audio)
+                file.seek(0)
+                prepare = functools.partial(self._loaded().prepare_transcription, file=file)
+                await self._stream(prepare, request, Replies(), context)
+
+    async def Speak(self, request: pb.SpeakRequest, context: Context) -> None:  # type: ignore[override]
+        async with _serving(context):
+            await self._stream(self._loaded().prepare_speech, request, Replies(), context)
+
+    async def _stream(
+        self, prepare: Prepare, request: Any, stream: Stream | Replies, context: Context
+    ) -> None:
+        async with self._running(prepare, request, stream):
             async for chunk in stream.chunks():
                 await context.write(chunk)
 
@@ -115,9 +144,10 @@ class BackendService(BackendServicer):
     async def _encode(
         self, request: pb.EmbedRequest | pb.RerankRequest, context: Context
     ) -> EncodingJob:
+        stream = self._outbox.open()
         async with (
             _serving(context),
-            self._running(self._loaded().prepare_encoding, request) as (job, stream),
+            self._running(self._loaded().prepare_encoding, request, stream) as job,
         ):
             async for _ in stream.chunks():
                 pass
@@ -125,15 +155,14 @@ class BackendService(BackendServicer):
 
     @contextlib.asynccontextmanager
     async def _running(
-        self, prepare: Callable[[Any, Stream], Any], request: Any
-    ) -> AsyncIterator[tuple[Any, Stream]]:
-        stream = self._outbox.open()
+        self, prepare: Prepare, request: Any, stream: Stream | Replies
+    ) -> AsyncIterator[Any]:
         try:
             # Templates, tokenizing and grammars can take seconds. On the loop they would hold up
             # Status and every stream; on the engine thread, every other answer.
             job = await asyncio.to_thread(prepare, request, stream)
             self._engine_thread.submit(job)
-            yield job, stream
+            yield job
         finally:
             # However the call ends. A cancelled call cannot wait for the engine thread, so it
             # leaves this flag, and the thread drops the job after its current step.
@@ -202,9 +231,13 @@ def _driver_for(engine: Engine, request: pb.LoadRequest) -> Driver:
         return TextDriver(engine, request)
     if isinstance(engine, EncoderEngine):
         return EncoderDriver(engine)
+    if isinstance(engine, TranscriptionEngine):
+        return TranscriptionDriver(engine)
+    if isinstance(engine, SpeechEngine):
+        return SpeechDriver(engine)
     raise LoadError(
-        f"{type(engine).__name__} must extend TextEngine, BatchEngine or EncoderEngine "
-        "of hostler_sdk."
+        f"{type(engine).__name__} must extend TextEngine, BatchEngine, EncoderEngine, "
+        "TranscriptionEngine or SpeechEngine of hostler_sdk."
     )
 
 

@@ -50,7 +50,7 @@ class TokenJob(AnswerJob, Sequence):
         self._draft: list[int] = []  # the part of the latest draft that is yet to be verified
         self._top = request.logprobs if request.HasField("logprobs") else None
         self.wants_prompt_logits = request.echo and self._top is not None
-        self._prompt_logprobs = [self._entry(prompt[0])]
+        self._prompt_logprobs = [self._entry(prompt[0])] if self.wants_prompt_logits else []
         # An answer keeps its first space if it continues a text, or if a grammar chose every byte.
         continues_text = not request.HasField("chat") or request.chat.answer_prefix
         constrained = request.constraint.WhichOneof("form")

@@ -1,0 +1,144 @@
+"""Where a command's model runs: on the server if that has it, or under a supervisor of its own."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote
+
+from hostler.cli.client import Client, UnreachableError
+from hostler.cli.display import say
+from hostler.settings import SupervisorSettings, default_cache
+from hostler_sdk import HostlerError
+
+if TYPE_CHECKING:
+    from anyio.from_thread import BlockingPortal
+
+    from hostler.supervisor.supervisor import Supervisor
+    from hostler.supervisor.uploads import Upload
+    from hostler_sdk.v1.backend_pb2 import LoadProgress
+
+_PROBE_SECONDS = 5
+
+
+def serves(client: Client, model: str, *, named: bool) -> bool:
+    """Whether the server has the model. Its failures matter only if the user `named` the server."""
+    path = f"/v1/models/{quote(model, safe='', errors='replace')}"
+    try:
+        described = client.call(path, timeout=_PROBE_SECONDS)
+        return bool(described["owned_by"] == "hostler")
+    except HostlerError as error:
+        if error.code == "model_not_found":
+            return False
+        if named and not isinstance(error, UnreachableError):
+            raise
+        if named:
+            say(f"No hostler answers at {client.url}, so the model runs here.")
+    except (LookupError, TypeError):
+        pass  # some other program has the port
+    return False
+
+
+def own_settings(
+    cache: Path | None, stall_timeout: float, prompt_cache: int = 0
+) -> SupervisorSettings:
+    return SupervisorSettings(
+        cache=(cache or default_cache()).absolute(),
+        prompt_cache=prompt_cache,
+        stall_timeout=stall_timeout,
+        idle_timeout=0,
+    )
+
+
+class OwnSupervisor(NamedTuple):
+    portal: "BlockingPortal"
+    supervisor: "Supervisor"
+    model: str
+
+    def replies(self, request: Any, upload: "Upload | None" = None) -> Generator[Any, None, None]:
+        from hostler.supervisor.trace import Trace
+
+        request.model = self.model
+        running = self.supervisor.run(Trace(), request, upload=upload)
+        with contextlib.ExitStack() as stack:
+            work = stack.enter_context(self.portal.wrap_async_context_manager(running))
+            try:
+                while (reply := self.portal.call(_next_of, work)) is not None:
+                    yield reply
+            finally:
+                stack.close()  # or Ctrl-C would be thrown into the supervisor's thread
+
+
+async def _next_of(work: Any) -> Any:
+    return await anext(work, None)
+
+
+@contextlib.contextmanager
+def own_supervisor(
+    model: str, folder: Path | None, settings: SupervisorSettings
+) -> Iterator[OwnSupervisor]:
+    """With the model loaded, and pulled first if need be."""
+    import structlog
+    from anyio.from_thread import start_blocking_portal
+
+    from hostler.cli.local import open_catalog, resolve
+    from hostler.supervisor.supervisor import supervise
+
+    catalog, plugins = open_catalog(folder)
+    name, *others = resolve(catalog, model)
+    if others:
+        names = ", ".join([name, *others])
+        raise HostlerError(
+            "invalid_request",
+            f"{model} defines several models: {names}. Name one, with --models set to its folder.",
+        )
+    structlog.configure(processors=[_tell_user])
+    # The supervisor gets a thread of its own, so that this one can block on input and take Ctrl-C.
+    with (
+        start_blocking_portal() as portal,
+        contextlib.ExitStack() as progress_bar,
+        portal.wrap_async_context_manager(
+            supervise(catalog, plugins, settings, _progress(progress_bar))
+        ) as supervisor,
+    ):
+        try:
+            portal.call(supervisor.load, name)
+        except HostlerError as error:
+            # With no server there is no `hostler logs` to point to.
+            message, _, _ = error.message.partition("\nFull output:")
+            raise HostlerError(error.code, message) from None
+        finally:
+            progress_bar.close()
+        yield OwnSupervisor(portal, supervisor, name)
+
+
+def _tell_user(_: Any, level: str, event: Any) -> Any:
+    """Shows the part of the supervisor's log that a person at a terminal needs.
+
+    Errors are left out, since they arrive as exceptions.
+    """
+    import structlog
+
+    if event["event"] == "model loaded":
+        headline = f"Loaded {event['model']} on {event['backend']} ({event['placement']})"
+        say("\n".join([headline, *event["notes"]]))
+    elif level == "warning":
+        parts = (event.get("backend"), event["event"], event.get("reason"))
+        text = event.get("detail") or ": ".join(part for part in parts if part)
+        say(f"warning: {text}")
+    raise structlog.DropEvent
+
+
+def _progress(stack: contextlib.ExitStack) -> Callable[["LoadProgress"], None]:
+    if not sys.stderr.isatty():
+        return lambda _: None
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+    task = bar.add_task("starting", total=1)
+    return lambda progress: bar.update(
+        task, description=escape(progress.stage), completed=progress.fraction
+    )

@@ -1,0 +1,173 @@
+"""transcribe and say."""
+
+import contextlib
+import enum
+import shutil
+import struct
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Annotated
+
+import typer
+
+from hostler.cli import options
+from hostler.cli.client import Client
+from hostler.cli.display import printable, sendable
+from hostler.cli.display import say as tell
+from hostler.cli.hosts import own_settings, own_supervisor, serves
+from hostler.settings import SupervisorSettings
+from hostler_sdk import HostlerError
+from hostler_sdk._shared.sound import SOUND_FORMATS, UPLOAD_PART_BYTES
+
+if TYPE_CHECKING:
+    from hostler_sdk.v1.backend_pb2 import TranscribeChunk, TranscribeRequest
+
+_Model = Annotated[str, typer.Argument(help="A name, a path, or a Hugging Face id.")]
+_FORMAT_OF_SUFFIX = {f".{name}": name for name in SOUND_FORMATS} | {".ogg": "opus"}
+
+
+class TranscriptFormat(enum.StrEnum):
+    TEXT = "text"
+    SRT = "srt"
+    VTT = "vtt"
+
+
+def transcribe(
+    model: _Model,
+    file: Annotated[Path, typer.Argument(help="A wav, mp3, m4a, ogg, webm or flac file.")],
+    language: Annotated[str, typer.Option(help="What is spoken, such as de.")] = "",
+    prompt: Annotated[str, typer.Option(help="Names and words to spell in this way.")] = "",
+    translate: Annotated[bool, typer.Option("--translate", help="Write English.")] = False,
+    form: Annotated[
+        TranscriptFormat, typer.Option("--format", help="Plain text, or subtitles.")
+    ] = TranscriptFormat.TEXT,
+    models: options.Models = None,
+    cache: options.Cache = None,
+    server: options.Server = None,
+    api_key: options.Key = None,
+    stall_timeout: options.StallTimeout = SupervisorSettings.stall_timeout,
+) -> None:
+    """Print what is said in a recording, pulling the model if need be."""
+    from hostler import subtitles
+    from hostler.supervisor.uploads import Upload
+    from hostler_sdk.v1.backend_pb2 import TranscribeRequest
+
+    request = TranscribeRequest(
+        language=sendable(language), prompt=sendable(prompt), translate=translate
+    )
+    client, segments = Client(server, api_key), []
+    with contextlib.ExitStack() as stack:
+        recording = stack.enter_context(file.open("rb"))
+        if serves(client, model, named=server is not None):
+            chunks = _from_server(client, model, request, recording)
+        else:
+            upload = stack.enter_context(contextlib.closing(Upload()))
+            while part := recording.read(UPLOAD_PART_BYTES):
+                upload.add(part)
+            own = stack.enter_context(
+                own_supervisor(model, models, own_settings(cache, stall_timeout))
+            )
+            chunks = stack.enter_context(contextlib.closing(own.replies(request, upload)))
+        show = stack.enter_context(_progress())
+        for chunk in chunks:
+            show(chunk)
+            segments.append(chunk.segment)
+    if not (text := subtitles.as_text(segments)):
+        tell("No speech was heard.")
+    writers = {TranscriptFormat.SRT: subtitles.as_srt, TranscriptFormat.VTT: subtitles.as_vtt}
+    print(printable(writers[form](segments) if form in writers else f"{text}\n"), end="")
+
+
+def _from_server(
+    client: Client, model: str, request: "TranscribeRequest", recording: IO[bytes]
+) -> Iterator["TranscribeChunk"]:
+    from hostler_sdk.v1.backend_pb2 import Segment, TranscribeChunk
+
+    path = f"/v1/audio/{'translations' if request.translate else 'transcriptions'}"
+    fields = {"model": model, "language": request.language, "prompt": request.prompt}
+    for event in client.lines(path, fields | {"stream": "true"}, file=recording):
+        if "delta" not in event:
+            return
+        segment = Segment(text=event["delta"], start=event["start"], end=event["end"])
+        yield TranscribeChunk(segment=segment, seconds=event["duration"], done_seconds=event["end"])
+    raise HostlerError("backend_failed", "The transcript was cut off: the server went away.")
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[["TranscribeChunk"], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(
+        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task("transcribing", total=None)
+        yield lambda chunk: bar.update(
+            task, completed=chunk.done_seconds, total=chunk.seconds or None
+        )
+
+
+def say(
+    model: _Model,
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A file named .mp3, .wav, .opus, .aac, .flac or .pcm."),
+    ],
+    text: Annotated[str | None, typer.Argument(help="Without one, read it from a pipe.")] = None,
+    voice: Annotated[str, typer.Option(help="A speaker, if the model has several.")] = "",
+    speed: Annotated[float, typer.Option(min=0.25, max=4, help="2 is twice as fast.")] = 1.0,
+    models: options.Models = None,
+    cache: options.Cache = None,
+    server: options.Server = None,
+    api_key: options.Key = None,
+    stall_timeout: options.StallTimeout = SupervisorSettings.stall_timeout,
+) -> None:
+    """Write a text as speech to a sound file, pulling the voice if need be."""
+    from hostler_sdk.v1.backend_pb2 import SpeakRequest
+
+    if (form := _FORMAT_OF_SUFFIX.get(output.suffix.lower())) is None:
+        raise HostlerError(
+            "invalid_request", f"--output must end in one of {', '.join(_FORMAT_OF_SUFFIX)}."
+        )
+    if not output.parent.is_dir():
+        raise HostlerError("invalid_request", f"--output: there is no folder {output.parent}.")
+    text = _piped_text() if text is None else sendable(text)
+    client, voice = Client(server, api_key), sendable(voice)
+    # A failure leaves an older file of that name as it was.
+    with tempfile.TemporaryFile() as sound:
+        if serves(client, model, named=server is not None):
+            fields = {"input": text, "voice": voice, "speed": speed, "response_format": form}
+            sound.writelines(client.download("/v1/audio/speech", {"model": model, **fields}))
+        else:
+            request = SpeakRequest(text=text, voice=voice, speed=speed, format=form)
+            with own_supervisor(model, models, own_settings(cache, stall_timeout)) as own:
+                sound.writelines(chunk.audio for chunk in own.replies(request))
+        if form == "wav":
+            _fill_in_sizes(sound)
+        sound.seek(0)
+        with output.open("wb") as file:
+            shutil.copyfileobj(sound, file)
+    tell(f"Wrote {output}")
+
+
+def _piped_text() -> str:
+    try:
+        text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise HostlerError("invalid_request", "The text is not UTF-8. Save it as that.") from None
+    if not text.strip():
+        message = "The text is empty. Give one after the model's name, or on stdin."
+        raise HostlerError("invalid_request", message)
+    return text
+
+
+def _fill_in_sizes(wav: IO[bytes]) -> None:
+    """A streamed file's header cannot have them, and some editors go by it."""
+    size = wav.tell()
+    wav.seek(0)
+    data = wav.read(256).find(b"data") + 8
+    for offset, value in ((4, size - 8), (data - 4, size - data)):
+        wav.seek(offset)
+        wav.write(struct.pack("<I", value))

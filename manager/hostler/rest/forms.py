@@ -1,0 +1,80 @@
+"""Reads a multipart form whose field `file` may be far larger than any JSON body."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from aiohttp import BodyPartReader, web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from hostler.limits import MAX_UPLOAD_BYTES, check_count, invalid
+from hostler.rest.bodies import unfinished_body
+from hostler.rest.keys import SETTINGS
+from hostler.supervisor.uploads import Upload, upload_too_large
+from hostler_sdk import HostlerError
+
+_MAX_FIELDS = 100
+_MAX_FIELD_BYTES = 2**16
+_READ_BYTES = 2**18
+T = TypeVar("T")
+
+
+async def read_form(request: web.Request, upload: Upload) -> dict[str, Any]:
+    """The other fields. One that is named like `a[]` is a list."""
+    if request.content_type != "multipart/form-data":
+        raise invalid("file", "must be sent in a multipart form, as with curl -F file=@talk.mp3.")
+    if (request.content_length or 0) > MAX_UPLOAD_BYTES + _MAX_FIELDS * _MAX_FIELD_BYTES:
+        raise upload_too_large()
+    try:
+        return await _Form(request.app[SETTINGS].client_timeout).read(request, upload)
+    except TimeoutError:
+        raise unfinished_body() from None
+    except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
+        message = (
+            "The body is not a valid multipart form with fields in UTF-8. It may be cut short."
+        )
+        raise HostlerError("invalid_request", message) from None
+
+
+class _Form:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+
+    async def read(self, request: web.Request, upload: Upload) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        reader, count = await request.multipart(), 0
+        while (part := await self._soon(reader.next())) is not None:
+            check_count("The form", count := count + 1, _MAX_FIELDS)
+            if not isinstance(part, BodyPartReader):
+                raise ValueError("a form inside the form")
+            name = part.name or ""
+            if name == "file":
+                if upload.size:
+                    raise invalid("file", "is given twice. Send one recording in a request.")
+                await self._copy(part, upload.add)
+            elif name.endswith("[]"):
+                fields.setdefault(name, []).append(await self._text(part))
+            elif text := await self._text(part):
+                fields[name] = text
+        if not upload.size:
+            raise invalid("file", "is missing or empty. Send a recording in it.")
+        return {name.removesuffix("[]"): value for name, value in fields.items()}
+
+    async def _text(self, part: BodyPartReader) -> str:
+        data = bytearray()
+
+        def add(more: bytes) -> None:
+            data.extend(more)
+            if len(data) > _MAX_FIELD_BYTES:
+                raise invalid((part.name or "")[:80], f"is longer than {_MAX_FIELD_BYTES} bytes.")
+
+        await self._copy(part, add)
+        return data.decode()
+
+    async def _copy(self, part: BodyPartReader, add: Callable[[bytes], None]) -> None:
+        while not part.at_eof():
+            add(await self._soon(part.read_chunk(_READ_BYTES)))
+
+    async def _soon(self, reading: Awaitable[T]) -> T:
+        async with asyncio.timeout(self._patience):
+            return await reading

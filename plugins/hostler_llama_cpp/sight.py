@@ -1,0 +1,72 @@
+"""The scheduler's work on pictures: each step computes at most one tile, in a pass of its own."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from hostler_llama_cpp.prefix_cache import KvPool, PrefixCache, Slot
+from hostler_llama_cpp.tiles import Tile, next_tile, past_its_tile
+from hostler_sdk import HostlerError, Picture, Sequence
+
+
+class Eyes(Protocol):
+    """What this needs of a projector."""
+
+    def tiles_of(self, sequence: Sequence) -> list[Tile]: ...
+
+    def place(self, slot: int, tiles: list[Tile]) -> None:
+        """Tell the pool where the slot's tiles are, or will be."""
+
+    def compute(self, picture: Picture, tile: Tile, slot: int) -> bool:
+        """False means that the pool is full. A part of the tile may have been written."""
+
+
+class Sight:
+    def __init__(self, eyes: Eyes | None, pool: KvPool, cache: PrefixCache) -> None:
+        self._eyes, self._pool, self._cache = eyes, pool, cache
+        self._tiles: dict[int, list[Tile]] = {}  # by slot
+
+    def start(self, sequence: Sequence, slot: Slot) -> None:
+        """For a new lease, once its checkpoints are planned."""
+        if self._eyes is None:
+            return
+        tiles = self._tiles[slot.id] = self._eyes.tiles_of(sequence)
+        self._eyes.place(slot.id, tiles)
+        slot.planned = {past_its_tile(tiles, length) for length in slot.planned}
+        if tiles and tiles[-1].end == len(sequence.tokens):  # it would give no logits
+            message = "The prompt ends with a picture. Send some text after it."
+            sequence.fail(HostlerError("invalid_request", message, param="messages"))
+
+    def complete_tile(self, sequence: Sequence, slot: Slot) -> None:
+        """A reused prefix may seem to end inside a tile, of which the pool then has all."""
+        held = len(slot.tokens)
+        end = past_its_tile(self._tiles.get(slot.id, ()), held)
+        self._cache.extend(slot, sequence.tokens[held:end])
+
+    def next_start(self, slot: Slot) -> int | None:
+        """Where the slot's text must stop, for a tile."""
+        tile = next_tile(self._tiles.get(slot.id, ()), len(slot.tokens))
+        return None if tile is None else tile.start
+
+    def compute_next(self, running: Mapping[Sequence, Slot]) -> bool:
+        """Compute the tile that the oldest sequence waits for. False if the pool is full."""
+        for sequence, slot in running.items():
+            tile = next_tile(self._tiles.get(slot.id, ()), len(slot.tokens))
+            if tile is not None and tile.start == len(slot.tokens):
+                return self._compute(sequence, slot, tile)
+        return True
+
+    def _compute(self, sequence: Sequence, slot: Slot, tile: Tile) -> bool:
+        assert self._eyes is not None
+        try:
+            fitted = self._eyes.compute(sequence.pictures[tile.key], tile, slot.id)
+        except HostlerError as error:
+            sequence.fail(error)
+            return True
+        if fitted:
+            self._cache.extend(slot, sequence.tokens[tile.start : tile.end])
+            self._cache.reached(slot)
+            sequence.note_prefill(tile.end)
+        elif not self._pool.truncate(slot.id, tile.start):
+            self._pool.truncate(slot.id, 0)
+            self._cache.truncate(slot, 0)
+        return fitted

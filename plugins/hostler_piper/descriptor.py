@@ -1,0 +1,43 @@
+"""What Piper would try for a voice. Imports no engine."""
+
+from pathlib import Path
+
+from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
+
+_PROCESS_BYTES = 450 * 2**20  # the libraries, and the activations of the longest sentence
+_HEAD_BYTES = 2**16
+
+
+def config_of(voice: Path) -> Path:
+    return voice.with_name(f"{voice.name}.json")
+
+
+class PiperBackend(Backend):
+    name = "piper"
+    description = "speech with Piper's voices, on CPU"
+    engine = "hostler_piper.engine:PiperEngine"
+    tasks = ("speak",)
+    formats = ("Piper",)
+    requirements = ("av>=14", "piper-tts>=1.3,<2")
+
+    def recognise(self, path: Path) -> ModelFacts | None:
+        """A voice is an ONNX graph, which says nothing of its use, with a config beside it."""
+        if not config_of(path).is_file() or not path.is_file():
+            return None
+        with config_of(path).open("rb") as file:
+            if b'"phoneme_id_map"' not in file.read(_HEAD_BYTES):
+                return None
+        size = path.stat().st_size
+        return ModelFacts(
+            path=path, format="Piper", task="speak", architecture="vits", size_bytes=size
+        )
+
+    def check(self, hardware: Hardware) -> Skip | None:
+        for module, package in (("piper", "piper-tts"), ("av", "PyAV")):
+            if not self.find_module(module):
+                return Skip(f"{package} is not installed", "hostler backends install piper")
+        return None
+
+    def plan(self, request: PlanRequest) -> list[Attempt]:
+        memory = _PROCESS_BYTES + 2 * request.model.size_bytes
+        return [Attempt(context_size=request.context_sizes[0], ram_bytes=memory)]

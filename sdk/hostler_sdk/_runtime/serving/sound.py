@@ -1,0 +1,187 @@
+"""Transcription and speech: requests take turns, a phrase or a sentence at a time."""
+
+import contextlib
+from collections.abc import Generator
+from typing import IO, TYPE_CHECKING, Any
+
+from hostler_sdk._engine import Engine
+from hostler_sdk._runtime.serving.driver import Driver
+from hostler_sdk._runtime.serving.jobs import Job
+from hostler_sdk._runtime.serving.outbox import Replies
+from hostler_sdk._shared.errors import HostlerError
+from hostler_sdk._shared.sound import DEFAULT_SOUND_FORMAT
+from hostler_sdk._speech import (
+    Segment,
+    SpeechEngine,
+    SpeechRequest,
+    TranscriptionEngine,
+    TranscriptionRequest,
+)
+from hostler_sdk.v1 import backend_pb2 as pb
+
+if TYPE_CHECKING:
+    from hostler_sdk._runtime.media.recordings import Recording
+
+_PROMPT_CHARACTERS = 400  # of the transcript so far, for the next piece of a recording
+_OPENAI_VOICES = frozenset(
+    "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
+)
+_VOICES_NAMED = 20
+
+
+class _GeneratorJob(Job):
+    _stream: Replies
+
+    def __init__(self, replies: Replies, work: Generator[Any, None, None]) -> None:
+        super().__init__(replies)
+        self.work = work
+
+    def step(self) -> None:
+        with self.isolated("The engine"):
+            reply = next(self.work, None)
+            self.generated += 1
+            if reply is None:
+                self.finished = True
+                self._stream.end()
+            else:
+                self._stream.write(reply)
+
+
+class _TurnTakingDriver(Driver):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._jobs: list[_GeneratorJob] = []
+
+    def add(self, job: _GeneratorJob) -> None:
+        self._jobs.append(job)
+
+    def remove(self, job: _GeneratorJob) -> None:
+        self._jobs.remove(job)
+        job.work.close()
+
+    def step(self) -> None:
+        self._jobs.append(job := self._jobs.pop(0))
+        job.step()
+
+
+class TranscriptionDriver(_TurnTakingDriver):
+    engine: TranscriptionEngine
+
+    def __init__(self, engine: TranscriptionEngine) -> None:
+        from hostler_sdk._runtime.media.recordings import Recording  # so no PyAV fails the load
+
+        super().__init__(engine)
+        self._read = Recording
+
+    def describe(self, loaded: pb.Loaded) -> None:
+        super().describe(loaded)
+        loaded.capabilities.append(pb.CAPABILITY_TRANSCRIBE)
+
+    def prepare_transcription(
+        self, request: pb.TranscribeRequest, replies: Replies, file: IO[bytes]
+    ) -> Job:
+        engine = self.engine
+        if request.translate and not engine.translates:
+            raise HostlerError("unsupported", "This model does not translate.", param="model")
+        if request.word_times and not engine.times_words:
+            message = "This model gives no times for words. Ask for segments only."
+            raise HostlerError("unsupported", message, param="timestamp_granularities")
+        # Browsers and phones say "en-US".
+        request.language = request.language.lower().replace("_", "-").partition("-")[0]
+        if request.language and engine.languages and request.language not in engine.languages:
+            known = ", ".join(sorted(engine.languages))
+            message = f"language is {request.language[:40]!r}, and this model knows: {known}."
+            raise HostlerError("invalid_request", message, param="language")
+        return _GeneratorJob(replies, self._chunks(request, self._read(file, engine.sample_rate)))
+
+    def _chunks(
+        self, request: pb.TranscribeRequest, recording: "Recording"
+    ) -> Generator[pb.TranscribeChunk, None, None]:
+        language, said = request.language, ""
+
+        def chunk(done: float, segment: pb.Segment | None = None) -> pb.TranscribeChunk:
+            return pb.TranscribeChunk(
+                segment=segment, language=language, seconds=recording.seconds, done_seconds=done
+            )
+
+        with contextlib.closing(recording):
+            yield chunk(request.start_seconds)
+            for start, samples in recording.pieces(request.start_seconds):
+                end = start + len(samples) / self.engine.sample_rate
+                piece = TranscriptionRequest(
+                    samples=samples,
+                    language=language,
+                    prompt=f"{request.prompt}{said}",
+                    translate=request.translate,
+                    temperature=request.temperature,
+                    word_times=request.word_times,
+                )
+                for segment in self.engine.transcribe(piece):
+                    language = language or segment.language
+                    said = f"{said}{segment.text}"[-_PROMPT_CHARACTERS:]
+                    placed = _placed(segment, start, end)
+                    yield chunk(placed.end, placed)
+                yield chunk(end)
+
+
+def _placed(segment: Segment, start: float, end: float) -> pb.Segment:
+    """With times in the whole recording. A model may name some past the end of what it heard."""
+
+    def moment(seconds: float) -> float:
+        return round(min(start + float(seconds), end), 3)
+
+    return pb.Segment(
+        text=segment.text,
+        start=moment(segment.start),
+        end=moment(segment.end),
+        words=[
+            pb.Word(text=word.text, start=moment(word.start), end=moment(word.end))
+            for word in segment.words
+        ],
+        logprob=segment.logprob,
+        no_speech_probability=segment.no_speech_probability,
+    )
+
+
+class SpeechDriver(_TurnTakingDriver):
+    engine: SpeechEngine
+
+    def __init__(self, engine: SpeechEngine) -> None:
+        from hostler_sdk._runtime.media.sound_files import SoundWriter  # as above
+
+        super().__init__(engine)
+        self._writer = SoundWriter
+
+    def describe(self, loaded: pb.Loaded) -> None:
+        super().describe(loaded)
+        loaded.capabilities.append(pb.CAPABILITY_SPEAK)
+
+    def prepare_speech(self, request: pb.SpeakRequest, replies: Replies) -> Job:
+        speech = SpeechRequest(
+            text=request.text, voice=self._voice(request), speed=request.speed or 1
+        )
+        return _GeneratorJob(replies, self._chunks(speech, request.format or DEFAULT_SOUND_FORMAT))
+
+    def _voice(self, request: pb.SpeakRequest) -> str:
+        voice, voices = request.voice, self.engine.voices
+        if voice in voices:
+            return voice
+        # Where a model is one voice, people give its name as the voice's too.
+        names_the_model = voice in (request.model, request.model.rpartition(":")[2])
+        if not voice or voice.lower() in _OPENAI_VOICES or names_the_model:
+            return ""
+        others = ", ".join(["alloy (its default)", *voices[:_VOICES_NAMED]])
+        more = f" and {len(voices) - _VOICES_NAMED} more" if len(voices) > _VOICES_NAMED else ""
+        message = f"voice is {voice[:80]!r}, and this model has: {others}{more}."
+        raise HostlerError("invalid_request", message, param="voice")
+
+    def _chunks(self, request: SpeechRequest, form: str) -> Generator[pb.SpeakChunk, None, None]:
+        writer = None
+        for samples in self.engine.speak(request):
+            if len(samples):
+                writer = writer or self._writer(form, self.engine.sample_rate)
+                yield pb.SpeakChunk(audio=writer.write(samples))
+        if writer is None:
+            message = "input has nothing that this voice can pronounce. Send some words."
+            raise HostlerError("invalid_request", message, param="input")
+        yield pb.SpeakChunk(audio=writer.end())

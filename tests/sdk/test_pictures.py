@@ -1,0 +1,76 @@
+"""Files as cameras and screenshots make them, as the pixels that a person would see."""
+
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from hostler_sdk import HostlerError
+from hostler_sdk._runtime.media.pictures import decode, read_picture
+from tests.support.pictures import drawn, saved
+
+RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
+SHAPE = drawn(RED, size=(60, 40))
+
+
+def see_through():
+    image = SHAPE.convert("RGBA")
+    image.putpixel((0, 0), (0, 0, 0, 0))
+    return image
+
+
+def turned():
+    (exif := Image.Exif())[0x0112] = 6
+    return saved(SHAPE.rotate(90, expand=True), "JPEG", exif=exif)
+
+
+def deep_grey():
+    image = Image.new("I;16", SHAPE.size, 2**15)
+    image.putpixel((0, 0), 2**16 - 1)
+    return saved(image)
+
+
+@pytest.mark.parametrize(
+    ("make", "middle"),
+    [
+        (lambda: saved(SHAPE, "WEBP"), RED),
+        (
+            lambda: saved(
+                SHAPE, "GIF", save_all=True, append_images=[drawn("blue", size=(60, 40))]
+            ),
+            RED,
+        ),
+        (lambda: saved(SHAPE.convert("CMYK"), "JPEG"), RED),
+        (lambda: saved(SHAPE, "MPO", save_all=True, append_images=[SHAPE]), RED),
+        (lambda: saved(drawn(GREY, size=(60, 40)).convert("L"), "JPEG"), GREY),
+        (lambda: saved(see_through()), RED),
+        (turned, RED),
+        (deep_grey, GREY),
+    ],
+)
+def test_upright_opaque_and_rgb(make, middle):
+    image = decode(make(), "it")
+    assert (image.mode, image.size) == ("RGB", (60, 40))
+    assert image.getpixel((30, 20)) == pytest.approx(middle, abs=24)
+    assert image.getpixel((0, 0)) == pytest.approx(WHITE, abs=24)
+
+
+def test_a_small_file_of_too_many_pixels_is_refused():
+    with pytest.raises(HostlerError, match="12000 by 12000 pixels"):
+        read_picture(saved(Image.new("1", (12_000, 12_000))), "it")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5000, 1), (1, 40_000)])
+def test_no_side_is_too_thin_for_a_model(size):
+    picture = read_picture(saved(Image.new("RGB", size)), "it")
+    assert picture.pixels().size == picture.size
+    assert min(picture.size) >= max(8, max(picture.size) // 51)
+
+
+@given(st.sampled_from(["PNG", "JPEG", "WEBP", "GIF"]), st.integers(0, 700), st.binary(max_size=4))
+def test_a_damaged_file_is_read_or_refused(kind, place, noise):
+    data = saved(SHAPE, kind)
+    with contextlib.suppress(HostlerError):
+        assert decode(data[:place] + noise + data[place + 4 :], "it").mode == "RGB"
