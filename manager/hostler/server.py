@@ -14,6 +14,7 @@ import structlog
 from hostler.access import is_loopback
 from hostler.backends.registry import Plugins
 from hostler.catalog.catalog import Catalog
+from hostler.catalog.imports.stores import import_hint
 from hostler.racing import first_of
 from hostler.rest.front import HttpFront
 from hostler.rpc.front import GrpcFront
@@ -115,7 +116,9 @@ async def _listening(supervisor: Supervisor, fronts: FrontSettings) -> AsyncIter
 async def _prepare(supervisor: Supervisor, plugins: Plugins, preload: Sequence[str]) -> None:
     for name, why in plugins.broken.items():
         log.warning("plugin is broken", plugin=name, reason=why)
-    await supervisor.entries()  # logs what is wrong with the configs
+    entries = await supervisor.entries()  # logs what is wrong with the configs
+    if not entries and (hint := import_hint()):
+        log.info("the models folder is empty", detail=hint)
     gc.freeze()  # what start-up made stays for good, so the collector need not visit it again
     for name in preload:
         await supervisor.load(name, keep_when_idle=True)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hostler_llama_cpp import growth, sizes
+from hostler_llama_cpp.adapters import Lora
 from hostler_llama_cpp.batching import PAD_TOKEN, Work
 from hostler_llama_cpp.layouts import Layouts
 from hostler_llama_cpp.native import Batch, Span
@@ -68,6 +69,7 @@ class Context:
     def __init__(self, layouts: Layouts, spec: LoadSpec) -> None:
         model = self._model = layouts.repacked
         self._layouts, self._spec = layouts, spec
+        self._lora = Lora(spec, model)
         only_recurrent = llama_cpp.llama_model_is_recurrent(model)
         self.recurrent = only_recurrent or llama_cpp.llama_model_is_hybrid(model)
         self.slots = sizes.RECURRENT_SLOTS if self.recurrent else sizes.SLOTS
@@ -101,6 +103,7 @@ class Context:
         context = llama_cpp.llama_init_from_model(model, params)
         if context is None:
             return False
+        self._lora.apply_to(context)
         self._model, self.native = model, context
         self._memory: Any = llama_cpp.llama_get_memory(context)
         self.size = llama_cpp.llama_n_ctx(context)

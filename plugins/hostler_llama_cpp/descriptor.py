@@ -35,6 +35,7 @@ class LlamaCppBackend(Backend):
     engine = "hostler_llama_cpp.engine:open_engine"
     tasks = ("generate", "embed", "rerank")
     formats = ("GGUF", "safetensors")
+    adapter_formats = ("GGUF",)
     requirements = (_REQUIREMENT, "gguf>=0.19,<0.20", "pillow>=11", "tokenizers>=0.22,<0.24")
     options: ClassVar[Mapping[str, Any]] = {
         "gpu_layers": int,
@@ -127,6 +128,7 @@ def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[i
     """RAM and VRAM."""
     model, total = request.model, _layers(request)
     layered = sizes.weight_bytes(model, request.options)
+    layered += model.adapter.path.stat().st_size if model.adapter else 0
     layered += sizes.kv_cache_bytes(model, context_size, request.options)
     layered += (sizes.RECURRENT_SLOTS + 1) * sizes.recurrent_state_bytes(model)
     compute = sizes.compute_bytes(model, context_size, request.options)
@@ -151,6 +153,12 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
         "gpu_layers": gpu_layers,
         **_head(request.model),
     }
+    if adapter := request.model.adapter:
+        settings |= {
+            "lora_adapter": str(adapter.path),
+            "lora_scale": adapter.scale,
+            "lora_base": adapter.base,
+        }
     if sizes.sees(request.model):
         settings["mmproj"] = str(request.model.projector or "converted")
     checkpoint = sizes.checkpoint_bytes(request.model, request.options)
@@ -196,7 +204,7 @@ def _quick_start(request: PlanRequest, gpu_layers: int, context_size: int) -> di
 def _gains_from_a_prompt_layout(request: PlanRequest) -> bool:
     """Only where that was measured, and the config has no word on how weights are held."""
     is_dense = not sizes.header_number(request.model, "expert_count")
-    is_free = not {"mmap", "mmlock"} & request.options.keys()
+    is_free = not {"mmap", "mmlock"} & request.options.keys() and not request.model.adapter
     on_x86 = platform.machine() == "x86_64"
     return _quantization(request).startswith("Q4_K") and is_dense and is_free and on_x86
 

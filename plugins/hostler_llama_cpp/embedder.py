@@ -7,6 +7,7 @@ import llama_cpp
 import numpy as np
 
 from hostler_llama_cpp import sizes
+from hostler_llama_cpp.adapters import Lora
 from hostler_llama_cpp.native import Batch, Span, load_model, placement
 from hostler_llama_cpp.native_log import LOG
 from hostler_llama_cpp.tokenizer import GgufTokenizer
@@ -38,6 +39,7 @@ class LlamaCppEmbedder(EncoderEngine):
         context = llama_cpp.llama_init_from_model(model, params)
         if context is None:
             raise LoadError(LOG.failure())
+        Lora(spec, model).apply_to(context)
         self._context = context
         self._batch = Batch(self._capacity)
 

@@ -57,7 +57,8 @@ class LlamaCppEngine(BatchEngine):
 
     def __init__(self, spec: LoadSpec, path: Path, tokenizer: HuggingFaceTokenizer | None) -> None:
         super().__init__(spec)
-        identity = Identity(spec, [path, *_projector_sources(spec)])
+        adapters = [Path(spec.settings["lora_adapter"])] if "lora_adapter" in spec.settings else []
+        identity = Identity(spec, [path, *adapters, *_projector_sources(spec)])
         layouts = Layouts(spec, path, identity.is_current)
         model = layouts.repacked
         if not llama_cpp.llama_model_has_decoder(model) or llama_cpp.llama_model_has_encoder(model):

@@ -27,9 +27,11 @@ class TransformersBackend(Backend):
     engine = "hostler_transformers.engine:open_engine"
     tasks = ("generate", "embed", "rerank")
     formats = ("safetensors", "GGUF", "GPTQ", "AWQ", "pickle")
+    adapter_formats = ("PEFT",)
     requirements = (
         "accelerate>=1.10",
         "gguf>=0.19",
+        "peft>=0.18",
         "pillow>=11",
         "tokenizers<0.24",
         "torch>=2.6",
@@ -61,6 +63,10 @@ class TransformersBackend(Backend):
         if model.format in ("GPTQ", "AWQ") and not self.find_module("gptqmodel"):
             remedy = "hostler backends install transformers --with gptqmodel"
             return Skip(f"{model.format} needs the gptqmodel package", remedy)
+        if model.adapter and not self.find_module("peft"):
+            return Skip(
+                "an adapter needs the peft package", "hostler backends install transformers"
+            )
         accelerator = _accelerator(request.hardware, self.find_module("torch"))
         return _obstacle(model, request.options) or plan_attempts(request, accelerator)
 
@@ -141,6 +147,12 @@ def _attempt(
     kv_cache = 2 * model.shape.kv_values_per_token * context_size * width  # growing it makes a copy
     unpacking = model.parameters * 4 if model.format == "GGUF" else 0  # a GGUF goes through float32
     encoding = {} if model.task == "generate" else {"task": model.task, "head": model.head}
+    adapter = model.adapter
+    lora = (
+        {"lora_adapter": str(adapter.path), "lora_scale": adapter.scale, "lora_base": adapter.base}
+        if adapter
+        else {}
+    )
     on_cuda = device == "cuda" and bool(request.hardware.gpus)
     warnings = []
     if unpacking:
@@ -151,7 +163,7 @@ def _attempt(
         warnings.append("The GPU could not take the model, so it runs at CPU speed.")
     return Attempt(
         context_size=context_size,
-        settings={**request.options, "device": device, "dtype": dtype, **encoding},
+        settings={**request.options, "device": device, "dtype": dtype, **encoding, **lora},
         priority=_priority(model, device),
         ram_bytes=_PROCESS_BYTES + unpacking + (0 if on_cuda else weights + kv_cache),
         vram_bytes=weights + kv_cache + _GPU_RUNTIME_BYTES if on_cuda else 0,

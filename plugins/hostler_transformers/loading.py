@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +46,42 @@ def load_model(spec: LoadSpec, auto_class: Any) -> Any:
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise LoadError(_OWN_CODE) from None
+        if "Model type should be one of" in str(error):  # and then hundreds of names
+            raise LoadError(str(error).splitlines()[0]) from None
         raise
     # transformers fills in missing weights at random, and the model would answer nonsense.
     if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
         raise LoadError(
             f"{len(missing)} of its weights are missing from its files, such as {missing[0]}"
         )
-    return model.eval()
+    return (_with_adapter(spec, model) if "lora_adapter" in spec.settings else model).eval()
+
+
+def _with_adapter(spec: LoadSpec, model: Any) -> Any:
+    """It is merged into the weights in memory, so it costs no time afterwards."""
+    from peft import PeftModel
+    from peft.tuners.lora import LoraLayer
+
+    path, scale = spec.settings["lora_adapter"], spec.settings["lora_scale"]
+    spec.progress("applying the adapter", None)
+    try:
+        with warnings.catch_warnings():
+            # peft would go on without the weights that it found no place for.
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            adapted: Any = PeftModel.from_pretrained(model, path, local_files_only=True)
+    except (RuntimeError, ValueError, UserWarning) as error:
+        base, cause = (
+            spec.settings["lora_base"] or "another model",
+            " ".join(str(error).split())[:300],
+        )
+        raise LoadError(
+            f"the adapter {path}, made for {base}, does not fit {spec.path.name}: {cause}"
+        ) from None
+    for layer in adapted.modules():
+        if isinstance(layer, LoraLayer):
+            layer.set_scale("default", scale)
+    spec.note(f"applies the adapter {path} at scale {scale:g}")
+    return adapted.merge_and_unload()
 
 
 def load_tokenizer(spec: LoadSpec, model: Any) -> HuggingFaceTokenizer:

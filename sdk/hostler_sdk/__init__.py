@@ -25,6 +25,7 @@ from hostler_sdk._engine import (
 )
 from hostler_sdk._huggingface import HuggingFaceTokenizer
 from hostler_sdk._plugin import (
+    Adapter,
     Attempt,
     Backend,
     Gpu,
@@ -58,6 +59,7 @@ else:
 
 
 __all__ = [
+    "Adapter",
     "AsyncClient",
     "Attempt",
     "Backend",

@@ -154,6 +154,12 @@ class Client(_Connection):
         status: admin.ModelStatus = self._ask("UnloadModel", admin.UnloadModelRequest(model=model))
         return status
 
+    def pull(self, model: str) -> Generator[admin.PullProgress, None, None]:
+        return self._stream("PullModel", admin.PullModelRequest(model=model))
+
+    def remove(self, model: str) -> None:
+        self._ask("RemoveModel", admin.RemoveModelRequest(model=model))
+
     def logs(self, model: str, *, follow: bool = False) -> Generator[admin.LogLine, None, None]:
         return self._stream("Logs", admin.LogsRequest(model=model, follow=follow))
 
@@ -230,6 +236,12 @@ class AsyncClient(_Connection):
             "UnloadModel", admin.UnloadModelRequest(model=model)
         )
         return status
+
+    def pull(self, model: str) -> AsyncGenerator[admin.PullProgress, None]:
+        return self._stream("PullModel", admin.PullModelRequest(model=model))
+
+    async def remove(self, model: str) -> None:
+        await self._ask("RemoveModel", admin.RemoveModelRequest(model=model))
 
     def logs(self, model: str, *, follow: bool = False) -> AsyncGenerator[admin.LogLine, None]:
         return self._stream("Logs", admin.LogsRequest(model=model, follow=follow))

@@ -51,6 +51,16 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """A LoRA adapter that the model's config names."""
+
+    path: Path
+    format: str  # "GGUF" or "PEFT"
+    scale: float = 1.0
+    base: str = ""  # the model that it says it was made for
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelFacts:
     """What a model's files say about it."""
 
@@ -70,6 +80,7 @@ class ModelFacts:
     # list of modes), `normalize`, `dense` (a list of folders), `prefix`, `lower_case`, `sigmoid`.
     head: Mapping[str, Any] = field(default_factory=dict)
     projector: Path | None = None  # the file with which a GGUF sees pictures
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +136,7 @@ class Backend(ABC):
     command: ClassVar[tuple[str, ...]] = ()
     formats: ClassVar[tuple[str, ...]]  # the values of `ModelFacts.format` that it reads
     tasks: ClassVar[tuple[str, ...]] = ("generate",)  # the values of `ModelFacts.task` that it does
+    adapter_formats: ClassVar[tuple[str, ...]] = ()  # those of `Adapter.format` that it applies
     description: ClassVar[str] = ""
     aliases: ClassVar[tuple[str, ...]] = ()
     # Its config keys, each with a type such as `int`, `list[float]` or `Literal["a", "b"]`.

@@ -90,7 +90,7 @@ def qwen(tmp_path_factory):
         }
     }
     vision = {
-        "depth": 1,
+        "depth": 3,
         "embed_dim": 64,
         "hidden_size": 128,
         "num_heads": 2,

@@ -174,3 +174,36 @@ def test_the_first_store_format_still_opens(cli):
         "org/repo:Q8_0": "GGUF",
         "mine": "GGUF",
     }
+
+
+def test_the_file_that_was_asked_for():
+    whole, unsloth = "m-Q8_0.gguf", "m-UD-Q4_K_XL.gguf"
+    files = [
+        "eagle3-m-Q8_0.gguf",
+        "mtp-m-Q4_K_M.gguf",
+        "m-Q8_0-00001-of-00002.gguf",
+        whole,
+        unsloth,
+    ]
+    for text, wanted in {
+        "a/b": whole,
+        "a/b:latest": whole,
+        "https://huggingface.co/a/b:Q8_0": whole,
+        "a/b:UD-Q4_K_XL": unsloth,
+        "hf.co/a/b:q4_k_xl": unsloth,
+    }.items():
+        assert choose_files(parse_source(text), files) == (wanted, [wanted])
+
+
+def test_urls_that_differ_in_port_or_query_are_two_models():
+    urls = [
+        "http://a.org/m.gguf",
+        "http://a.org:81/m.gguf",
+        "http://a.org/m.gguf?v=1",
+        "http://a.org/m.gguf?v=secret",
+    ]
+    names = {parse_source(url).name for url in urls}
+    assert len(names) == 4
+    assert "secret" not in "".join(names)
+    assert parse_source("http://a.org/m.gguf?download=true").name == "a.org/m"
+    assert {parse_source(url).older_name for url in urls} == {"a.org/m"}

@@ -17,11 +17,17 @@ KEYS = ("", "user-key", "admin-key")
 OPEN = ("/healthz", "/readyz", "/static/", "/grpc.health.")
 FOR_CLIENTS = (
     "/v1/",
+    "/v2/",
+    "/infill",
+    *(
+        f"/api/{name}"
+        for name in "chat generate embed tags show ps version create copy push blobs".split()
+    ),
     "/metrics",
     "/grpc.reflection.",
     *(
         f"/hostler.v1.Manager/{name}"
-        for name in "Generate Embed Rerank Tokenize Detokenize".split()
+        for name in "Generate Embed Rerank Transcribe Speak Tokenize Detokenize".split()
     ),
 )
 SETTINGS = FrontSettings(http=Address("127.0.0.1", 0), grpc=Address("127.0.0.1", 0))

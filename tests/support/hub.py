@@ -1,5 +1,6 @@
 """A small stand-in for Hugging Face, which also serves plain files under /files."""
 
+import contextlib
 import hashlib
 import json
 import threading
@@ -18,6 +19,9 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()
         self.cut_at_half = False
         self.ranges = []
+        self.sent = 0  # how many downloads have begun
+        self.second_half = threading.Event()  # clear it to hold downloads at their middle
+        self.second_half.set()
         threading.Thread(
             target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True
         ).start()
@@ -43,7 +47,10 @@ class _Handler(BaseHTTPRequestHandler):
         ):
             self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif is_api:
-            siblings = [{"rfilename": path} for path in hub.repositories[name]]
+            siblings = [
+                {"rfilename": path, "size": len(data)}
+                for path, data in hub.repositories[name].items()
+            ]
             self._send(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
         elif name in hub.gated:
             self._send(403, b"{}", {"X-Error-Code": "GatedRepo"})
@@ -66,5 +73,12 @@ class _Handler(BaseHTTPRequestHandler):
         for key, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(key, str(value))
         self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:sent])
+        if self.command != "GET":
+            return
+        body, is_file = body[:sent], "ETag" in dict(headers)
+        self.server.sent += is_file
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(body[: len(body) // 2])
+            if is_file:
+                self.server.second_half.wait()
+            self.wfile.write(body[len(body) // 2 :])

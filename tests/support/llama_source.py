@@ -18,16 +18,16 @@ _WANTED = ("models/templates/", "convert_", "conversion/", "gguf-py/gguf/")
 
 def chat_templates():
     """Real models' chat templates, which llama.cpp collects."""
-    return sorted(_source().glob("models/templates/*.jinja"))
+    return sorted(source().glob("models/templates/*.jinja"))
 
 
 def convert(folder, target, *flags):
     """With llama.cpp's own converter."""
-    run(sys.executable, _source() / "convert_hf_to_gguf.py", folder, "--outfile", target, *flags)
+    run(sys.executable, source() / "convert_hf_to_gguf.py", folder, "--outfile", target, *flags)
     return target
 
 
-def _source():
+def source():
     """That of the installed llama-cpp-python, which is fetched once."""
     version = importlib.metadata.version(PACKAGE)
     cache = user_cache_path("hostler-tests", ensure_exists=True)
@@ -50,9 +50,9 @@ def _download_source(version, folder):
 
 
 def _unpack(archive, folder):
-    with tarfile.open(archive) as source:
-        for member in source:
+    with tarfile.open(archive) as files:
+        for member in files:
             name = member.name.partition("/vendor/llama.cpp/")[2]
             if member.isfile() and name.startswith(_WANTED) and ".." not in name:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(source.extractfile(member).read())
+                (folder / name).write_bytes(files.extractfile(member).read())

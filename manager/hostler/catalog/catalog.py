@@ -13,6 +13,7 @@ from hostler.backends.registry import Plugins
 from hostler.catalog.downloads.store import Store
 from hostler.catalog.scan import is_config, scan
 from hostler.catalog.snapshot import Entry, Snapshot
+from hostler_sdk import HostlerError
 
 # Checking this many stamps takes about as long as handing the work to a thread.
 _STAMPS_CHECKED_ON_THE_LOOP = 64
@@ -39,10 +40,17 @@ class Catalog:
     def find(self, name: str) -> Entry | None:
         return self._snapshot.find_unchanged(name) or self._scan().find(name)
 
+    def find_exactly(self, name: str) -> Entry | None:
+        """By no pattern, which may match a name that was meant to be pulled or removed."""
+        return self._scan().find_exactly(name)
+
     def get(self, name: str) -> Entry:
         if (entry := self.find(name)) is None:
             raise self._snapshot.not_found(name)
         return entry
+
+    def not_found(self, name: str) -> HostlerError:
+        return self._snapshot.not_found(name)
 
     def add_path(self, path: Path) -> list[str]:
         """Serve a file, folder or config that the operator named. Returns its names."""

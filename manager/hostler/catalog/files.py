@@ -14,6 +14,7 @@ class Role(enum.Enum):
     WEIGHTS = "weights"
     SETTINGS = "settings"  # config.json and the tokenizer, or a voice's config
     PROJECTOR = "projector"
+    ADAPTER = "adapter"
     TEMPLATE = "template"
     CODE = "code"
 
@@ -62,6 +63,12 @@ def files_of(model: Path, projector: Path | None = None) -> tuple[ModelFile, ...
         if projector is not None:
             roles[projector] = Role.PROJECTOR
     return tuple(ModelFile(role, path, stamp_of(path)) for path, role in roles.items())
+
+
+def adapter_files(adapter: Path) -> tuple[ModelFile, ...]:
+    """The first is the adapter itself: a file, or a folder."""
+    inside = visible_in(adapter) if adapter.is_dir() else []
+    return tuple(ModelFile(Role.ADAPTER, path, stamp_of(path)) for path in (adapter, *inside))
 
 
 def visible_in(folder: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from hostler.backends.registry import Plugins, describe_exception
 from hostler.catalog.downloads.sources import parse_source
 from hostler.catalog.downloads.store import Store
-from hostler.catalog.files import Stamp, files_of, stamp_of, visible_in
+from hostler.catalog.files import Stamp, adapter_files, files_of, stamp_of, visible_in
 from hostler.catalog.models import gguf_header
 from hostler.catalog.models.config import ModelConfig, read_configs, resolve_path
 from hostler.catalog.models.inspection import recognised
@@ -16,7 +16,7 @@ from hostler.catalog.models.projectors import Projectors, is_projector
 from hostler.catalog.snapshot import ConfigFile, Entry, Snapshot, unchanged
 from hostler_sdk import HostlerError
 
-_MAX_DEPTH = 2  # enough for org/repo/file.gguf
+_MAX_DEPTH = 3  # enough for a link to LM Studio's folder, with org/repo/file.gguf in it
 
 
 def is_config(path: Path) -> bool:
@@ -55,9 +55,27 @@ class _Scan:
             if not is_config(path):
                 self._add_file(gguf_header.model_name(path.name), path)
 
-        entries = sorted(map(_sendable, self._without_projectors()), key=lambda entry: entry.name)
+        patterns = self._add_aliases()
+        entries = sorted(map(_sendable, self._without_add_ons()), key=lambda entry: entry.name)
         by_name = {entry.name: entry for entry in entries}
-        return Snapshot(by_name, self._aliases, config_files, stamps)
+        return Snapshot(by_name, self._aliases, config_files, stamps, patterns)
+
+    def _add_aliases(self) -> list[tuple[str, str]]:
+        """Returns the patterns among them. A model's own name wins, and then the first config."""
+        owners: dict[str, str] = {}
+        for name, entry in sorted(self._entries.items()):
+            for alias in entry.config.aliases:
+                owner = alias if alias in self._entries else owners.setdefault(alias, name)
+                if owner != name:
+                    entry = self._entries[name] = replace(
+                        entry,
+                        config=_warned(
+                            entry.config, f"the alias {alias} is ignored: it means {owner}."
+                        ),
+                    )
+        self._aliases |= {alias: name for alias, name in owners.items() if "*" not in alias}
+        patterns = [(alias, name) for alias, name in owners.items() if "*" in alias]
+        return sorted(patterns, key=lambda pair: -len(pair[0].replace("*", "")))
 
     def _entry(self, name: str, path: Path, source: str, projector: Path | None = None) -> Entry:
         try:
@@ -79,11 +97,12 @@ class _Scan:
             self._projectors[folder] = stamp, Projectors([each.name for each in visible_in(folder)])
         return self._projectors[folder]
 
-    def _without_projectors(self) -> list[Entry]:
-        """One that no model uses stays, so that the listing says what it is."""
+    def _without_add_ons(self) -> list[Entry]:
+        """A projector or adapter that no model uses stays, so that the listing says what it is."""
         entries = self._entries.values()
         used = {entry.projector for entry in entries}
         folders = {path.parent for path in used if path}
+        used |= {entry.adapter for entry in entries}
         return [
             entry
             for entry in entries
@@ -180,19 +199,27 @@ class _Scan:
         elif config.error:
             problem = config.error
         elif weights := self._weights_for(config, file.parent):
-            path, projector = weights
-            if config.mmproj:
-                named = resolve_path(config.mmproj, file.parent)
-                if problem := _why_unused(named, path):
-                    config = replace(
-                        config, warnings=(*config.warnings, f"{config.origin}: {problem}")
-                    )
-                else:
-                    projector = named
-            return replace(self._entry(config.name, path, "config", projector), config=config)
+            return self._with_add_ons(config, file.parent, *weights)
         else:
             problem = f"{config.origin}: parameters.model: {_why_missing(config, file.parent)}"
         return Entry(config.name, file, "config", config, error=problem)
+
+    def _with_add_ons(
+        self, config: ModelConfig, folder: Path, weights: Path, projector: Path | None
+    ) -> Entry:
+        if config.mmproj:
+            named = resolve_path(config.mmproj, folder)
+            if problem := _why_unused(named, weights):
+                config = _warned(config, problem)
+            else:
+                projector = named
+        entry = self._entry(
+            config.name, weights, "imported" if config.imported_from else "config", projector
+        )
+        adapter = (
+            adapter_files(resolve_path(config.lora_adapter, folder)) if config.lora_adapter else ()
+        )
+        return replace(entry, config=config, files=(*entry.files, *adapter))
 
     def _weights_for(self, config: ModelConfig, folder: Path) -> tuple[Path, Path | None] | None:
         """A config names its weights by their path, or by another entry with its projector."""
@@ -201,7 +228,9 @@ class _Scan:
         if stamp_of(path) is not None:
             return path, None
         source, so_far = parse_source(wanted), Snapshot(self._entries, self._aliases)
-        other = so_far.find(source.name if source else wanted) or so_far.find(wanted)
+        other = next(
+            filter(None, map(so_far.find, (*(source.names if source else ()), wanted))), None
+        )
         return (other.path, other.projector) if other else None
 
 
@@ -210,6 +239,10 @@ def _why_missing(config: ModelConfig, folder: Path) -> str:
         return "it is not set. Set it to the model's file."
     or_pull = f", or run: hostler pull {config.model}" if parse_source(config.model) else "."
     return f"{resolve_path(config.model, folder)} does not exist. Fix the path{or_pull}"
+
+
+def _warned(config: ModelConfig, problem: str) -> ModelConfig:
+    return replace(config, warnings=(*config.warnings, f"{config.origin}: {problem}"))
 
 
 def _why_unused(projector: Path, weights: Path) -> str:

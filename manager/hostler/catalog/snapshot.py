@@ -1,7 +1,8 @@
 """The models as one scan found them. Nothing here changes, so any thread may read it."""
 
 import difflib
-from collections.abc import Mapping
+import fnmatch
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +17,7 @@ Stamps = Mapping[Path, Stamp | None]
 class Entry:
     name: str
     path: Path
-    source: str  # "file", "config" or "pulled"
+    source: str  # "file", "config", "pulled" or "imported"
     config: ModelConfig = field(default_factory=ModelConfig)
     error: str = ""
     files: tuple[ModelFile, ...] = ()
@@ -28,6 +29,10 @@ class Entry:
         return next((file.path for file in self.files if file.role is Role.PROJECTOR), None)
 
     @property
+    def adapter(self) -> Path | None:
+        return next((file.path for file in self.files if file.role is Role.ADAPTER), None)
+
+    @property
     def modified(self) -> int:
         """When its newest file was written, in seconds since 1970."""
         times = [file.stamp.modified_ns for file in self.files if file.stamp]
@@ -36,6 +41,15 @@ class Entry:
     def needs_same_process(self, other: "Entry") -> bool:
         same_files = (self.path, self.files) == (other.path, other.files)
         return same_files and self.config.load == other.config.load
+
+    def can_share_with(self, other: "Entry") -> bool:
+        """Whether they differ only in what a request could set."""
+        both_work = not self.error and not other.error
+        return (
+            both_work
+            and self.config.pinned == other.config.pinned
+            and self.needs_same_process(other)
+        )
 
     def stamps(self) -> Stamps:
         stamps = {file.path: file.stamp for file in self.files}
@@ -53,13 +67,27 @@ class ConfigFile:
 @dataclass(frozen=True)
 class Snapshot:
     entries: Mapping[str, Entry] = field(default_factory=dict)  # in the order of their names
-    aliases: Mapping[str, str] = field(default_factory=dict)  # a file's whole name, to its entry's
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other names, to their entries'
     config_files: Mapping[Path, ConfigFile] = field(default_factory=dict)
     # The folders and configs. A change to any of them can change what any name means.
     stamps: Stamps = field(default_factory=dict)
+    patterns: Sequence[tuple[str, str]] = ()  # aliases with a *, the most exact first
 
     def find(self, name: str) -> Entry | None:
-        return self.entries.get(name) or self.entries.get(self.aliases.get(name, ""))
+        if entry := self.find_exactly(name):
+            return entry
+        matching = (target for pattern, target in self.patterns if _matches(pattern, name))
+        return self.entries.get(next(matching, ""))
+
+    def find_exactly(self, name: str) -> Entry | None:
+        # Ollama's clients add a tag to a name that has none, and put the Hub's host before its ids.
+        plain = name.removesuffix(":latest")
+        for spelling in (name, plain, plain.removeprefix("hf.co/").removeprefix("huggingface.co/")):
+            if entry := self.entries.get(spelling) or self.entries.get(
+                self.aliases.get(spelling, "")
+            ):
+                return entry
+        return None
 
     def find_unchanged(self, name: str) -> Entry | None:
         """The entry, unless a new scan might give another result."""
@@ -80,3 +108,8 @@ class Snapshot:
 
 def unchanged(stamps: Stamps) -> bool:
     return all(stamp_of(path) == stamp for path, stamp in stamps.items())
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """Only * is special."""
+    return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))

@@ -1,5 +1,6 @@
 """The models on this machine, as commands find them."""
 
+import sys
 from pathlib import Path
 
 from hostler.backends.discovery import discover
@@ -26,7 +27,7 @@ def resolve(catalog: Catalog, model: str, *, may_pull: bool = True) -> list[str]
 
     Only the path of a config file can give several.
     """
-    if entry := catalog.find(model):
+    if entry := catalog.find_exactly(model):
         return [entry.name]
     path = Path(model)
     if model and _exists(path):
@@ -42,6 +43,9 @@ def resolve(catalog: Catalog, model: str, *, may_pull: bool = True) -> list[str]
         raise HostlerError("model_not_found", f"{model} does not exist.")
     if source is None:
         return [catalog.get(model).name]
+    older = source.names[-1]
+    if older in catalog.store.names() and catalog.store.record(older).source == model:
+        return [older]
     if may_pull:
         fetch(catalog, source)
     return [catalog.get(source.name).name]
@@ -55,8 +59,34 @@ def _exists(path: Path) -> bool:
 
 
 def fetch(catalog: Catalog, source: HubSource | UrlSource) -> bool:
+    from rich.console import Console
+    from rich.progress import (
+        BarColumn,
+        DownloadColumn,
+        Progress,
+        TimeRemainingColumn,
+        TransferSpeedColumn,
+    )
+
     from hostler.catalog.downloads.pull import pull
+    from hostler.catalog.downloads.transfer import Tally
 
     if source.name not in catalog.store.names():
         say(f"Pulling {source.name} into {catalog.folder}")
-    return pull(source, catalog.store, catalog.plugins.backends)
+    columns = (
+        "{task.description}",
+        BarColumn(),
+        DownloadColumn(),
+        TransferSpeedColumn(),
+        TimeRemainingColumn(),
+    )
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        task, tally = bar.add_task("downloading", total=None), Tally()
+
+        def show(file: str, done: int, total: int) -> None:
+            tally.note(file, done, total)
+            bar.update(task, completed=tally.done, total=tally.total or None)
+
+        return pull(source, catalog.store, catalog.plugins.backends, show)

@@ -1,12 +1,24 @@
 """The entry point: the list of commands, and how errors end the program."""
 
+import itertools
 import os
 import sys
 from typing import Annotated
 
 import typer
 
-from hostler.cli import backends, doctor, models, plugin, remote, run, serve, speech
+from hostler.cli import (
+    backends,
+    doctor,
+    importing,
+    models,
+    plugin,
+    remote,
+    run,
+    serve,
+    show,
+    speech,
+)
 from hostler_sdk import HostlerError
 
 app = typer.Typer(
@@ -21,6 +33,8 @@ app.command()(speech.say)
 app.command()(serve.serve)
 app.command()(models.pull)
 app.command("list")(models.list_models)
+app.command()(show.show)
+app.command("import")(importing.import_models)
 app.command()(models.rm)
 app.command()(remote.ps)
 app.command()(remote.load)
@@ -50,6 +64,14 @@ def _hostler(
     """
 
 
+def _refuse_two_folders(arguments: list[str]) -> None:
+    """The parser would keep the last, and drop the other's models without a word."""
+    flags = itertools.takewhile(lambda word: word != "--", arguments)
+    if sum(word.partition("=")[0] == "--models" for word in flags) > 1:
+        message = "--models takes one folder. To serve another's models too: hostler import FOLDER"
+        raise HostlerError("invalid_request", message)
+
+
 def main() -> None:
     if sys.platform == "win32":
         sys.exit(
@@ -58,6 +80,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
+        _refuse_two_folders(sys.argv)
         app(prog_name="hostler")
     except HostlerError as error:
         sys.exit(f"error: {error.message}")

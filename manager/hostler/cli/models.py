@@ -20,16 +20,12 @@ def pull(
     models: options.Models = None,
 ) -> None:
     """Download a model, and print its name."""
-    from hostler.catalog.downloads.sources import parse_source
+    from hostler.catalog.downloads.sources import not_a_source, parse_source
     from hostler.cli.local import fetch, open_catalog
 
     source = parse_source(model)
     if source is None:
-        raise HostlerError(
-            "invalid_request",
-            f"{model!r} is not a Hugging Face id (org/repo or org/repo:Q4_K_M) "
-            "or the URL of a file.",
-        )
+        raise not_a_source(model, "(org/repo or org/repo:Q4_K_M) or the URL of a file")
     catalog, _ = open_catalog(models)
     downloaded = fetch(catalog, source)
     if not downloaded:
@@ -39,7 +35,8 @@ def pull(
 
 def list_models(models: options.Models = None, as_json: options.Json = False) -> None:
     """List the models in the models folder, and what is wrong with any of them."""
-    from hostler.catalog.models.inspection import inspect
+    from hostler.catalog.imports.stores import import_hint
+    from hostler.catalog.models.inspector import inspect_entry
     from hostler.cli.local import open_catalog
 
     catalog, plugins = open_catalog(models, must_exist=True)
@@ -58,7 +55,7 @@ def list_models(models: options.Models = None, as_json: options.Json = False) ->
         }
         try:
             if not entry.error:
-                facts = inspect(entry.path, plugins.backends)
+                facts = inspect_entry(entry, plugins)
                 for key in ("format", "architecture", "quantization", "size_bytes"):
                     row[key] = getattr(facts, key)
         except HostlerError as error:
@@ -68,6 +65,8 @@ def list_models(models: options.Models = None, as_json: options.Json = False) ->
         print_json(rows)
     elif not rows:
         say(f"No models in {catalog.folder}. Try: hostler pull HuggingFaceTB/SmolLM2-135M-Instruct")
+        if hint := import_hint():
+            say(hint)
     else:
         print_table(_HEADINGS, [_cells(row) for row in rows])
         for row in rows:
@@ -90,16 +89,12 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
 def rm(
     model: options.ModelName, models: options.Models = None, cache: options.Cache = None
 ) -> None:
-    """Delete a pulled model, its conversions and its prompts. Other files are never touched."""
+    """Delete a pulled or imported model, with its conversions and prompts.
+    An import's source, and your own files, are never touched.
+    """
+    from hostler.catalog.removal import remove
     from hostler.cli.local import open_catalog
 
     catalog, _ = open_catalog(models)
-    if model not in catalog.store.names():
-        entry = catalog.get(model)
-        where = entry.config.origin or entry.path
-        raise HostlerError(
-            "invalid_request",
-            f"hostler did not pull {model}, so it will not delete it. It is at {where}",
-        )
-    catalog.store.remove(model, cache or default_cache())
+    remove(catalog, model, cache or default_cache())
     say(f"Removed {model}")

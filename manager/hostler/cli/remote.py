@@ -49,7 +49,7 @@ def _cells(model: dict[str, Any]) -> tuple[object, ...]:
         format_bytes(model["memory_bytes"]) if model["pid"] else "",
         model["active_requests"],
         model["queued_requests"],
-        model["pid"] or "",
+        f"{model['pid']} (shared)" if model.get("shared_with") else model["pid"] or "",
     )
 
 

@@ -1,7 +1,10 @@
 """run: one answer, or a chat."""
 
 import contextlib
+import os
+import stat
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -26,7 +29,7 @@ def run(
         str, typer.Argument(help="A name, a path, or a Hugging Face id such as org/repo:Q4_K_M.")
     ],
     prompt: Annotated[
-        str | None, typer.Argument(help="Without one, chat; or read it from a pipe.")
+        str | None, typer.Argument(help="It follows any text from a pipe. With neither, chat.")
     ] = None,
     image: Annotated[
         list[Path] | None, typer.Option(help="A picture for a vision model. Repeatable.")
@@ -54,7 +57,9 @@ def run(
     from hostler.cli.speakers import local_speaker, remote_speaker
 
     if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.buffer.read().decode(errors="replace").rstrip("\n")
+        prompt = _piped_text()
+    elif prompt is not None and _has_a_pipe():
+        prompt = "\n\n".join(filter(None, [_piped_text(), prompt]))
     if prompt is not None and not prompt.strip():
         raise HostlerError(
             "invalid_request", "The prompt is empty. Give one after the model's name, or on stdin."
@@ -72,6 +77,21 @@ def run(
             _chat(speak, history, pictures, limits)
         else:
             _answer_once(speak, history, _message("user", prompt, pictures), limits)
+
+
+def _has_a_pipe() -> bool:
+    """Or a file. A socket is what a service or another program's child inherits, and never ends."""
+    mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+
+
+def _piped_text() -> str:
+    hint = threading.Timer(3, say, ["Waiting for stdin to end. If it has nothing, add: </dev/null"])
+    hint.daemon = True
+    hint.start()
+    data = sys.stdin.buffer.read()
+    hint.cancel()
+    return data.decode("utf-8-sig", errors="replace").rstrip("\r\n")
 
 
 def _message(role: str, text: str, pictures: Sequence[bytes] = ()) -> Message:

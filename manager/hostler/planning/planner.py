@@ -46,6 +46,8 @@ def make_plan(
             f"threads is {settings.threads}, but this process has {hardware.threads} cores. "
             "More threads are slower."
         )
+    if model.adapter and model.adapter.base:  # one of the same shape cannot be told by its files
+        plan.warnings.extend(_other_base(model, model.adapter.base))
     preferred = _preferred(settings, plugins, plan)
     only_preferred = settings.backends and not settings.fallback
     for backend in plugins.backends:
@@ -83,6 +85,18 @@ def make_plan(
                 f"The config asks for {name}, which was skipped: {plan.skipped[name].reason}."
             )
     return plan
+
+
+def _other_base(model: ModelFacts, base: str) -> list[str]:
+    def letters(text: str) -> str:
+        return "".join(filter(str.isalnum, text.lower()))
+
+    own = letters(f"{model.metadata.get('general.name', '')} {model.path}")
+    if letters(base.rstrip("/").rpartition("/")[2]) in own:
+        return []
+    return [
+        f"The adapter fits, but was made for {base}. Check that {model.path.name} is that model."
+    ]
 
 
 def context_sizes(model: ModelFacts, settings: LoadSettings) -> tuple[int, ...]:
@@ -132,6 +146,8 @@ def _ask(
         return Skip(f"does not read {request.model.format}")
     if request.model.task not in backend.tasks:
         return Skip(f"does not {request.model.task}")
+    if (adapter := request.model.adapter) and adapter.format not in backend.adapter_formats:
+        return Skip(f"does not apply {adapter.format} adapters")
     try:
         attempts = backend.check(request.hardware) or backend.plan(request)
         if isinstance(attempts, Skip):

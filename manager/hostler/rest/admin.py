@@ -1,14 +1,20 @@
 """/admin: what the Manager service offers, as JSON."""
 
+import contextlib
+from collections.abc import Callable
+
 from aiohttp import web
 
 from hostler.access import Caller, allow
 from hostler.reports import to_json
 from hostler.rest.bodies import read_body
+from hostler.rest.errors import error_body
 from hostler.rest.json_output import Rows, dumps
 from hostler.rest.keys import SUPERVISOR
-from hostler.rest.replies import MANY_MODELS, Stream, reply, reply_of_any_size
-from hostler.rest.shapes import Body
+from hostler.rest.replies import JSON_LINES, MANY_MODELS, Line, Stream, reply, reply_of_any_size
+from hostler.rest.shapes import Body, Json
+from hostler_sdk import HostlerError
+from hostler_sdk.v1.manager_pb2 import PullProgress
 
 routes = web.RouteTableDef()
 
@@ -45,12 +51,42 @@ async def unload(request: web.Request) -> web.Response:
     return reply(to_json(await request.app[SUPERVISOR].unload(name)))
 
 
+@routes.post("/admin/pull")
+@allow(Caller.ADMIN)
+async def pull(request: web.Request) -> web.StreamResponse:
+    return await stream_pull(
+        request, await read_body(request, _Named, lambda body: body.model), to_json
+    )
+
+
+async def stream_pull(
+    request: web.Request, name: str, shape: Callable[[PullProgress], Json]
+) -> web.StreamResponse:
+    stream = Stream(request, JSON_LINES)
+    try:
+        async with contextlib.aclosing(request.app[SUPERVISOR].pulls.watch(name)) as progresses:
+            async for progress in progresses:
+                await stream.send([Line(shape(progress))])
+    except HostlerError as error:
+        if not stream.started:
+            raise
+        await stream.send([Line(error_body(request.path, error))])
+    return stream.response
+
+
+@routes.post("/admin/remove")
+@allow(Caller.ADMIN)
+async def remove(request: web.Request) -> web.Response:
+    await request.app[SUPERVISOR].remove(await read_body(request, _Named, lambda body: body.model))
+    return reply({})
+
+
 @routes.get("/admin/logs")
 @allow(Caller.ADMIN)
 async def logs(request: web.Request) -> web.StreamResponse:
     follow = request.query.get("follow") in ("true", "1")
     lines = await request.app[SUPERVISOR].logs(request.query.get("model", ""), follow=follow)
-    stream = Stream(request, "application/x-ndjson; charset=utf-8")
+    stream = Stream(request, JSON_LINES)
     await stream.write(b"")  # sends the headers, though no line may come for a long time
     async for line in lines:
         await stream.write(dumps(to_json(line)) + b"\n")

@@ -81,6 +81,7 @@ class Generation(NamedTuple):
     streamed: bool
     prompts: Sequence[pb.GenerateRequest] = ()  # variants of the request, if it has several
     streamed_errors: Collection[str] = ()  # codes that are events even before a stream has begun
+    content_type: str = EVENT_STREAM  # of a stream
 
 
 async def respond(request: web.Request, generation: Generation) -> web.StreamResponse:
@@ -95,7 +96,7 @@ async def _send_events(
     request: web.Request, generation: Generation, work: Work
 ) -> web.StreamResponse:
     dialect = generation.dialect
-    stream, finishes = Stream(request, EVENT_STREAM), _Finishes()
+    stream, finishes = Stream(request, generation.content_type), _Finishes()
     try:
         while (chunk := await next_reply(work, stream, dialect.keep_alive_events)) is not None:
             finishes.note(chunk)

@@ -44,7 +44,18 @@ def anthropic_error(error: HostlerError) -> dict[str, Any]:
     return {"type": "error", "error": _details(error, _ANTHROPIC_TYPES, "api_error")}
 
 
+def ollama_error(error: HostlerError) -> dict[str, Any]:
+    # Ollama's own command looks for these words.
+    return {
+        "error": f"model not found: {error.message}"
+        if error.code == "model_not_found"
+        else _message(error)
+    }
+
+
 def error_body(path: str, error: HostlerError) -> dict[str, Any]:
+    if path.startswith("/api/"):
+        return ollama_error(error)
     return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
 
 

@@ -33,19 +33,9 @@ from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.errors import STATUSES
 
-_MODULES = (
-    admin,
-    chat,
-    completions,
-    encoding,
-    messages,
-    models,
-    monitoring,
-    page,
-    responses,
-    speech,
-    transcriptions,
-)
+_OPENAI = (chat, completions, encoding, models, responses, speech, transcriptions)
+_OLLAMA = (embedding, generation, inventory)
+_MODULES = (*_OPENAI, *_OLLAMA, admin, infill, messages, monitoring, page)
 ROUTES = [route for module in _MODULES for route in module.routes]
 
 log = structlog.get_logger()
@@ -67,7 +57,7 @@ def _admit(request: web.Request) -> web.Response | None:
         headers["Vary"] = "Origin"
         if request.method == "OPTIONS":  # browsers send these without the key
             asked = request.headers.get("Access-Control-Request-Headers", "")
-            headers["Access-Control-Allow-Methods"] = "GET, POST"
+            headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
             headers["Access-Control-Allow-Headers"] = asked
             return web.Response(status=204)
     keys = request.headers.get("Authorization", ""), request.headers.get("X-Api-Key", "")
@@ -85,7 +75,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return _error_reply(request, error, STATUSES[error.code].http)
     except web.HTTPClientError as error:
         asked = f"{request.method} {request.path[:200]}"
-        message = f"{asked}: {error.reason}. The routes are under /v1 and /admin."
+        message = f"{asked}: {error.reason}. The routes are under /v1, /api and /admin."
         return _error_reply(request, HostlerError("invalid_request", message), error.status)
     except ConnectionError:
         return web.Response(status=499)  # the client has gone, so this is never sent

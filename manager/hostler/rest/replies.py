@@ -13,6 +13,7 @@ from hostler.rest.keys import SETTINGS
 
 MANY_MODELS = 32  # a listing of more is a large reply
 EVENT_STREAM = "text/event-stream; charset=utf-8"
+JSON_LINES = "application/x-ndjson; charset=utf-8"
 _BLOCK_BYTES = 2**18
 
 log = structlog.get_logger()
@@ -32,6 +33,14 @@ class Event(NamedTuple):
         else:
             yield self.data if isinstance(self.data, bytes) else dumps(self.data)
         yield b"\n\n"
+
+
+class Line(Event):
+    """An event in a stream of JSON lines."""
+
+    def pieces(self) -> Iterator[bytes]:
+        yield from pieces_of(self.data) if self.large else [dumps(self.data)]
+        yield b"\n"
 
 
 def reply(value: Any, status: int = 200) -> web.Response:

@@ -136,7 +136,23 @@ class ManagerService:
 
     @allow(Caller.ADMIN)
     async def LoadModel(self, request: pb.LoadModelRequest, *_: object) -> pb.ModelStatus:
-        return await self._supervisor.load(request.model)
+        is_set = request.HasField("keep_alive_seconds")
+        return await self._supervisor.load(
+            request.model, keep_alive=request.keep_alive_seconds if is_set else None
+        )
+
+    @allow(Caller.ADMIN)
+    async def PullModel(self, request: pb.PullModelRequest, context: Context, _: Trace) -> None:
+        async with contextlib.aclosing(self._supervisor.pulls.watch(request.model)) as pull:
+            async for progress in pull:
+                await self._write(context, progress)
+
+    @allow(Caller.ADMIN)
+    async def RemoveModel(
+        self, request: pb.RemoveModelRequest, *_: object
+    ) -> pb.RemoveModelResponse:
+        await self._supervisor.remove(request.model)
+        return pb.RemoveModelResponse()
 
     @allow(Caller.ADMIN)
     async def UnloadModel(self, request: pb.UnloadModelRequest, *_: object) -> pb.ModelStatus:

@@ -73,6 +73,12 @@ def require_features(request: pb.GenerateRequest, instance: Instance) -> None:
         require_chat(instance, request.chat)
     else:
         require_any(instance, [pb.CAPABILITY_COMPLETION], "plain prompts", "prompt")
+    if request.HasField("suffix") and pb.CAPABILITY_INFILL not in instance.loaded.capabilities:
+        message = (
+            "This model has no tokens for filling in the middle, so it does not support suffix. "
+            "Use a code model that has, such as Qwen2.5-Coder, or leave the suffix out."
+        )
+        raise HostlerError("unsupported", message, param="suffix")
     scored, form = request.HasField("logprobs"), request.constraint.WhichOneof("form")
     for asked, capability, what, param in (
         (request.HasField("prompt_tokens"), pb.CAPABILITY_TOKENS, "token ids", "prompt"),
@@ -107,3 +113,11 @@ def fit(
     for layer in (defaults, *layers):
         fitted.MergeFrom(layer)
     fitted.ClearField("n")  # the backend is asked for each answer apart
+    fitted.truncate |= config.truncate
+    if fitted.HasField("chat"):
+        add_system_prompt(fitted.chat, config)
+
+
+def add_system_prompt(chat: pb.Chat, config: ModelConfig) -> None:
+    if config.system_prompt and chat.messages[0].role != "system":
+        chat.messages.insert(0, pb.Message(role="system", content=config.system_prompt))

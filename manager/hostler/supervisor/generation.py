@@ -72,7 +72,7 @@ class GenerationRelay(Relay):
 
     def _message_for(self, instance: Instance) -> bytes:
         work, wrapped = self._work, pb.BackendGenerateRequest()
-        fit(wrapped.request, [work.request, self._variant], work.runner.entry.config, instance)
+        fit(wrapped.request, [work.request, self._variant], work.entry.config, instance)
         require_features(wrapped.request, instance)
         fit_pictures(instance, wrapped.request.chat, work.trace)
         if wrapped.request.sampling.HasField("seed"):
@@ -119,7 +119,7 @@ class GenerationRelay(Relay):
 
     def _measure(self, chunk: pb.GenerateChunk, is_first: bool) -> None:
         """Tokens count as they come, so a long answer shows at once, and an abandoned one too."""
-        meter = self._work.runner.meter
+        meter = self._work.meter
         totals = {"completion_tokens": len(self._tokens)}
         if is_first:
             meter.first_token.observe(time.monotonic() - self._arrived)

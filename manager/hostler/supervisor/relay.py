@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from hostler.offloading import off_the_loop_if_large
-from hostler.supervisor.fitting import fit_pictures, require_any, require_chat
+from hostler.supervisor.fitting import add_system_prompt, fit_pictures, require_any, require_chat
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.loading import Load
 from hostler.supervisor.retries import death_of
@@ -39,13 +39,16 @@ class Relay:
             self._delivered_by = instance
             work.deliver(reply)
             if hasattr(reply, "usage"):
-                work.runner.meter.tokens["prompt_tokens"].inc(reply.usage.prompt_tokens)
+                work.meter.tokens["prompt_tokens"].inc(reply.usage.prompt_tokens)
             return False  # the backend ends the call
 
         await instance.call(work.task.method, work.task.lane, message, work.trace.id, receive)
 
     def _message_for(self, instance: Instance) -> bytes:
-        message: bytes = self._work.request.SerializeToString()
+        request = self._work.request
+        if self._work.entry.config.truncate and hasattr(request, "truncate"):
+            request.truncate = True
+        message: bytes = request.SerializeToString()
         return message
 
 
@@ -53,5 +56,6 @@ class TokenizeRelay(Relay):
     def _message_for(self, instance: Instance) -> bytes:
         if self._work.request.HasField("chat"):
             require_chat(instance, self._work.request.chat)
+            add_system_prompt(self._work.request.chat, self._work.entry.config)
             fit_pictures(instance, self._work.request.chat, self._work.trace)
         return super()._message_for(instance)

@@ -7,7 +7,7 @@ wake that task, so no two transitions can interleave.
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 
 import anyio
 import structlog
@@ -30,6 +30,7 @@ from hostler_sdk.v1.backend_pb2 import Prefill
 # After a failed load, a request sits out a back-off this short. In a longer one it fails at once.
 _BACKOFF_WORTH_WAITING = 2.0
 _RESTARTS_WITHOUT_DEMAND = 5
+_SHORTEST_LOOK_SECONDS = 0.25  # between two looks at whether it has become idle
 
 log = structlog.get_logger()
 
@@ -48,6 +49,8 @@ class Runner:
         self._log = log.bind(model=entry.name)
         self._changed = anyio.Event()
         self._load: Load | None = None
+        self._claims = 0  # requests that have chosen it, whether they have a lease yet or not
+        self._keep_alive: float | None = None  # in place of the server's idle time-out
         self._stop_reason = ""
         self._stops = 0
         self._last_used = time.monotonic()
@@ -74,6 +77,24 @@ class Runner:
         self._failed_loads, self._not_before = 0, 0.0
         self.recovery.quarantine.clear()
         self._notify()
+
+    @contextlib.contextmanager
+    def claimed(self, keep_alive: float | None) -> Iterator[None]:
+        if keep_alive is not None:
+            self._keep_alive = keep_alive if keep_alive >= 0 else math.inf
+            self._notify()
+        self._claims += 1
+        try:
+            yield
+        finally:
+            self._claims -= 1
+
+    async def expire(self) -> None:
+        if self.is_alive and not self._is_kept:
+            self._keep_alive = 0
+            self._notify()
+            if not self._has_requests:
+                await self.unload("it was asked to")
 
     @contextlib.asynccontextmanager
     async def lease(self, lease: Lease) -> AsyncIterator[Load]:
@@ -120,6 +141,14 @@ class Runner:
         return self.state not in (pb.MODEL_STATE_STOPPED, pb.MODEL_STATE_FAILED)
 
     @property
+    def is_in_use(self) -> bool:
+        return self.is_alive or bool(self._claims)
+
+    @property
+    def _is_kept(self) -> bool:
+        return self.keep_when_idle or self.entry.config.pinned
+
+    @property
     def _instance(self) -> Instance | None:
         return self._load.instance if self._load and self.is_alive else None
 
@@ -155,6 +184,8 @@ class Runner:
             status.backend, status.pid = instance.backend, instance.child.pid
             status.memory_bytes, _ = instance.memory()
             status.loaded.CopyFrom(instance.loaded)
+            if not self._is_kept and (left := self._idle_seconds_left()) < math.inf:
+                status.idle_seconds_left = max(0, left)
         return status
 
     def as_resident(self, footprint: Footprint) -> Resident:
@@ -190,6 +221,8 @@ class Runner:
                 await self._live()
             finally:
                 self.state = pb.MODEL_STATE_FAILED if self._failure else pb.MODEL_STATE_STOPPED
+                if self._stop_reason and not self._claims:
+                    self._keep_alive = None
                 self._stop_reason = ""
                 self._stops += 1
                 self._leases.close()
@@ -284,7 +317,7 @@ class Runner:
     async def _serve_until_drained(self, instance: Instance) -> None:
         while not self._stop_reason:
             with anyio.move_on_after(self._idle_seconds_left()):
-                await self._until(lambda: bool(self._stop_reason))
+                await self._until_stopped_or_retimed()
             if self._idle_seconds_left() <= 0:
                 self.request_stop("it was idle")
         self.state = pb.MODEL_STATE_DRAINING
@@ -292,10 +325,18 @@ class Runner:
         if instance.out_of_service.is_set():
             await anyio.sleep_forever()  # the watch is about to say what happened
 
+    async def _until_stopped_or_retimed(self) -> None:
+        keep_alive = self._keep_alive
+        await self._until(lambda: bool(self._stop_reason) or self._keep_alive != keep_alive)
+
     def _idle_seconds_left(self) -> float:
         timeout = self._services.settings.idle_timeout or math.inf
-        if self._has_requests or self.keep_when_idle or self.entry.config.pinned:
+        if self._is_kept:
             return timeout
+        if self._keep_alive is not None:
+            timeout = self._keep_alive
+        if self._has_requests:
+            return max(timeout, _SHORTEST_LOOK_SECONDS)
         return self._last_used + timeout - time.monotonic()
 
 

@@ -16,6 +16,7 @@ from hostler import hardware
 from hostler.backends.registry import Plugins, describe_exception
 from hostler.catalog.catalog import Catalog
 from hostler.catalog.models.inspector import Finding, Inspector
+from hostler.catalog.removal import removable_name, remove
 from hostler.catalog.snapshot import Entry
 from hostler.limits import invalid
 from hostler.offloading import off_the_loop, off_the_loop_if_large
@@ -28,9 +29,11 @@ from hostler.supervisor.launcher import Launcher
 from hostler.supervisor.leases import Lane, Ticket
 from hostler.supervisor.loading import Load, Services
 from hostler.supervisor.metrics import Metrics
+from hostler.supervisor.pulls import Pulls
 from hostler.supervisor.retries import with_retries
 from hostler.supervisor.room import Room
 from hostler.supervisor.runner import Runner
+from hostler.supervisor.runners import Runners
 from hostler.supervisor.tasks import TASK_OF_REQUEST, find_sample
 from hostler.supervisor.trace import Trace
 from hostler.supervisor.uploads import Upload
@@ -83,13 +86,14 @@ class Supervisor:
         self.metrics = services.metrics
         self._services = services
         self._group = group
-        self._runners: dict[str, Runner] = {}
+        self.pulls = Pulls(services.catalog)
+        self._runners = Runners(self._start_runner)
         self._said: set[str] = set()
         self._accepting = True
         self._in_flight: set[Callable[[HostlerError], None]] = set()  # how to interrupt each
         self._quiet = anyio.Event()
         self._last_request = -math.inf
-        self.metrics.watch(lambda: [runner.status() for runner in self._runners.values()])
+        self.metrics.watch(lambda: [runner.status() for runner in self._runners])
         if services.settings.spare:
             group.start_soon(self._keep_spare)
 
@@ -116,9 +120,16 @@ class Supervisor:
 
         with trace.recorded(self.metrics, task.metric):
             part_size = await off_the_loop_if_large(trace.body_size, check_and_measure)
-            runner = await self._runner(request.model, trace)
-            work = Work(task, runner, trace, request, variants, part_size, upload)
-            with self._tracked(work.end), contextlib.closing(work):
+            entry = await self._entry(request.model, trace)
+            runner = self._runners.choose(entry)
+            work = Work(
+                task, self._runners.own(entry), runner, trace, request, variants, part_size, upload
+            )
+            with (
+                self._tracked(work.end),
+                runner.claimed(_keep_alive_in(request)),
+                contextlib.closing(work),
+            ):
                 work.start()
                 yield work
 
@@ -135,7 +146,7 @@ class Supervisor:
         snapshot = await self.catalog.refresh()
         for entry in snapshot.entries.values():
             self._say_once(entry)
-            runner = self._runners.get(entry.name)
+            runner = self._runners.of(entry.name)
             # A running model is replaced by its next request, and never by a listing.
             if runner is not None and not runner.is_alive:
                 runner.update(entry)
@@ -148,20 +159,27 @@ class Supervisor:
         offer_of = functools.partial(_offer_of_files, self._services.plugins, machine)
         offers = await off_the_loop(lambda: list(map(offer_of, entries, findings)))
         for position, entry in enumerate(entries):
-            runner = self._runners.get(entry.name)
+            runner = self._runners.of(entry.name)
             is_ready = runner is not None and runner.state == pb.MODEL_STATE_READY
             if runner and is_ready and runner.entry.needs_same_process(entry):
                 offers[position] = runner.status().loaded
         return offers
 
+    async def findings(self, entries: Sequence[Entry]) -> list[Finding]:
+        return await self._services.inspector.findings(entries)
+
+    def statuses(self) -> dict[str, pb.ModelStatus]:
+        """Of the models that have been used."""
+        return self._runners.statuses()
+
     async def list_models(self) -> pb.ListModelsResponse:
         entries = await self.entries()
         findings = await self._services.inspector.findings(entries)
-        statuses = {name: runner.status() for name, runner in self._runners.items()}
+        statuses = self._runners.statuses()
         return await off_the_loop(lambda: _listing(entries, findings, statuses))
 
     def prefills(self) -> list[backend_pb2.Prefill]:
-        return [each for runner in self._runners.values() for each in runner.prefills.values()]
+        return [each for runner in self._runners for each in runner.prefills.values()]
 
     async def list_backends(self) -> pb.ListBackendsResponse:
         plugins, failures = self._services.plugins, self._services.launcher.start_failures
@@ -171,27 +189,54 @@ class Supervisor:
 
     # Administration.
 
-    async def load(self, name: str, *, keep_when_idle: bool = False) -> pb.ModelStatus:
+    async def load(
+        self,
+        name: str,
+        *,
+        keep_when_idle: bool = False,
+        keep_alive: float | None = None,
+        afresh: bool = True,
+    ) -> pb.ModelStatus:
+        """`afresh` forgets earlier failures, which only an admin may have done."""
+
         async def nothing(load: Load, instance: Instance) -> None:
             pass
 
         trace = Trace()
-        runner = await self._runner(name, trace)
+        entry = await self._entry(name, trace)
+        runner = self._runners.choose(entry)
         runner.keep_when_idle |= keep_when_idle
-        runner.forget_failures()
-        with anyio.CancelScope() as scope, self._tracked(lambda _: scope.cancel()):
+        if afresh:
+            runner.forget_failures()
+        with (
+            anyio.CancelScope() as scope,
+            self._tracked(lambda _: scope.cancel()),
+            runner.claimed(keep_alive),
+        ):
             await with_retries(runner, trace, Ticket(), Lane.NO_CALL, nothing)
         if scope.cancelled_caught:
             raise _shutting_down()
-        return runner.status()
+        return self._runners.status(entry.name)
 
     async def unload(self, name: str) -> pb.ModelStatus:
-        runner = self._runners.get(name) or await self._runner(name)
+        name, runner = await self._current(name)
         await runner.unload("it was asked to")
-        return runner.status()
+        return self._runners.status(name)
+
+    async def expire(self, name: str) -> None:
+        """Unload a model as soon as it is idle, unless it is one to keep."""
+        _, runner = await self._current(name)
+        await runner.expire()
+
+    async def remove(self, name: str) -> None:
+        name = await anyio.to_thread.run_sync(removable_name, self.catalog, name)
+        if (runner := self._runners.of(name)) is not None and runner.entry.name == name:
+            await runner.unload("it was removed")
+        await anyio.to_thread.run_sync(remove, self.catalog, name, self._services.settings.cache)
+        log.info("model removed", model=name)
 
     async def logs(self, name: str, *, follow: bool) -> AsyncIterator[pb.LogLine]:
-        runner = self._runners.get(name) or await self._runner(name)
+        _, runner = await self._current(name)
         return runner.output.lines(follow=follow)
 
     # Shutdown.
@@ -206,7 +251,7 @@ class Supervisor:
 
     async def stop_backends(self) -> None:
         async with anyio.create_task_group() as stopping:
-            for runner in self._runners.values():
+            for runner in self._runners:
                 stopping.start_soon(runner.unload, "the server is shutting down")
 
     def abort(self) -> None:
@@ -235,17 +280,25 @@ class Supervisor:
 
     # Runners.
 
-    async def _runner(self, name: str, trace: Trace | None = None) -> Runner:
+    async def _entry(self, name: str, trace: Trace | None = None) -> Entry:
         if not name:
             raise invalid("model", "is missing. Name one of those at /v1/models.")
         entry = await self.catalog.look_up(name)
         if trace is not None:
             trace.model = entry.name
         self._say_once(entry)
-        if (runner := self._runners.get(entry.name)) is None:
-            runner = self._runners[entry.name] = Runner(entry, self._services, find_sample)
-            self._group.start_soon(runner.run)
-        runner.update(entry)
+        return entry
+
+    async def _current(self, name: str) -> tuple[str, Runner]:
+        """A model's own name and its runner, even if its files have gone."""
+        if (runner := self._runners.of(name)) is None:
+            entry = await self._entry(name)
+            name, runner = entry.name, self._runners.of(entry.name) or self._runners.own(entry)
+        return name, runner
+
+    def _start_runner(self, entry: Entry) -> Runner:
+        runner = Runner(entry, self._services, find_sample)
+        self._group.start_soon(runner.run)
         return runner
 
     def _say_once(self, entry: Entry) -> None:
@@ -306,6 +359,11 @@ def _listing(
     # What is left has lost its files, but may still run.
     listing.models.extend(status for status in statuses.values() if status.pid)
     return listing
+
+
+def _keep_alive_in(request: Any) -> float | None:
+    is_set = hasattr(request, "keep_alive_seconds") and request.HasField("keep_alive_seconds")
+    return request.keep_alive_seconds if is_set else None
 
 
 def _shutting_down() -> HostlerError:

@@ -27,6 +27,10 @@ def validate_generate(request: pb.GenerateRequest) -> None:
         raise invalid("input", "is missing. Set one of chat, prompt and prompt_tokens.")
     if request.HasField("chat"):
         _validate_chat(request.chat)
+    if request.HasField("suffix") and (not request.HasField("prompt") or request.echo):
+        raise invalid("suffix", "needs a prompt that is text, and no echo.")
+    if request.files and not request.HasField("suffix"):
+        raise invalid("files", "needs a suffix, which may be empty.")
     if request.echo and any(message.images for message in request.chat.messages):
         raise invalid("echo", "cannot be combined with pictures.")
     if request.HasField("max_tokens") and request.max_tokens < 1 and not request.echo:

@@ -17,7 +17,9 @@ import structlog
 from hostler.backends.registry import describe_exception
 from hostler.offloading import off_the_loop_if_large
 from hostler.supervisor.backlog import Backlog
+from hostler.supervisor.instance import Instance
 from hostler.supervisor.leases import Ticket
+from hostler.supervisor.loading import Load
 from hostler.supervisor.relay import Relay
 from hostler.supervisor.retries import CrashingRequestError, with_retries
 from hostler.supervisor.runner import Runner
@@ -38,6 +40,7 @@ class Work:
     def __init__(
         self,
         task: Task,
+        own: Runner,
         runner: Runner,
         trace: Trace,
         request: Any,
@@ -45,7 +48,9 @@ class Work:
         part_size: int,
         upload: Upload | None = None,
     ) -> None:
+        """`own` is the model's runner. `runner` serves it, and may be another model's."""
         self.task = task
+        self.entry, self.meter = own.entry, own.meter
         self.runner = runner
         self.trace = trace
         self.request = request
@@ -164,8 +169,15 @@ class Work:
             await self._run_part(self._unstarted.popleft())
 
     async def _run_part(self, part: Relay) -> None:
+        async def run(load: Load, instance: Instance) -> None:
+            is_guest = load.entry.name != self.entry.name
+            if is_guest and not load.entry.needs_same_process(self.entry):
+                message = f"{load.entry.name}, whose process it shared, has changed. Send it again."
+                raise HostlerError("overloaded", message, retry_after=1)
+            await part.run(load, instance)
+
         try:
-            await with_retries(self.runner, self.trace, self._ticket, self.task.lane, part.run)
+            await with_retries(self.runner, self.trace, self._ticket, self.task.lane, run)
         except CrashingRequestError as error:
             self.runner.recovery.quarantine.add(await self._digest(), error.message)
             self.end(error.with_traceback(None))

@@ -55,6 +55,8 @@ class _CapabilityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Chats with `images`."""
     CAPABILITY_TRANSCRIBE: _Capability.ValueType  # 12
     CAPABILITY_SPEAK: _Capability.ValueType  # 13
+    CAPABILITY_INFILL: _Capability.ValueType  # 14
+    """Generate with `suffix`."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """What a backend can do. The supervisor refuses requests for anything else."""
@@ -82,6 +84,8 @@ CAPABILITY_IMAGES: Capability.ValueType  # 11
 """Chats with `images`."""
 CAPABILITY_TRANSCRIBE: Capability.ValueType  # 12
 CAPABILITY_SPEAK: Capability.ValueType  # 13
+CAPABILITY_INFILL: Capability.ValueType  # 14
+"""Generate with `suffix`."""
 Global___Capability: typing_extensions.TypeAlias = Capability
 
 class _ToolChoice:
@@ -757,6 +761,9 @@ class GenerateRequest(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     ECHO_FIELD_NUMBER: builtins.int
     N_FIELD_NUMBER: builtins.int
+    SUFFIX_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    KEEP_ALIVE_SECONDS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The model's name. Backends ignore it."""
     prompt: builtins.str
@@ -775,6 +782,12 @@ class GenerateRequest(google.protobuf.message.Message):
     """Send the prompt back in the first chunk."""
     n: builtins.int
     """How many answers to make, 1 to 128. The supervisor asks its backend for each in turn."""
+    suffix: builtins.str
+    """With this, `prompt` is the text before a gap, and the answer fills the gap. Both are plain text.
+    Needs CAPABILITY_INFILL.
+    """
+    keep_alive_seconds: builtins.float
+    """As in LoadModelRequest. Backends ignore it."""
     @property
     def chat(self) -> Global___Chat: ...
     @property
@@ -789,6 +802,10 @@ class GenerateRequest(google.protobuf.message.Message):
 
     @property
     def constraint(self) -> Global___Constraint: ...
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___SourceFile]:
+        """Other files of the project, for a model that fills a gap."""
+
     def __init__(
         self,
         *,
@@ -804,9 +821,14 @@ class GenerateRequest(google.protobuf.message.Message):
         logprobs: builtins.int | None = ...,
         echo: builtins.bool = ...,
         n: builtins.int | None = ...,
+        suffix: builtins.str | None = ...,
+        files: collections.abc.Iterable[Global___SourceFile] | None = ...,
+        keep_alive_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "echo", b"echo", "input", b"input", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "stop", b"stop", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_keep_alive_seconds", b"_keep_alive_seconds", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_suffix", b"_suffix", "chat", b"chat", "constraint", b"constraint", "input", b"input", "keep_alive_seconds", b"keep_alive_seconds", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "suffix", b"suffix"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_keep_alive_seconds", b"_keep_alive_seconds", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_suffix", b"_suffix", "chat", b"chat", "constraint", b"constraint", "echo", b"echo", "files", b"files", "input", b"input", "keep_alive_seconds", b"keep_alive_seconds", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "prompt", b"prompt", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling", "stop", b"stop", "suffix", b"suffix", "truncate", b"truncate"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_alive_seconds", b"_keep_alive_seconds"]) -> typing.Literal["keep_alive_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -814,9 +836,31 @@ class GenerateRequest(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_suffix", b"_suffix"]) -> typing.Literal["suffix"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["chat", "prompt", "prompt_tokens"] | None: ...
 
 Global___GenerateRequest: typing_extensions.TypeAlias = GenerateRequest
+
+@typing.final
+class SourceFile(google.protobuf.message.Message):
+    """A file, or a part of one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    text: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "text", b"text"]) -> None: ...
+
+Global___SourceFile: typing_extensions.TypeAlias = SourceFile
 
 @typing.final
 class TokenLogprob(google.protobuf.message.Message):
@@ -1121,10 +1165,13 @@ class EmbedRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     DIMENSIONS_FIELD_NUMBER: builtins.int
+    KEEP_ALIVE_SECONDS_FIELD_NUMBER: builtins.int
     TRUNCATE_FIELD_NUMBER: builtins.int
     model: builtins.str
     dimensions: builtins.int
     """Keep only this many values of each vector. A vector of length 1 is scaled to length 1 again."""
+    keep_alive_seconds: builtins.float
+    """As in LoadModelRequest. Backends ignore it."""
     truncate: builtins.bool
     """Cut a text that is too long, instead of failing with context_length_exceeded."""
     @property
@@ -1135,11 +1182,15 @@ class EmbedRequest(google.protobuf.message.Message):
         model: builtins.str = ...,
         inputs: collections.abc.Iterable[builtins.str] | None = ...,
         dimensions: builtins.int | None = ...,
+        keep_alive_seconds: builtins.float | None = ...,
         truncate: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "_keep_alive_seconds", b"_keep_alive_seconds", "dimensions", b"dimensions", "keep_alive_seconds", b"keep_alive_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "_keep_alive_seconds", b"_keep_alive_seconds", "dimensions", b"dimensions", "inputs", b"inputs", "keep_alive_seconds", b"keep_alive_seconds", "model", b"model", "truncate", b"truncate"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_dimensions", b"_dimensions"]) -> typing.Literal["dimensions"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_alive_seconds", b"_keep_alive_seconds"]) -> typing.Literal["keep_alive_seconds"] | None: ...
 
 Global___EmbedRequest: typing_extensions.TypeAlias = EmbedRequest
 

@@ -108,6 +108,78 @@ class LoadModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
+    KEEP_ALIVE_SECONDS_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    keep_alive_seconds: builtins.float
+    """Until it is next unloaded, keep it this long after each answer, in place of --idle-timeout.
+    Negative: for ever. It has no effect on a pinned model.
+    """
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        keep_alive_seconds: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_keep_alive_seconds", b"_keep_alive_seconds", "keep_alive_seconds", b"keep_alive_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_keep_alive_seconds", b"_keep_alive_seconds", "keep_alive_seconds", b"keep_alive_seconds", "model", b"model"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_alive_seconds", b"_keep_alive_seconds"]) -> typing.Literal["keep_alive_seconds"] | None: ...
+
+Global___LoadModelRequest: typing_extensions.TypeAlias = LoadModelRequest
+
+@typing.final
+class PullModelRequest(google.protobuf.message.Message):
+    """Names a model to download."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """"org/repo" or "org/repo:TAG". No URL and no path."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+Global___PullModelRequest: typing_extensions.TypeAlias = PullModelRequest
+
+@typing.final
+class PullProgress(google.protobuf.message.Message):
+    """How far a download has come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    DONE_BYTES_FIELD_NUMBER: builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """The name that the model will have."""
+    done_bytes: builtins.int
+    """Of all its files. The total is 0 until it is known, and may grow."""
+    total_bytes: builtins.int
+    finished: builtins.bool
+    """Set in the last message."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        done_bytes: builtins.int = ...,
+        total_bytes: builtins.int = ...,
+        finished: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["done_bytes", b"done_bytes", "finished", b"finished", "model", b"model", "total_bytes", b"total_bytes"]) -> None: ...
+
+Global___PullProgress: typing_extensions.TypeAlias = PullProgress
+
+@typing.final
+class RemoveModelRequest(google.protobuf.message.Message):
+    """Names a model to delete."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
     model: builtins.str
     def __init__(
         self,
@@ -116,7 +188,19 @@ class LoadModelRequest(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
 
-Global___LoadModelRequest: typing_extensions.TypeAlias = LoadModelRequest
+Global___RemoveModelRequest: typing_extensions.TypeAlias = RemoveModelRequest
+
+@typing.final
+class RemoveModelResponse(google.protobuf.message.Message):
+    """The model is gone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___RemoveModelResponse: typing_extensions.TypeAlias = RemoveModelResponse
 
 @typing.final
 class UnloadModelRequest(google.protobuf.message.Message):
@@ -156,6 +240,8 @@ class ModelStatus(google.protobuf.message.Message):
     TOKENS_PER_SECOND_FIELD_NUMBER: builtins.int
     PREFILLS_FIELD_NUMBER: builtins.int
     PROMPT_CACHE_BYTES_FIELD_NUMBER: builtins.int
+    SHARED_WITH_FIELD_NUMBER: builtins.int
+    IDLE_SECONDS_LEFT_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___ModelState.ValueType
     backend: builtins.str
@@ -173,6 +259,10 @@ class ModelStatus(google.protobuf.message.Message):
     """The pace of its latest answer, after the first token."""
     prompt_cache_bytes: builtins.int
     """The part of `memory_bytes` that holds computed prompts, and gives way to other models."""
+    shared_with: builtins.str
+    """The model whose process it uses, if their configs differ only in what a request could set."""
+    idle_seconds_left: builtins.float
+    """How long until it is unloaded if no request comes. Unset if it never would be."""
     @property
     def loaded(self) -> hostler_sdk.v1.backend_pb2.Loaded:
         """What the backend said when it loaded."""
@@ -207,9 +297,12 @@ class ModelStatus(google.protobuf.message.Message):
         tokens_per_second: builtins.float = ...,
         prefills: collections.abc.Iterable[hostler_sdk.v1.backend_pb2.Prefill] | None = ...,
         prompt_cache_bytes: builtins.int = ...,
+        shared_with: builtins.str = ...,
+        idle_seconds_left: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["loaded", b"loaded", "progress", b"progress", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_requests", b"active_requests", "backend", b"backend", "crashes", b"crashes", "error", b"error", "loaded", b"loaded", "memory_bytes", b"memory_bytes", "name", b"name", "pid", b"pid", "prefills", b"prefills", "progress", b"progress", "prompt_cache_bytes", b"prompt_cache_bytes", "queued_requests", b"queued_requests", "report", b"report", "state", b"state", "tokens_per_second", b"tokens_per_second"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_idle_seconds_left", b"_idle_seconds_left", "idle_seconds_left", b"idle_seconds_left", "loaded", b"loaded", "progress", b"progress", "report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_idle_seconds_left", b"_idle_seconds_left", "active_requests", b"active_requests", "backend", b"backend", "crashes", b"crashes", "error", b"error", "idle_seconds_left", b"idle_seconds_left", "loaded", b"loaded", "memory_bytes", b"memory_bytes", "name", b"name", "pid", b"pid", "prefills", b"prefills", "progress", b"progress", "prompt_cache_bytes", b"prompt_cache_bytes", "queued_requests", b"queued_requests", "report", b"report", "shared_with", b"shared_with", "state", b"state", "tokens_per_second", b"tokens_per_second"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_idle_seconds_left", b"_idle_seconds_left"]) -> typing.Literal["idle_seconds_left"] | None: ...
 
 Global___ModelStatus: typing_extensions.TypeAlias = ModelStatus
 

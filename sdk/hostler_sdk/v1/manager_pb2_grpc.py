@@ -89,6 +89,16 @@ class ManagerStub(object):
                 request_serializer=hostler__sdk_dot_v1_dot_manager__pb2.UnloadModelRequest.SerializeToString,
                 response_deserializer=hostler__sdk_dot_v1_dot_manager__pb2.ModelStatus.FromString,
                 _registered_method=True)
+        self.PullModel = channel.unary_stream(
+                '/hostler.v1.Manager/PullModel',
+                request_serializer=hostler__sdk_dot_v1_dot_manager__pb2.PullModelRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_manager__pb2.PullProgress.FromString,
+                _registered_method=True)
+        self.RemoveModel = channel.unary_unary(
+                '/hostler.v1.Manager/RemoveModel',
+                request_serializer=hostler__sdk_dot_v1_dot_manager__pb2.RemoveModelRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_manager__pb2.RemoveModelResponse.FromString,
+                _registered_method=True)
         self.Logs = channel.unary_stream(
                 '/hostler.v1.Manager/Logs',
                 request_serializer=hostler__sdk_dot_v1_dot_manager__pb2.LogsRequest.SerializeToString,
@@ -178,6 +188,21 @@ class ManagerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PullModel(self, request, context):
+        """Downloads a model from the Hub, and ends when it can be used. Calls for one model share the
+        download. It stops when the last is cancelled, and a later call goes on from there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveModel(self, request, context):
+        """Unloads and deletes a model that was pulled or imported. An import's source is left as it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Logs(self, request, context):
         """Streams what a model's backends wrote to stdout and stderr, oldest first.
         """
@@ -244,6 +269,16 @@ def add_ManagerServicer_to_server(servicer, server):
                     servicer.UnloadModel,
                     request_deserializer=hostler__sdk_dot_v1_dot_manager__pb2.UnloadModelRequest.FromString,
                     response_serializer=hostler__sdk_dot_v1_dot_manager__pb2.ModelStatus.SerializeToString,
+            ),
+            'PullModel': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullModel,
+                    request_deserializer=hostler__sdk_dot_v1_dot_manager__pb2.PullModelRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_manager__pb2.PullProgress.SerializeToString,
+            ),
+            'RemoveModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveModel,
+                    request_deserializer=hostler__sdk_dot_v1_dot_manager__pb2.RemoveModelRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_manager__pb2.RemoveModelResponse.SerializeToString,
             ),
             'Logs': grpc.unary_stream_rpc_method_handler(
                     servicer.Logs,
@@ -530,6 +565,60 @@ class Manager(object):
             '/hostler.v1.Manager/UnloadModel',
             hostler__sdk_dot_v1_dot_manager__pb2.UnloadModelRequest.SerializeToString,
             hostler__sdk_dot_v1_dot_manager__pb2.ModelStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hostler.v1.Manager/PullModel',
+            hostler__sdk_dot_v1_dot_manager__pb2.PullModelRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_manager__pb2.PullProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hostler.v1.Manager/RemoveModel',
+            hostler__sdk_dot_v1_dot_manager__pb2.RemoveModelRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_manager__pb2.RemoveModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

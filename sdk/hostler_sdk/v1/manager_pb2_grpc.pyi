@@ -186,6 +186,38 @@ _ManagerUnloadModelType = typing_extensions.TypeVar(
     ],
 )
 
+_ManagerPullModelType = typing_extensions.TypeVar(
+    '_ManagerPullModelType',
+    grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.manager_pb2.PullModelRequest,
+        hostler_sdk.v1.manager_pb2.PullProgress,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.manager_pb2.PullModelRequest,
+        hostler_sdk.v1.manager_pb2.PullProgress,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.manager_pb2.PullModelRequest,
+        hostler_sdk.v1.manager_pb2.PullProgress,
+    ],
+)
+
+_ManagerRemoveModelType = typing_extensions.TypeVar(
+    '_ManagerRemoveModelType',
+    grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.manager_pb2.RemoveModelRequest,
+        hostler_sdk.v1.manager_pb2.RemoveModelResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.manager_pb2.RemoveModelRequest,
+        hostler_sdk.v1.manager_pb2.RemoveModelResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.manager_pb2.RemoveModelRequest,
+        hostler_sdk.v1.manager_pb2.RemoveModelResponse,
+    ],
+)
+
 _ManagerLogsType = typing_extensions.TypeVar(
     '_ManagerLogsType',
     grpc.UnaryStreamMultiCallable[
@@ -218,7 +250,7 @@ _ManagerListBackendsType = typing_extensions.TypeVar(
     ],
 )
 
-class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _ManagerRerankType, _ManagerTranscribeType, _ManagerSpeakType, _ManagerTokenizeType, _ManagerDetokenizeType, _ManagerListModelsType, _ManagerLoadModelType, _ManagerUnloadModelType, _ManagerLogsType, _ManagerListBackendsType]):
+class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _ManagerRerankType, _ManagerTranscribeType, _ManagerSpeakType, _ManagerTokenizeType, _ManagerDetokenizeType, _ManagerListModelsType, _ManagerLoadModelType, _ManagerUnloadModelType, _ManagerPullModelType, _ManagerRemoveModelType, _ManagerLogsType, _ManagerListBackendsType]):
     """The public service. A failed call's status details hold a Failure, and after a failed load also a
     LoadReport. With an API key, send the metadata "authorization: Bearer KEY". Inference calls load
     their model if need be, and name the backend that served them in the metadata "x-hostler-backend".
@@ -266,6 +298,14 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
         grpc.UnaryUnaryMultiCallable[
             hostler_sdk.v1.manager_pb2.UnloadModelRequest,
             hostler_sdk.v1.manager_pb2.ModelStatus,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            hostler_sdk.v1.manager_pb2.PullModelRequest,
+            hostler_sdk.v1.manager_pb2.PullProgress,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.manager_pb2.RemoveModelRequest,
+            hostler_sdk.v1.manager_pb2.RemoveModelResponse,
         ],
         grpc.UnaryStreamMultiCallable[
             hostler_sdk.v1.manager_pb2.LogsRequest,
@@ -320,6 +360,14 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
             hostler_sdk.v1.manager_pb2.ModelStatus,
         ],
         grpc.aio.UnaryStreamMultiCallable[
+            hostler_sdk.v1.manager_pb2.PullModelRequest,
+            hostler_sdk.v1.manager_pb2.PullProgress,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            hostler_sdk.v1.manager_pb2.RemoveModelRequest,
+            hostler_sdk.v1.manager_pb2.RemoveModelResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
             hostler_sdk.v1.manager_pb2.LogsRequest,
             hostler_sdk.v1.manager_pb2.LogLine,
         ],
@@ -358,6 +406,14 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
 
     UnloadModel: _ManagerUnloadModelType
     """Lets a model's requests finish, stops its process, and returns when that is gone."""
+
+    PullModel: _ManagerPullModelType
+    """Downloads a model from the Hub, and ends when it can be used. Calls for one model share the
+    download. It stops when the last is cancelled, and a later call goes on from there.
+    """
+
+    RemoveModel: _ManagerRemoveModelType
+    """Unloads and deletes a model that was pulled or imported. An import's source is left as it is."""
 
     Logs: _ManagerLogsType
     """Streams what a model's backends wrote to stdout and stderr, oldest first."""
@@ -405,6 +461,14 @@ ManagerAsyncStub: typing_extensions.TypeAlias = ManagerStub[
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.manager_pb2.UnloadModelRequest,
         hostler_sdk.v1.manager_pb2.ModelStatus,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.manager_pb2.PullModelRequest,
+        hostler_sdk.v1.manager_pb2.PullProgress,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        hostler_sdk.v1.manager_pb2.RemoveModelRequest,
+        hostler_sdk.v1.manager_pb2.RemoveModelResponse,
     ],
     grpc.aio.UnaryStreamMultiCallable[
         hostler_sdk.v1.manager_pb2.LogsRequest,
@@ -502,6 +566,24 @@ class ManagerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[hostler_sdk.v1.manager_pb2.ModelStatus, collections.abc.Awaitable[hostler_sdk.v1.manager_pb2.ModelStatus]]:
         """Lets a model's requests finish, stops its process, and returns when that is gone."""
+
+    @abc.abstractmethod
+    def PullModel(
+        self,
+        request: hostler_sdk.v1.manager_pb2.PullModelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.manager_pb2.PullProgress], collections.abc.AsyncIterator[hostler_sdk.v1.manager_pb2.PullProgress]]:
+        """Downloads a model from the Hub, and ends when it can be used. Calls for one model share the
+        download. It stops when the last is cancelled, and a later call goes on from there.
+        """
+
+    @abc.abstractmethod
+    def RemoveModel(
+        self,
+        request: hostler_sdk.v1.manager_pb2.RemoveModelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[hostler_sdk.v1.manager_pb2.RemoveModelResponse, collections.abc.Awaitable[hostler_sdk.v1.manager_pb2.RemoveModelResponse]]:
+        """Unloads and deletes a model that was pulled or imported. An import's source is left as it is."""
 
     @abc.abstractmethod
     def Logs(

@@ -1,7 +1,5 @@
 """Downloads a model into the store. Nothing appears under its name until it is whole."""
 
-import dataclasses
-import difflib
 import errno
 import os
 import shutil
@@ -12,21 +10,21 @@ import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
+from hostler.catalog.downloads.hub_download import download_from_hub
 from hostler.catalog.downloads.sources import (
     HubSource,
     UrlSource,
-    choose_files,
-    ggufs_in,
-    tag_of,
-    voices_in,
 )
 from hostler.catalog.downloads.store import Download, Store
+from hostler.catalog.downloads.transfer import Progress
 from hostler.catalog.downloads.url_download import download_url
 from hostler.catalog.models.inspection import inspect
 from hostler_sdk import Backend, HostlerError
 
 
-def pull(source: HubSource | UrlSource, store: Store, backends: Iterable[Backend] = ()) -> bool:
+def pull(
+    source: HubSource | UrlSource, store: Store, backends: Iterable[Backend], progress: Progress
+) -> bool:
     """False if the model was there already."""
     try:
         if _pulled(source, store):
@@ -35,9 +33,9 @@ def pull(source: HubSource | UrlSource, store: Store, backends: Iterable[Backend
             if _pulled(source, store):  # by another process, while this one waited for the lock
                 return False
             if isinstance(source, HubSource):
-                download = _from_hub(source, staged)
+                download = download_from_hub(source, staged, progress)
             else:
-                download = download_url(source, staged)
+                download = download_url(source, staged, progress)
             _check(source, staged, download, backends)
             store.publish(source.name, staged, download)
     except hub_errors.HfHubHTTPError as error:
@@ -60,53 +58,6 @@ def _pulled(source: HubSource | UrlSource, store: Store) -> bool:
             f"Pull this file as {source.repository}:{Path(source.file).stem}",
         )
     return True
-
-
-def _from_hub(source: HubSource, staged: Path) -> Download:
-    api = hub.HfApi()
-    info = api.model_info(source.repository, revision=source.revision)
-    files = [each.rfilename for each in info.siblings or ()]
-    choice = choose_files(source, files)
-    tag_may_be_branch = (
-        source.tag and not source.revision and not ggufs_in(files) and not voices_in(files)
-    )
-    if choice is None and tag_may_be_branch:
-        try:  # EXL2 repositories keep each size on a branch
-            return _from_hub(dataclasses.replace(source, revision=source.tag), staged)
-        except hub_errors.HfHubHTTPError as error:
-            if error.response.status_code not in (403, 404):
-                raise
-    if choice is None:
-        raise HostlerError("model_not_found", _nothing_to_pull(source, files))
-    model, wanted = choice
-    # Pinned to one commit, so that a push during the download cannot mix two versions.
-    for file in wanted:
-        hub.hf_hub_download(source.repository, file, revision=info.sha, local_dir=staged)
-    shutil.rmtree(staged / ".cache", ignore_errors=True)  # huggingface_hub's notes for resuming
-    return Download(source.repository, info.sha or "", model, wanted)
-
-
-def _nothing_to_pull(source: HubSource, files: list[str]) -> str:
-    tags = sorted({tag_of(file) for file in ggufs_in(files)})
-    if tags:
-        problem = f"has no {source.tag}" if source.tag else "has several GGUF files"
-        return (
-            f"{source.repository} {problem}. "
-            f"Pull {source.repository}:TAG with one of: {', '.join(tags)}"
-        )
-    if voices := list(voices_in(files)):
-        problem = f"has no voice {source.tag}" if source.tag else f"has {len(voices)} voices"
-        closest = difflib.get_close_matches(source.tag or "en_US-medium", voices, n=8, cutoff=0)
-        return (
-            f"{source.repository} {problem}. "
-            f"Pull {source.repository}:VOICE with one such as: {', '.join(closest)}"
-        )
-    if source.tag:
-        return (
-            f"{source.repository} has no GGUF files and no branch {source.tag}. "
-            "Pull it without a tag; quantization in a config chooses what it is converted to."
-        )
-    return f"{source.repository} has neither GGUF files nor safetensors with a config.json."
 
 
 def _check(

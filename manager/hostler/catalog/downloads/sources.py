@@ -1,12 +1,13 @@
 """Pure functions from what the user typed, and a repository's file list, to what to download."""
 
+import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from hostler.catalog.models.gguf_header import model_name, parts_of
-from hostler.catalog.models.projectors import Projectors
+from hostler.catalog.models.projectors import Projectors, is_projector
 from hostler_sdk import HostlerError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
@@ -16,6 +17,9 @@ _QUANTIZATION = re.compile(
     r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|BF16|FP?(?:16|32)|MXFP4\w*))$", re.IGNORECASE
 )
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
+_NOT_THE_MODEL = re.compile(
+    r"^(eagle3?|mtp|draft|dflash)[-_]|(^|[-_.])imatrix\.gguf$", re.IGNORECASE
+)
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 # What a model needs from subfolders: sentence-transformers modules, and named chat templates.
 _MODULE_FILE = re.compile(r"(\d+_\w+|additional_chat_templates)/[^/]+\.(json|jinja|safetensors)")
@@ -32,12 +36,22 @@ class HubSource:
     def name(self) -> str:
         return f"{self.repository}:{self.tag}" if self.tag else self.repository
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,)
+
 
 @dataclass(frozen=True)
 class UrlSource:
     url: str
     name: str
     file: str
+    # Earlier releases left the port and the query out of a name, and configs may rely on that.
+    older_name: str = field(default="", compare=False)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, self.older_name
 
 
 def parse_source(text: str) -> HubSource | UrlSource | None:
@@ -45,9 +59,10 @@ def parse_source(text: str) -> HubSource | UrlSource | None:
     if match := _REPOSITORY.fullmatch(text):
         if ".." in text:
             return None
-        return HubSource(repository=match[1], tag=match[2] or "")
+        return HubSource(repository=match[1], tag=_tag_in(match))
     try:
         url = urlsplit(text)
+        port = url.port
     except ValueError:
         return None
     path = [unquote(part) for part in url.path.split("/") if part]
@@ -56,14 +71,26 @@ def parse_source(text: str) -> HubSource | UrlSource | None:
     if not all(_is_safe_segment(part) for part in path):
         return None
     repository = "/".join(path[:2])
-    if url.hostname in _HUB_HOSTS and _REPOSITORY.fullmatch(repository):
-        return _hub_source(repository, path[2:])
+    if url.hostname in _HUB_HOSTS and (match := _REPOSITORY.fullmatch(repository)):
+        return (
+            HubSource(match[1], _tag_in(match)) if match[2] else _hub_source(repository, path[2:])
+        )
     *folders, file = path
     if "/" in file:
         return None
     # The name has the host and the whole path, so that two files called model.gguf stay apart.
-    name = "/".join([url.hostname, *folders, model_name(file)])
-    return UrlSource(text, name, file)
+    rest = "/".join([*folders, model_name(file)])
+    name = f"{url.hostname}:{port}/{rest}" if port else f"{url.hostname}/{rest}"
+    # A query may hold a secret, so the name has only its hash.
+    if query := [
+        pair for pair in parse_qsl(url.query, keep_blank_values=True) if pair[0] != "download"
+    ]:
+        name += f"-{hashlib.sha256(repr(sorted(query)).encode()).hexdigest()[:8]}"
+    return UrlSource(text, name, file, f"{url.hostname}/{rest}")
+
+
+def _tag_in(match: re.Match[str]) -> str:
+    return "" if match[2] in (None, "latest") else match[2]
 
 
 def _expand_hub_prefix(text: str) -> str:
@@ -122,7 +149,7 @@ def choose_files(source: HubSource, files: list[str]) -> tuple[str, list[str]] |
         return ".", [*filter(_accompanies_weights, files), "model.bin"]
     if voice := _choose_voice(source, voices_in(files)):
         return voice, [voice, f"{voice}.json"]
-    first = _choose_gguf(source, ggufs_in(files))
+    first = _choose_gguf(source, files if source.file else ggufs_in(files))
     if first is None:
         return None
     path, projectors = PurePosixPath(first), Projectors(files)
@@ -152,15 +179,12 @@ def _accompanies_weights(file: str) -> bool:
 
 
 def ggufs_in(files: list[str]) -> list[str]:
-    """One file for each GGUF model: the first part of a split one, and no vision projectors."""
-    ggufs = []
-    for file in files:
-        name = PurePosixPath(file).name
-        if not file.lower().endswith(".gguf") or "mmproj" in name.lower():
-            continue
-        if name == parts_of(name)[0]:
-            ggufs.append(file)
-    return ggufs
+    """One file for each GGUF model: the first part of a split one, and no projectors or drafts."""
+    names = {file: PurePosixPath(file).name for file in files if file.lower().endswith(".gguf")}
+    firsts = [
+        file for file, name in names.items() if name == parts_of(name)[0] and not is_projector(name)
+    ]
+    return [file for file in firsts if not _NOT_THE_MODEL.search(names[file])] or firsts
 
 
 def _choose_gguf(source: HubSource, ggufs: list[str]) -> str | None:
@@ -174,12 +198,23 @@ def _choose_gguf(source: HubSource, ggufs: list[str]) -> str | None:
         matches = [
             file for file in ggufs if wanted in (tag_of(file).lower(), _model_name_of(file).lower())
         ]
+        matches = matches or [file for file in ggufs if tag_of(file).lower() == f"ud-{wanted}"]
+        if len(set(map(_model_name_of, matches))) == 1:  # the same weights, whole and in parts
+            return min(matches, key=lambda file: len(parts_of(PurePosixPath(file).name)))
         if len(matches) > 1:
             names = ", ".join(_model_name_of(file) for file in matches)
             raise HostlerError(
                 "invalid_request",
                 f"{source.repository} has several {tag} files. As the tag, give one of: {names}",
             )
-        if matches:
-            return matches[0]
     return ggufs[0] if len(ggufs) == 1 and not source.tag else None
+
+
+def not_a_source(text: str, forms: str) -> HostlerError:
+    message = f"{text[:200]!r} is not a Hugging Face id {forms}."
+    if re.fullmatch(r"\w[\w.-]*(:[\w.-]+)?", text, re.ASCII):
+        message += (
+            " hostler does not pull from Ollama's registry. Find the model on the Hub, and pull "
+            "ORG/REPO-GGUF:Q4_K_M. If Ollama has it on this machine, run: hostler import ollama"
+        )
+    return HostlerError("invalid_request", message, param="model")

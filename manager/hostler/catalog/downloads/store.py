@@ -87,6 +87,9 @@ class Store:
             try:
                 yield folder / "files"
             finally:
+                marker = folder / "files/.commit"
+                if [path for path in folder.rglob("*") if not path.is_dir()] == [marker]:
+                    marker.unlink()
                 _remove_empty_folders(folder)
 
     def publish(self, name: str, staged: Path, download: Download) -> None:

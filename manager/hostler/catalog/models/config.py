@@ -28,6 +28,7 @@ class LoadSettings:
     threads: int = 0
     chat_template: str = ""
     check_memory: bool = True
+    lora_scale: float = 1.0
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by backend
     # The option keys that were set outside backend_options, for whichever backend runs.
     shared_options: frozenset[str] = frozenset()
@@ -38,7 +39,13 @@ class ModelConfig:
     name: str = ""
     origin: str = ""  # file and line
     model: str = ""
+    aliases: tuple[str, ...] = ()
     mmproj: str = ""
+    lora_adapter: str = ""
+    system_prompt: str = ""
+    truncate: bool = False
+    imported_from: str = ""
+    given: Mapping[str, tuple[Any, int]] = field(default_factory=dict)  # each key's value and line
     load: LoadSettings = LoadSettings()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     max_tokens: int = 0
@@ -102,6 +109,7 @@ class _Parser:
         self._option_keys = {key for backend in plugins.backends for key in backend.options}
         self._values: dict[str, Any] = {}
         self._lines: dict[str, int] = {}
+        self._given: dict[str, tuple[Any, int]] = {}
         self._options: dict[str, dict[str, Any]] = {}
         self._warnings: list[str] = []
 
@@ -179,6 +187,7 @@ class _Parser:
                 return
             self._warn(item.line, f"{key} belongs {place}. It is honoured all the same.")
         self._lines[key] = item.line
+        self._given[key] = item.plain(), item.line
         if kind is None:
             self._read_shared_option(key, item)
         else:
@@ -208,6 +217,7 @@ class _Parser:
             if key in backend.options:
                 value = self._typed(key, item, backend.options[key])
                 self._options.setdefault(backend.name, {})[key] = value
+                self._given[f"{backend.name}.{key}"] = value, item.line
             else:
                 self._warn(item.line, f"{backend.name}: {_unknown(key, backend.options)}")
 
@@ -229,6 +239,8 @@ class _Parser:
 
     def _build(self, name: str, origin: str) -> ModelConfig:
         values = self._values
+        if "lora_scale" in values and not values.get("lora_adapter"):
+            self._warn(self._lines["lora_scale"], "lora_scale is ignored without lora_adapter.")
         template, template_file = self._chat_template()
         sampling_keys = [key for key in keys.PARAMETERS if key not in ("model", "max_tokens")]
         sampling = {key: values[key] for key in sampling_keys if key in values}
@@ -245,6 +257,7 @@ class _Parser:
             threads=values.get("threads", 0),
             chat_template=template,
             check_memory=values.get("check_memory", True),
+            lora_scale=values.get("lora_scale") or 1.0,  # LocalAI takes 0 for "not set"
             options=self._options,
             shared_options=frozenset(self._lines.keys() - values.keys()),
         )
@@ -252,7 +265,13 @@ class _Parser:
             name=name,
             origin=origin,
             model=values.get("model", ""),
+            aliases=tuple(values.get("aliases", ())),
             mmproj=values.get("mmproj", ""),
+            lora_adapter=values.get("lora_adapter", ""),
+            system_prompt=values.get("system_prompt", ""),
+            truncate=values.get("truncate", False),
+            imported_from=values.get("imported_from", ""),
+            given=self._given,
             load=load,
             sampling=sampling,
             max_tokens=max(0, values.get("max_tokens", 0)),

@@ -19,7 +19,13 @@ TOP_LEVEL: dict[str, Any] = {
     "threads": Annotated[int, Field(ge=0, le=4096)],
     "stopwords": list[str],
     "chat_template": str,
+    "aliases": list[Annotated[str, Field(min_length=1)]],
+    "system_prompt": str,
+    "truncate": bool,
     "mmproj": str,
+    "lora_adapter": str,
+    "lora_scale": _between(-100, 100),
+    "imported_from": str,
     "pinned": bool,
     "check_memory": bool,
 }
@@ -56,7 +62,7 @@ HARMLESS = frozenset(
 
 _UNEDITED = "answers come back unedited"
 _OWN_TEMPLATE = "the model's own chat template is used; chat_template overrides it"
-_NO_LORA = "the base model runs without the adapter"
+_ONE_ADAPTER = "only lora_adapter is applied, at lora_scale"
 _NO_DOWNLOAD = "nothing is downloaded; use hostler pull"
 _USUAL_SAMPLING = "temperature, top_k, top_p and min_p apply"
 # LocalAI's keys that hostler cannot honour, each with what happens instead.
@@ -66,14 +72,13 @@ UNSUPPORTED = {
     "function": "tool calls follow the model's own chat template",
     "grammar": "answers are not constrained by it",
     "roles": _OWN_TEMPLATE,
-    "system_prompt": "only the request's own system message is used",
     "cutstrings": _UNEDITED,
     "extract_regex": _UNEDITED,
     "trimspace": _UNEDITED,
     "trimsuffix": _UNEDITED,
-    "lora_adapter": _NO_LORA,
-    "lora_adapters": _NO_LORA,
-    "lora_base": _NO_LORA,
+    "lora_adapters": _ONE_ADAPTER,
+    "lora_scales": _ONE_ADAPTER,
+    "lora_base": "parameters.model is the base",
     "artifacts": _NO_DOWNLOAD,
     "download_files": _NO_DOWNLOAD,
     "engine_args": "set backend_options instead",

@@ -36,7 +36,7 @@ def inspect_folder(folder: Path) -> ModelFacts:
         )
     config = read_json(folder / "config.json")
     files = _weight_files(folder)
-    tensors = {name: tensor for file in files for name, tensor in _read_tensors(file).items()}
+    tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
     if files:
         kind, quantization = _format_of(tensors, config)
     else:
@@ -102,7 +102,7 @@ def _shards_beside(name: str) -> list[str]:
     return [f"{stem}-{n:05}-of-{count}.safetensors" for n in range(1, int(count) + 1)]
 
 
-def _read_tensors(path: Path) -> dict[str, _Tensor]:
+def read_tensors(path: Path) -> dict[str, _Tensor]:
     head = first_bytes(path)
     if not looks_like_safetensors(head):
         problem = explain(head) or "is not a safetensors file. Download it again."

@@ -43,6 +43,7 @@ class Header:
     parameters: int
     bytes_by_type: Counter[str]
     expected_size: int  # at least this; tensors of types newer than this reader count as empty
+    shapes: dict[str, list[int]]  # by the tensors' names
 
 
 def parts_of(name: str) -> list[str]:
@@ -81,13 +82,15 @@ def read_header(path: Path, kept_bytes: int = _MAX_KEPT_BYTES) -> Header:
 
         parameters = 0
         data_size = 0
+        shapes = {}
         bytes_by_type = Counter[str]()
         for _ in range(tensor_count):
-            reader.string()  # the tensor's name
+            tensor = reader.string()
             (rank,) = reader.unpack("I")
             if rank > 4:
                 raise DamagedError(f"is damaged: it claims a tensor with {rank} dimensions")
             *shape, kind, offset = reader.unpack(f"{rank}QIQ")
+            shapes[tensor] = shape
             name, block_values, block_bytes = _TYPES.get(kind, (f"type {kind}", 1, 0))
             size = math.prod(shape) // block_values * block_bytes
             parameters += math.prod(shape)
@@ -98,7 +101,9 @@ def read_header(path: Path, kept_bytes: int = _MAX_KEPT_BYTES) -> Header:
             raise DamagedError(f"is damaged: its alignment is {alignment!r}")
         header_size = file.tell()
         padding = -header_size % alignment if tensor_count else 0
-        return Header(metadata, parameters, bytes_by_type, header_size + padding + data_size)
+        return Header(
+            metadata, parameters, bytes_by_type, header_size + padding + data_size, shapes
+        )
 
 
 class _Reader:

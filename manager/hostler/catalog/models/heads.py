@@ -19,6 +19,14 @@ _POOLING_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _PLAIN_ENCODERS = ("BertModel", "RobertaModel", "MPNetModel")
+# No built-in backend does these. Each completes "does not ...".
+_OTHER_TASKS = {
+    "ForImageClassification": "classify pictures",
+    "ForObjectDetection": "detect objects",
+    "ForTokenClassification": "label tokens",
+    "ForQuestionAnswering": "extract answers",
+    "ForAudioClassification": "classify sounds",
+}
 
 
 def read_head(
@@ -30,6 +38,10 @@ def read_head(
         general = read_optional(folder / "config_sentence_transformers.json")
         if config.get("model_type") == "whisper" or architecture.endswith("ForCTC"):
             return "transcribe", {}, 0
+        if other := next(
+            (task for end, task in _OTHER_TASKS.items() if architecture.endswith(end)), None
+        ):
+            return other, {}, 0
         if architecture.endswith("ForSequenceClassification"):
             task, head = "rerank", _scoring(config, general)
         elif (folder / "modules.json").exists():

@@ -57,7 +57,7 @@ def describe(facts: ModelFacts) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _read_part(path: Path) -> gguf_header.Header:
+def read_part(path: Path) -> gguf_header.Header:
     head = first_bytes(path)
     if not head.startswith(b"GGUF"):
         unknown = (
@@ -80,7 +80,7 @@ def _inspect_gguf(path: Path) -> ModelFacts:
             f"{len(missing)} of the model's {len(parts)} parts missing from {path.parent}: "
             f"{', '.join(missing[:5])}. Download every part into that folder."
         )
-    headers = [_read_part(part) for part in parts]
+    headers = [read_part(part) for part in parts]
     metadata = headers[0].metadata
     count = _number(metadata.get("split.count"))
     if count > len(parts):
@@ -101,7 +101,7 @@ def _inspect_gguf(path: Path) -> ModelFacts:
     return ModelFacts(
         path=parts[0],
         format="GGUF",
-        task=_task(metadata, architecture),
+        task=_task(headers, architecture),
         has_chat_template="tokenizer.chat_template" in metadata,
         size_bytes=sum(part.stat().st_size for part in parts),
         architecture=architecture,
@@ -113,9 +113,11 @@ def _inspect_gguf(path: Path) -> ModelFacts:
     )
 
 
-def _task(metadata: dict[str, Any], architecture: str) -> str:
+def _task(headers: list[gguf_header.Header], architecture: str) -> str:
+    metadata = headers[0].metadata
+    has_classifier = any(name.startswith("cls.") for each in headers for name in each.shapes)
     pooling = _number(metadata.get(f"{architecture}.pooling_type"))
-    if pooling == _RANK_POOLING or f"{architecture}.classifier.output_labels" in metadata:
+    if pooling == _RANK_POOLING or has_classifier:
         return "rerank"
     bidirectional = metadata.get(f"{architecture}.attention.causal") is False
     return "embed" if pooling or bidirectional else "generate"

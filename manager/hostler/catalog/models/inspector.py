@@ -8,6 +8,7 @@ from dataclasses import replace
 import anyio
 
 from hostler.backends.registry import Plugins, describe_exception
+from hostler.catalog.models.adapters import inspect_adapter
 from hostler.catalog.models.inspection import inspect
 from hostler.catalog.snapshot import Entry
 from hostler_sdk import HostlerError, ModelFacts
@@ -39,18 +40,31 @@ class Inspector:
 
     def _remembered(self, entry: Entry) -> ModelFacts | None:
         version, facts = self._known.get(entry.name, (None, None))
-        return facts if not entry.error and version == (entry.path, entry.files) else None
+        return facts if not entry.error and version == _version(entry) else None
 
     def _inspect(self, entry: Entry) -> Finding:
         """A failure is not remembered, since mending a permission changes no stamp."""
         if entry.error:
             return HostlerError("model_invalid", entry.error)
         try:
-            facts = replace(inspect(entry.path, self._plugins.backends), projector=entry.projector)
+            facts = inspect_entry(entry, self._plugins)
         except HostlerError as error:
             return error.with_traceback(None)
         except Exception as error:  # an odd file must not spoil the listing of the others
             problem = f"Cannot read {entry.path}: {describe_exception(error)}"
             return HostlerError("model_invalid", problem)
-        self._known[entry.name] = (entry.path, entry.files), facts
+        self._known[entry.name] = _version(entry), facts
         return facts
+
+
+def inspect_entry(entry: Entry, plugins: Plugins) -> ModelFacts:
+    facts = replace(inspect(entry.path, plugins.backends), projector=entry.projector)
+    if entry.adapter is None:
+        return facts
+    return replace(
+        facts, adapter=inspect_adapter(entry.adapter, entry.config.load.lora_scale, facts)
+    )
+
+
+def _version(entry: Entry) -> object:
+    return entry.path, entry.files, entry.config.load.lora_scale

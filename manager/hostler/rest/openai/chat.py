@@ -39,7 +39,7 @@ class _Function(Body):
     strict: bool = False
 
 
-class _Tool(Body):
+class Tool(Body):
     type: str = "function"
     function: _Function = _Function()
 
@@ -105,8 +105,8 @@ def tool_choice_of(given: Any) -> tuple[str, str]:
 class _Chat(WithChoices):
     messages: Messages
     max_completion_tokens: MaxTokens | None = None
-    tools: Items[_Tool] = Items()
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tools: Items[Tool] = Items()
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -172,7 +172,7 @@ class _Dialect(ChoicesDialect):
             message["tool_calls"] = [self._call(call) for call in chunk.tool_calls]
         scores = None
         if self._scored:
-            scores = {"content": Rows(map(_with_alternatives, logprobs())), "refusal": None}
+            scores = {"content": Rows(map(with_alternatives, logprobs())), "refusal": None}
         return {"delta" if self._streamed else "message": message, "logprobs": scores}
 
     def _call(self, call: pb.ToolCall) -> Json:
@@ -183,7 +183,7 @@ class _Dialect(ChoicesDialect):
         return place | {"id": call.id, "type": "function", "function": function}
 
 
-def _with_alternatives(entry: pb.TokenLogprob) -> Json:
+def with_alternatives(entry: pb.TokenLogprob) -> Json:
     return _logprob(entry) | {"top_logprobs": [_logprob(each) for each in entry.top]}
 
 

@@ -26,9 +26,6 @@ class _Completion(WithChoices):
     best_of: Count | None = None
 
     def translate(self) -> Generation:
-        if self.suffix:
-            why = "write the model's fill-in-the-middle tokens into the prompt instead."
-            raise refuse("suffix", why)
         if self.best_of not in (None, self.n):
             raise refuse("best_of", "ask for n answers with logprobs, and choose among them.")
         if self.prompt == []:
@@ -40,6 +37,10 @@ class _Completion(WithChoices):
         request = self.common_request(self.max_tokens)
         # Each prompt takes the place of this empty one. All share the rest, which may be large.
         request.MergeFrom(pb.GenerateRequest(prompt="", echo=self.echo, logprobs=self.logprobs))
+        if self.suffix:
+            if not isinstance(prompts[0], str):
+                raise invalid("suffix", "needs a prompt that is text.")
+            request.suffix = self.suffix
         return Generation(request, _Dialect(self), self.stream, list(map(_variant, prompts)))
 
 

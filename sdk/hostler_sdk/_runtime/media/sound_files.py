@@ -1,6 +1,6 @@
 """Samples as a sound file, which is sent while it is written."""
 
-from typing import Any
+from typing import cast
 
 import av
 import numpy as np
@@ -20,7 +20,8 @@ class SoundWriter:
         # Ogg would otherwise keep up to a second back.
         options = {"flush_packets": "1", "page_duration": "100000"}
         self._container = av.open(self._pipe, "w", form.container, options)
-        self._stream: Any = self._container.add_stream(form.codec, SPEECH_RATE, layout="mono")
+        stream = self._container.add_stream(form.codec, SPEECH_RATE, layout="mono")
+        self._stream = cast(av.AudioStream, stream)
         self._stream.bit_rate = _BIT_RATE
         self._stream.format = form.sample_format
 

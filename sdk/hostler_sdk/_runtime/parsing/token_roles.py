@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hostler_sdk._engine import Tokenizer
 from hostler_sdk._runtime.parsing.formats import AnswerFormat
@@ -14,6 +14,9 @@ class TokenRoles:
     hidden: frozenset[int]  # the others, which leave no text
     ends: frozenset[int]
     thinking_ends: frozenset[int]  # in thinking, these end only that, even if they are in `ends`
+
+    def also_ending_at(self, tokens: frozenset[int]) -> "TokenRoles":
+        return replace(self, hidden=self.hidden | tokens, ends=self.ends | tokens)
 
 
 @functools.lru_cache(maxsize=8)

@@ -121,6 +121,6 @@ class EncoderDriver(Driver):
 def _too_long(param: str, size: str, limit: int) -> HostlerError:
     message = (
         f"{param} has {size}, but the model takes at most {limit} tokens. "
-        "Split it, or set truncate to true."
+        "Split it, or set truncate to true: in the request, or in the model's config."
     )
     return HostlerError("context_length_exceeded", message, param=param)

@@ -18,6 +18,7 @@ from hostler_sdk._runtime.parsing.formats import NeedsJsonError
 from hostler_sdk._runtime.parsing.text import decode
 from hostler_sdk._runtime.parsing.token_roles import token_roles
 from hostler_sdk._runtime.prompting.chats import TEMPLATE_ERRORS, ChatRenderer, tool_formats_of
+from hostler_sdk._runtime.prompting.infill import infill_for
 from hostler_sdk._runtime.prompting.messages import plain_messages
 from hostler_sdk._runtime.prompting.pictures import ChatPictures
 from hostler_sdk._runtime.prompting.prompts import (
@@ -125,6 +126,7 @@ class BatchDriver(_GeneratingDriver):
         tags = self._renderer.tags() if self._renderer is not None else set()
         self._encoder = PromptEncoder(tokenizer, engine.context_size, tags)
         self._control_ids = frozenset(tokenizer.control_tokens.values())
+        self._infill = infill_for(tokenizer)
 
     def describe(self, loaded: pb.Loaded) -> None:
         super().describe(loaded)
@@ -143,6 +145,8 @@ class BatchDriver(_GeneratingDriver):
             loaded.capabilities.append(pb.CAPABILITY_IMAGES)
         else:
             loaded.no_images_reason = self.engine.no_pictures_reason
+        if self._infill is not None:
+            loaded.capabilities.append(pb.CAPABILITY_INFILL)
         if self.engine.scores_prompts:
             loaded.capabilities.append(pb.CAPABILITY_PROMPT_LOGPROBS)
         loaded.sampling_fields.extend(SAMPLING_FIELDS)
@@ -183,6 +187,9 @@ class BatchDriver(_GeneratingDriver):
         self._check_ids(prompt, "messages" if request.HasField("chat") else "prompt")
         form = chats.format_of(request.chat) if chats else None
         parser = parser_for(request, form, decode(self._tokenizer, prompt[-_TAIL_TOKENS:]))
+        roles = token_roles(self._tokenizer, form)
+        if self._infill is not None and request.HasField("suffix"):
+            roles = roles.also_ending_at(self._infill.ends)
         job = TokenJob(
             stream,
             request,
@@ -191,7 +198,7 @@ class BatchDriver(_GeneratingDriver):
             max_tokens=max_tokens,
             sampling=_sampling(request, self._tokenizer.sampling_defaults),
             parser=parser,
-            roles=token_roles(self._tokenizer, form),
+            roles=roles,
             guide=guide_for(request, form, parser, self._tokenizer),
             lookup=PromptLookup(self._is_boundary),
         )
@@ -214,6 +221,8 @@ class BatchDriver(_GeneratingDriver):
         return prompt
 
     def _plain_prompt(self, request: pb.GenerateRequest) -> list[int]:
+        if request.HasField("suffix"):
+            return self._gap_prompt(request)
         if request.HasField("prompt_tokens"):
             tokens = list(request.prompt_tokens.ids)
             self._check_ids(tokens, "prompt")
@@ -225,6 +234,15 @@ class BatchDriver(_GeneratingDriver):
             excess = len(tokens) - limit
             del tokens[kept : kept + excess]
         return tokens
+
+    def _gap_prompt(self, request: pb.GenerateRequest) -> list[int]:
+        if self._infill is None:
+            raise unsupported("filling in the middle")
+        if (size := request.ByteSize()) > max_characters(self.engine.context_size):
+            raise too_long(f"{size} bytes", self.engine.context_size)
+        return self._infill.prompt(
+            request, self._truncated_length(request) if request.truncate else None
+        )
 
     def _check_ids(self, tokens: Iterable[int], param: str) -> None:
         size = self._tokenizer.vocab_size

@@ -1,0 +1,1 @@
+"""Takes over the models that other programs have on this machine, where they lie."""

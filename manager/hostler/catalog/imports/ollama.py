@@ -1,0 +1,114 @@
+"""Reads Ollama's store: manifests, and the blobs that they name."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hostler.catalog.imports.writing import Found
+from hostler.catalog.models.inspection import inspect
+from hostler_sdk import HostlerError, ModelFacts
+
+_DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
+_SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repeat_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+)
+_TOP_LEVEL = {"num_ctx": "context_size", "stop": "stopwords", "num_thread": "threads"}
+# By a marker in the Go template.
+_TEMPLATES = {"<|im_start|>": "chatml", "<|start_header_id|>": "llama3", "<|user|>\n": "zephyr"}
+_FROM_THE_HUB = "Pull a GGUF of it from the Hub instead."
+
+
+def is_ollama_store(folder: Path) -> bool:
+    return (folder / "manifests").is_dir() and (folder / "blobs").is_dir()
+
+
+def ollama_models(store: Path) -> Iterator[Found]:
+    for manifest in sorted((store / "manifests").glob("*/*/*/[!.]*")):
+        host, namespace, model, tag = manifest.parts[-4:]
+        name = f"{host}/{namespace}/{model}:{tag}".removesuffix(":latest")
+        name = name.removeprefix("registry.ollama.ai/library/").removeprefix("registry.ollama.ai/")
+        found = Found(name, str(manifest))
+        try:
+            text = manifest.read_bytes()
+            found.origin += f"@{hashlib.sha256(text).hexdigest()[:12]}"
+            found.config = _config(_layers(store, text), found.remarks)
+        except HostlerError as error:
+            found.remarks[:] = [error.message]
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            found.remarks[:] = [f"Its files cannot be read: {error}"]
+        yield found
+
+
+def _layers(store: Path, manifest: bytes) -> dict[str, list[Path]]:
+    """The blobs, by the end of their media type."""
+    layers = defaultdict(list)
+    for layer in json.loads(manifest)["layers"] or ():
+        if (digest := _DIGEST.fullmatch(layer["digest"])) is None:
+            raise ValueError("its manifest has a digest that is none")
+        kind = layer["mediaType"].removeprefix("application/vnd.ollama.image.")
+        layers[kind].append(store / "blobs" / f"sha256-{digest[1]}")
+    return layers
+
+
+def _config(layers: dict[str, list[Path]], remarks: list[str]) -> dict[str, Any]:
+    if "model" not in layers:
+        raise HostlerError("model_invalid", f"It has no GGUF on this machine. {_FROM_THE_HUB}")
+    facts = inspect(layers.pop("model")[0])
+    if _only_ollama_reads(facts):
+        raise HostlerError(
+            "model_invalid", f"Its GGUF has a layout that only Ollama reads. {_FROM_THE_HUB}"
+        )
+    config: dict[str, Any] = {"parameters": {"model": str(facts.path)}}
+    for kind, key in (("projector", "mmproj"), ("adapter", "lora_adapter")):
+        if blobs := layers.pop(kind, None):
+            config[key] = str(blobs[0])
+            remarks += [f"Only its first {kind} is used."] * (len(blobs) > 1)
+    for blob in layers.pop("system", ()):
+        config["system_prompt"] = blob.read_text(encoding="utf-8")
+    for blob in layers.pop("params", ()):
+        _add_parameters(config, json.loads(blob.read_bytes()), remarks)
+    template = "".join(blob.read_text(encoding="utf-8") for blob in layers.pop("template", ()))
+    if facts.task == "generate":
+        _add_template(config, template, facts, remarks)
+    remarks += [f"Not carried: its {kind}." for kind in layers if kind != "license"]
+    return config
+
+
+def _only_ollama_reads(facts: ModelFacts) -> bool:
+    has_its_projector_inside = f"{facts.architecture}.vision.block_count" in facts.metadata
+    return has_its_projector_inside or facts.architecture in ("gptoss", "mllama")
+
+
+def _add_parameters(config: dict[str, Any], given: dict[str, Any], remarks: list[str]) -> None:
+    for key, value in given.items():
+        if key in _SAMPLING:
+            config["parameters"][key] = value
+        elif key == "num_predict":
+            config["parameters"]["max_tokens"] = max(-1, value)
+        elif key in _TOP_LEVEL:
+            config[_TOP_LEVEL[key]] = value
+        else:
+            remarks.append(f"Not carried: the parameter {key}.")
+
+
+def _add_template(config: dict[str, Any], go: str, facts: ModelFacts, remarks: list[str]) -> None:
+    if facts.has_chat_template:
+        remarks += ["The GGUF's own chat template is used, in place of Ollama's."] * bool(go)
+    elif name := next((name for marker, name in _TEMPLATES.items() if marker in go), None):
+        config["chat_template"] = name
+        remarks.append(
+            f"Its GGUF has no chat template. Ollama's looks like {name}, so that is used."
+        )
+    else:
+        remarks.append("Its GGUF has no chat template. To chat, set chat_template in its config.")

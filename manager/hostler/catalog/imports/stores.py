@@ -1,0 +1,115 @@
+"""Where other programs keep their models, and which models are there."""
+
+import contextlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from hostler.backends.registry import Plugins
+from hostler.catalog.catalog import Catalog
+from hostler.catalog.downloads.sources import HubSource, choose_files, ggufs_in, tag_of, voices_in
+from hostler.catalog.imports.ollama import is_ollama_store, ollama_models
+from hostler.catalog.imports.writing import Found
+from hostler.catalog.models.gguf_header import model_name
+from hostler.catalog.models.inspection import inspect
+from hostler_sdk import HostlerError
+
+PROGRAMS = ("ollama", "lmstudio", "huggingface")
+
+
+def places_of(program: str) -> list[Path]:
+    home, variables = Path.home(), os.environ
+    if program == "ollama":
+        if own := variables.get("OLLAMA_MODELS"):
+            return [Path(own)]
+        # The second is that of the service which Ollama's installer sets up on Linux.
+        return [home / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
+    if program == "lmstudio":
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            return [
+                Path(json.loads((home / ".lmstudio/settings.json").read_bytes())["downloadsFolder"])
+            ]
+        return [home / ".lmstudio/models", home / ".cache/lm-studio/models"]
+    from huggingface_hub import constants
+
+    return [Path(constants.HF_HUB_CACHE)]
+
+
+def stores_of(program: str) -> list[Path]:
+    """Those of its places that have something in them."""
+    pattern = {"ollama": "manifests/*/*/*/*", "lmstudio": "*/*/*", "huggingface": "models--*"}[
+        program
+    ]
+    found = []
+    for place in places_of(program):
+        with contextlib.suppress(OSError):
+            found += [place] * any(place.glob(pattern))
+    return found
+
+
+def import_hint() -> str:
+    """For someone who has no models here yet."""
+    commands = [f"hostler import {program}" for program in PROGRAMS if stores_of(program)]
+    return (
+        f"Other programs have models on this machine. To use them: {', or '.join(commands)}"
+        if commands
+        else ""
+    )
+
+
+def models_at(place: Path, plugins: Plugins, *, program: str = "") -> Iterator[Found]:
+    for store in (place, place / "models"):
+        if is_ollama_store(store):
+            yield from ollama_models(store)
+            return
+    for name, path, projector in _named_paths(place, plugins, program):
+        found = Found(name, str(path))
+        try:
+            inspect(path, plugins.backends)
+        except HostlerError as error:
+            found.remarks.append(error.message)
+        else:
+            found.config = {"parameters": {"model": str(path)}} | (
+                {"mmproj": str(projector)} if projector else {}
+            )
+        yield found
+
+
+def _named_paths(
+    place: Path, plugins: Plugins, program: str
+) -> Iterator[tuple[str, Path, Path | None]]:
+    if not place.is_dir() or (place / "config.json").exists():
+        yield model_name(place.name), place, None
+    elif repositories := sorted(place.glob("models--*")):
+        for repository in repositories:
+            yield from _in_hub_cache(repository)
+    else:
+        entries = [each for each in Catalog(place, plugins).entries() if each.source == "file"]
+        counts = Counter(each.path.parent for each in entries)
+        for each in entries:
+            name = each.name
+            if program == "lmstudio" and each.path.is_file():  # as its own API names them
+                name = each.path.parent.name.lower().removesuffix("-gguf")
+                name += f"@{tag_of(each.path.name).lower()}" * (counts[each.path.parent] > 1)
+            yield name, each.path, each.projector
+
+
+def _in_hub_cache(repository: Path) -> Iterator[tuple[str, Path, Path | None]]:
+    name = repository.name.removeprefix("models--").replace("--", "/", 1)
+    snapshots = sorted(repository.glob("snapshots/*"), key=lambda path: path.stat().st_mtime)
+    if not snapshots:
+        return
+    snapshot = snapshots[-1]
+    if (reference := repository / "refs/main").is_file():
+        snapshot = repository / "snapshots" / reference.read_text().strip()
+    files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+    ggufs, voices = ggufs_in(files), voices_in(files)
+    for gguf in ggufs:
+        _, parts = choose_files(HubSource(name, file=gguf), files) or ("", [])
+        projector = next((snapshot / part for part in parts if "mmproj" in part.lower()), None)
+        yield f"{name}:{tag_of(gguf)}", snapshot / gguf, projector
+    yield from ((f"{name}:{voice}", snapshot / file, None) for voice, file in voices.items())
+    if not ggufs and not voices:
+        yield name, snapshot, None
