@@ -12,10 +12,11 @@ from aiohttp.typedefs import Handler
 from hostler import access
 from hostler.access import Caller
 from hostler.backends.registry import describe_exception
-from hostler.rest import admin, monitoring, page
+from hostler.rest import admin, infill, monitoring, page
 from hostler.rest.anthropic import messages
 from hostler.rest.errors import error_body
 from hostler.rest.keys import HEADERS, RESPONSES, SETTINGS, SUPERVISOR, TRACE
+from hostler.rest.ollama import embedding, generation, inventory
 from hostler.rest.openai import (
     chat,
     completions,
