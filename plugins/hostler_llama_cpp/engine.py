@@ -104,13 +104,15 @@ class LlamaCppEngine(BatchEngine):
         from hostler_llama_cpp.projector import Projector
 
         def load(path: Path) -> Projector:
-            return Projector(spec, path, model, self._context)
+            projector = Projector(spec, path, model, self._context)
+            spec.note(f"sees pictures with: {path}")
+            return projector
 
         if spec.path.is_dir():  # if this fails, another backend may see with it
             return load_converted_projector(spec, load)
         path = Path(spec.settings["mmproj"])
         try:
-            projector = load(path)
+            return load(path)
         except LoadError as error:
             self.no_pictures_reason = (
                 f"The model takes text only, since its projector {path.name} did not load: "
@@ -118,8 +120,6 @@ class LlamaCppEngine(BatchEngine):
             )
             spec.warn(self.no_pictures_reason)
             return None
-        spec.note(f"sees pictures with {path.name}")
-        return projector
 
     def picture_tokens(self, picture: Picture) -> list[int]:
         assert self._projector is not None

@@ -152,3 +152,21 @@ def test_labels_alone_make_no_reranker(tmp_path):
     writer.write_tensors_to_file()
     writer.close()
     assert inspect(tmp_path / "m.gguf").task == "embed"
+
+
+def test_an_import_that_the_user_has_built_on(tmp_path):
+    def cli(*arguments):
+        return run_cli(tmp_path / "models", *arguments)
+
+    for folder in "xy":
+        (tmp_path / folder).mkdir()
+        parrot.write(tmp_path / folder / "m.gguf", f"{folder}!")
+    cli("import", tmp_path / "x/m.gguf")
+    assert "m: skipped" in cli("import", tmp_path / "y/m.gguf").stdout
+    file = tmp_path / "models/m.yaml"
+    preset = "stopwords: ['!']\n---\nname: mine\nparameters: {model: M}\n"
+    file.write_text(file.read_text().replace("name: m\n", "name: M\n") + preset)
+    assert cli("run", "Mine", "Hi").stdout == "x\n"
+    assert "here already" in cli("import", tmp_path / "x/m.gguf").stdout
+    assert "also defines mine" in cli("rm", "M").stderr
+    assert file.exists()

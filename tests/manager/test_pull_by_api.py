@@ -127,3 +127,19 @@ def test_a_model_in_the_hubs_cache_is_used_where_it_lies(hub, tmp_path, offline)
     assert (file.samefile(cached), hub.sent) == (True, 1)
     assert run_cli(tmp_path, "rm", "org/repo").returncode == 0
     assert Path(cached).read_bytes() == hub.weights
+
+
+def test_what_is_not_whole_is_pulled_or_can_be_removed(start, hub, tmp_path):
+    (tmp_path / "c.yaml").write_text("name: org/repo\nparameters: {model: org/repo}")
+    server = start(**hub.variables)
+    hub.cut_at_half = True
+    assert "download failed" in server.admin("pull", "org/repo").text
+    assert server.admin("remove", "org/repo").status_code == 200
+    assert not list(tmp_path.rglob("*.partial"))
+    hub.cut_at_half = False
+    for _ in range(2):
+        assert '"finished":true' in server.admin("pull", "org/repo").text
+        (file,) = tmp_path.glob(".pulled/*/files/*")
+        assert file.read_bytes() == hub.weights
+        file.unlink()
+        file.symlink_to(tmp_path / "cleared")

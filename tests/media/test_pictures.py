@@ -143,13 +143,14 @@ def test_a_bad_picture_is_refused_and_the_backend_lives(server):
         message = error_of(ask(server, whole, data, QUESTION), 400, "invalid_request")["message"]
         assert cause in message
         assert "messages[0].images[1]" in message
+    result = {"role": "tool", "tool_call_id": "1", "content": [chat_part(whole[:300])]}
+    assert text_of(ask(server, "Go on.", before=[{"role": "user", "content": "Look."}, result]))
     assert server.status("glance")["pid"] == pid
 
 
 def test_a_gguf_sees_with_the_projector_beside_it(server):
-    server.admin("load", "glance")
-    note = next(each for each in server.status("glance")["loaded"]["notes"] if "converted" in each)
-    weights = Path(note.split(": ")[-1])
+    notes = server.admin("load", "glance").json()["loaded"]["notes"]
+    projector, weights = (Path(each.split(": ")[-1]) for each in notes if each.endswith(".gguf"))
     (folder := server.folder / "own").mkdir()
     models.link(weights, folder / "vlm-Q8_0.gguf")
     model, red = "own/vlm-Q8_0", saved(drawn("red"))
@@ -158,7 +159,6 @@ def test_a_gguf_sees_with_the_projector_beside_it(server):
         in error_of(ask(server, red, QUESTION, model=model), 400, "unsupported")["message"]
     )
 
-    (projector,) = weights.parent.glob("mmproj*.gguf")
     models.cut_copy(projector, folder / "mmproj-F16.gguf", 10_000)
     assert (
         "did not load"

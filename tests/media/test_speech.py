@@ -231,6 +231,7 @@ def test_reranking_needs_no_torch(server):
     }
     reply = server.http.post("/v2/rerank", json=body)
     assert [each["index"] for each in reply.json()["results"]] == [1, 0]
+    assert all(0 < each["relevance_score"] < 1 for each in reply.json()["results"])
     assert reply.headers["X-Hostler-Backend"] == "llama-cpp"
 
 

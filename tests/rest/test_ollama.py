@@ -131,6 +131,10 @@ def test_keep_alive_and_num_ctx(client, server):
     pid = server.status("parrot-coder")["pid"]
     client.generate("parrot-coder", "a", options={"num_ctx": 123})
     assert server.status("parrot-coder")["pid"] == pid
+    client.generate("parrot-coder", "a", keep_alive=0)
+    server.wait_for_status("parrot-coder", state="stopped")
+    assert not server.logged("request lost its backend", model="parrot-coder")
+    client.generate("parrot-coder", keep_alive="1h")
     assert client.chat("parrot-coder", keep_alive=0).done_reason == "unload"
     assert "parrot-coder:latest" not in running()
     assert client.generate("parrot-coder", "a", keep_alive="0s").response == CODE

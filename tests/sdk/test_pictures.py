@@ -1,6 +1,7 @@
 """Files as cameras and screenshots make them, as the pixels that a person would see."""
 
 import contextlib
+import struct
 
 import pytest
 from hypothesis import given
@@ -26,6 +27,13 @@ def turned():
     return saved(SHAPE.rotate(90, expand=True), "JPEG", exif=exif)
 
 
+def turned_with_an_odd_tag():
+    """Its resolution is text, where a fraction belongs."""
+    tags = struct.pack("<HHIHxx", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    return saved(SHAPE.rotate(90, expand=True), "JPEG", exif=exif)
+
+
 def deep_grey():
     image = Image.new("I;16", SHAPE.size, 2**15)
     image.putpixel((0, 0), 2**16 - 1)
@@ -47,6 +55,8 @@ def deep_grey():
         (lambda: saved(drawn(GREY, size=(60, 40)).convert("L"), "JPEG"), GREY),
         (lambda: saved(see_through()), RED),
         (turned, RED),
+        (turned_with_an_odd_tag, RED),
+        (lambda: saved(SHAPE, exif=b"Exif\0\0junk"), RED),
         (deep_grey, GREY),
     ],
 )

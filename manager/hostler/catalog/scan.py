@@ -10,7 +10,7 @@ from hostler.catalog.downloads.sources import parse_source
 from hostler.catalog.downloads.store import Store
 from hostler.catalog.files import Stamp, adapter_files, files_of, stamp_of, visible_in
 from hostler.catalog.models import gguf_header
-from hostler.catalog.models.config import ModelConfig, read_configs, resolve_path
+from hostler.catalog.models.config import ModelConfig, inherited, read_configs, resolve_path
 from hostler.catalog.models.inspection import recognised
 from hostler.catalog.models.projectors import Projectors, is_projector
 from hostler.catalog.snapshot import ConfigFile, Entry, Snapshot, unchanged
@@ -190,6 +190,13 @@ class _Scan:
                 declared[config.name].append((file, config))
         # All are resolved before any is added: a config may refer to the file whose name it takes.
         self._entries |= {name: self._configured(configs) for name, configs in declared.items()}
+        for name, ((file, config), *others) in declared.items():
+            lacks_weights = self._entries[name].error and not config.error and not others
+            base = Snapshot(self._entries).find_exactly(config.model) if lacks_weights else None
+            if base is not None and not base.error:
+                self._entries[name] = self._with_add_ons(
+                    inherited(config, base.config), file.parent, base.path, base.projector
+                )
 
     def _configured(self, configs: list[tuple[Path, ModelConfig]]) -> Entry:
         file, config = configs[0]
@@ -237,6 +244,8 @@ class _Scan:
 def _why_missing(config: ModelConfig, folder: Path) -> str:
     if not config.model:
         return "it is not set. Set it to the model's file."
+    if config.imported_from:
+        return f"{config.model} has gone. Import it again, or run: hostler rm {config.name}"
     or_pull = f", or run: hostler pull {config.model}" if parse_source(config.model) else "."
     return f"{resolve_path(config.model, folder)} does not exist. Fix the path{or_pull}"
 

@@ -87,7 +87,10 @@ class Snapshot:
                 self.aliases.get(spelling, "")
             ):
                 return entry
-        return None
+        # To Ollama and to the Hub, the case of a name does not matter.
+        wanted = spelling.casefold()
+        alike = [entry for each, entry in self.entries.items() if each.casefold() == wanted]
+        return alike[0] if len(alike) == 1 else None
 
     def find_unchanged(self, name: str) -> Entry | None:
         """The entry, unless a new scan might give another result."""

@@ -32,19 +32,15 @@ def import_models(
     if not found:
         message = f"No models can be read in {searched}. If they are elsewhere: hostler import PATH"
         raise HostlerError("model_not_found", message)
-    existing, seen, usable = {entry.name: entry for entry in catalog.entries()}, set(), 0
+    entries, written = catalog.entries(), set()
     for each in found:
-        if each.name in seen:
-            each.config, each.remarks = (
-                {},
-                [f"Another model has that name. This one is {each.origin}"],
-            )
-        seen.add(each.name)
-        outcome = write_import(catalog, each, existing.get(each.name)) if each.config else "skipped"
-        usable += outcome != "skipped"
+        if each.name in written:
+            entries = catalog.entries()
+        outcome = write_import(catalog.folder, each, entries) if each.config else "skipped"
+        written.add(each.name)
         print(printable(f"{each.name}: {outcome}"))
         for remark in each.remarks if outcome != "here already" else ():
             print(printable(f"  {remark}"))
-    if not usable:
+    if not any(each.config for each in found):
         raise HostlerError("model_invalid", "None of them could be imported.")
     say(f"Their configs are in {catalog.folder}. The weights stay where they are: keep them there.")

@@ -1,5 +1,6 @@
 """The models on this machine, as commands find them."""
 
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -43,12 +44,22 @@ def resolve(catalog: Catalog, model: str, *, may_pull: bool = True) -> list[str]
         raise HostlerError("model_not_found", f"{model} does not exist.")
     if source is None:
         return [catalog.get(model).name]
-    older = source.names[-1]
-    if older in catalog.store.names() and catalog.store.record(older).source == model:
-        return [older]
+    source = as_stored(catalog, source)
     if may_pull:
         fetch(catalog, source)
     return [catalog.get(source.name).name]
+
+
+def as_stored(catalog: Catalog, source: HubSource | UrlSource) -> HubSource | UrlSource:
+    """Under its older name, if an earlier release pulled this URL."""
+    is_there = isinstance(source, UrlSource) and source.older_name in catalog.store.names()
+    if (
+        isinstance(source, UrlSource)
+        and is_there
+        and catalog.store.record(source.older_name).source == source.url
+    ):
+        return dataclasses.replace(source, name=source.older_name)
+    return source
 
 
 def _exists(path: Path) -> bool:

@@ -68,7 +68,7 @@ def _refuse_two_folders(arguments: list[str]) -> None:
     """The parser would keep the last, and drop the other's models without a word."""
     flags = itertools.takewhile(lambda word: word != "--", arguments)
     if sum(word.partition("=")[0] == "--models" for word in flags) > 1:
-        message = "--models takes one folder. To serve another's models too: hostler import FOLDER"
+        message = "--models takes one folder. Link the other, or its configs, into that one."
         raise HostlerError("invalid_request", message)
 
 

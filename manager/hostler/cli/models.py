@@ -21,12 +21,13 @@ def pull(
 ) -> None:
     """Download a model, and print its name."""
     from hostler.catalog.downloads.sources import not_a_source, parse_source
-    from hostler.cli.local import fetch, open_catalog
+    from hostler.cli.local import as_stored, fetch, open_catalog
 
     source = parse_source(model)
     if source is None:
         raise not_a_source(model, "(org/repo or org/repo:Q4_K_M) or the URL of a file")
     catalog, _ = open_catalog(models)
+    source = as_stored(catalog, source)
     downloaded = fetch(catalog, source)
     if not downloaded:
         say("It is here already. To get a newer version, hostler rm it first.")

@@ -64,6 +64,8 @@ def run(
         raise HostlerError(
             "invalid_request", "The prompt is empty. Give one after the model's name, or on stdin."
         )
+    if any(path.parts[:1] in (("http:",), ("https:",)) for path in image or ()):
+        raise HostlerError("invalid_request", "--image takes a file. Download the picture first.")
     pictures = [path.read_bytes() for path in image or ()]
     client = Client(server, api_key)
     if serves(client, model, named=server is not None):

@@ -86,7 +86,7 @@ def _short(value: Any) -> str:
 
 
 def _from_config(entry: "Entry") -> Iterator[Setting]:
-    file = entry.config.origin.rpartition(":")[0]
+    file = entry.config.file
     for key, (value, line) in entry.config.given.items():
         if key not in ("name", "model"):
             yield key, value, f"{file}:{line}"

@@ -117,7 +117,7 @@ def say(
     ],
     text: Annotated[str | None, typer.Argument(help="Without one, read it from a pipe.")] = None,
     voice: Annotated[str, typer.Option(help="A speaker, if the model has several.")] = "",
-    speed: Annotated[float, typer.Option(min=0.25, max=4, help="2 is twice as fast.")] = 1.0,
+    speed: Annotated[float, typer.Option(min=0.25, max=4, help="Above 1 is faster.")] = 1.0,
     models: options.Models = None,
     cache: options.Cache = None,
     server: options.Server = None,

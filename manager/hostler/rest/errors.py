@@ -47,7 +47,7 @@ def anthropic_error(error: HostlerError) -> dict[str, Any]:
 def ollama_error(error: HostlerError) -> dict[str, Any]:
     # Ollama's own command looks for these words.
     return {
-        "error": f"model not found: {error.message}"
+        "error": error.message.replace("There is no model named", "Model not found:")
         if error.code == "model_not_found"
         else _message(error)
     }

@@ -69,7 +69,8 @@ class Pulls:
     async def watch(self, name: str) -> AsyncGenerator[pb.PullProgress, None]:
         """Closing this gives the download up, unless another caller still waits for it."""
         # Apps pull a model to make sure that it is there, under whatever name they know it by.
-        if entry := (await self._catalog.refresh()).find_exactly(name):
+        entry = (await self._catalog.refresh()).find_exactly(name)
+        if entry and not entry.error and all(file.stamp for file in entry.files):
             yield pb.PullProgress(model=entry.name, finished=True)
             return
         source = _hub_source(name)

@@ -52,7 +52,7 @@ class Runner:
         self._claims = 0  # requests that have chosen it, whether they have a lease yet or not
         self._keep_alive: float | None = None  # in place of the server's idle time-out
         self._stop_reason = ""
-        self._stops = 0
+        self.stops = 0
         self._last_used = time.monotonic()
         self._proven: Choice | None = None
         self._restart = False  # after a crash, load again even if nobody waits
@@ -130,9 +130,9 @@ class Runner:
 
     async def unload(self, reason: str) -> None:
         # A later request may start the next process at once, so wait for a stop, not for a state.
-        stops = self._stops
+        stops = self.stops
         self.request_stop(reason)
-        await self._until(lambda: self._stops != stops or not self.is_alive)
+        await self._until(lambda: self.stops != stops or not self.is_alive)
 
     # What callers see.
 
@@ -224,7 +224,7 @@ class Runner:
                 if self._stop_reason and not self._claims:
                     self._keep_alive = None
                 self._stop_reason = ""
-                self._stops += 1
+                self.stops += 1
                 self._leases.close()
                 self._services.room.release(self)
                 self._notify()
@@ -335,7 +335,8 @@ class Runner:
             return timeout
         if self._keep_alive is not None:
             timeout = self._keep_alive
-        if self._has_requests:
+        # The request that has just set a shorter time may have no lease yet.
+        if self._has_requests or (self._claims and self._keep_alive is not None):
             return max(timeout, _SHORTEST_LOOK_SECONDS)
         return self._last_used + timeout - time.monotonic()
 

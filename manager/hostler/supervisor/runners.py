@@ -11,7 +11,7 @@ class Runners:
     def __init__(self, start: Callable[[Entry], Runner]) -> None:
         self._start = start
         self._own: dict[str, Runner] = {}
-        self._hosts: dict[str, Runner] = {}  # of those that last used another's
+        self._hosts: dict[str, tuple[Runner, int]] = {}  # whose process each last used, and which
 
     def __iter__(self) -> Iterator[Runner]:
         return iter(list(self._own.values()))
@@ -29,14 +29,17 @@ class Runners:
         if not runner.is_in_use:
             others = (each for each in self if each.is_in_use and each.entry.can_share_with(entry))
             if host := next(others, None):
-                runner = self._hosts[entry.name] = host
+                runner, self._hosts[entry.name] = host, (host, host.stops)
         return runner
 
     def of(self, name: str) -> Runner | None:
         """The one that serves the name now, or last did."""
-        own, host = self._own.get(name), self._hosts.get(name)
-        shares = own and host and host.is_alive and host.entry.can_share_with(own.entry)
-        return host if shares else own
+        if name in self._hosts:
+            host, stops = self._hosts[name]
+            is_the_same = host.is_alive and host.stops == stops
+            if is_the_same and host.entry.can_share_with(self._own[name].entry):
+                return host
+        return self._own.get(name)
 
     def statuses(self) -> dict[str, pb.ModelStatus]:
         return {name: self.status(name) for name in self._own}

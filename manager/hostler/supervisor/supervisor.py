@@ -357,7 +357,9 @@ def _listing(
             status.state, status.error = pb.MODEL_STATE_STOPPED, ""
         listing.models.append(status)
     # What is left has lost its files, but may still run.
-    listing.models.extend(status for status in statuses.values() if status.pid)
+    listing.models.extend(
+        status for status in statuses.values() if status.pid and not status.shared_with
+    )
     return listing
 
 

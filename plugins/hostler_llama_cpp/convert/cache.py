@@ -71,5 +71,6 @@ def load_converted_projector(spec: LoadSpec, load: Callable[[Path], Loaded]) -> 
 
         return is_whole(path)
 
-    kind = f"mmproj{hashlib.sha256(text).hexdigest()[:8]}.gguf"
+    variant = hashlib.sha256(b"%s%d" % (text, spec.settings.get("image_max_tokens", 0)))
+    kind = f"mmproj{variant.hexdigest()[:8]}.gguf"
     return converted(spec, kind, make, load, is_whole)

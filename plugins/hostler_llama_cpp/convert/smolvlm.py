@@ -1,6 +1,7 @@
 """SmolVLM's and Idefics3's vision encoder and connector as a projector file."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,13 @@ def convert_projector(spec: LoadSpec, preprocessor: Mapping[str, Any], scratch: 
     writer.add_vision_image_mean(preprocessor.get("image_mean", [0.5] * 3))
     writer.add_vision_image_std(preprocessor.get("image_std", [0.5] * 3))
     longest_edge = preprocessor.get("size", {}).get("longest_edge", vision["image_size"])
+    if limit := spec.settings.get("image_max_tokens"):
+        # A square picture has so many tiles a side, and one more for the whole.
+        per_tile = (
+            vision["image_size"] // vision["patch_size"] // config.get("scale_factor", 2)
+        ) ** 2
+        side = math.isqrt(max(1, limit // per_tile - 1))
+        longest_edge = min(longest_edge, side * vision["image_size"])
     writer.add_vision_preproc_image_size(longest_edge)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, vision["num_hidden_layers"])

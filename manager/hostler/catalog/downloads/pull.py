@@ -37,6 +37,8 @@ def pull(
             else:
                 download = download_url(source, staged, progress)
             _check(source, staged, download, backends)
+            if source.name in store.names():  # with links that lead nowhere
+                store.remove_files(source.name)
             store.publish(source.name, staged, download)
     except hub_errors.HfHubHTTPError as error:
         raise _refusal(source.name, error) from None
@@ -48,7 +50,7 @@ def pull(
 
 
 def _pulled(source: HubSource | UrlSource, store: Store) -> bool:
-    if source.name not in store.names():
+    if source.name not in store.names() or not store.is_whole(source.name):
         return False
     have = store.record(source.name)
     if isinstance(source, HubSource) and source.file and source.file not in have.files:

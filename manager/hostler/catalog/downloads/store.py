@@ -37,6 +37,11 @@ def prompts_folder(cache: Path, model: Path) -> Path:
     return cache / "prompts" / cache_folder(cache, model).name
 
 
+def remove_derived(cache: Path, model: Path) -> None:
+    for derived in (cache_folder, prompts_folder):
+        shutil.rmtree(derived(cache, model), ignore_errors=True)
+
+
 class Store:
     def __init__(self, models: Path) -> None:
         self.root = models / ".pulled"
@@ -109,11 +114,34 @@ class Store:
 
     def remove(self, name: str, cache: Path) -> None:
         """Delete what pull fetched and what was derived from it, but nothing the user added."""
+        remove_derived(cache, self.path_of(name))
+        self.remove_files(name)
+
+    def is_whole(self, name: str) -> bool:
+        """A link into the Hub's cache leads nowhere once that has been cleared."""
+        files = (self._folder(name) / "files" / file for file in self.record(name).files)
+        return not any(file.is_symlink() and not file.exists() for file in files)
+
+    def unfinished(self) -> dict[str, Path]:
+        """What failed and cancelled pulls have left, by name."""
+        folders = (self.root / ".unfinished").glob("*/files")
+        return {unquote(folder.parent.name): folder for folder in folders}
+
+    def remove_unfinished(self, name: str) -> None:
+        from filelock import FileLock, Timeout
+
+        folder = self.unfinished()[name].parent
+        try:
+            with FileLock(f"{folder}.lock", timeout=0):
+                shutil.rmtree(folder)
+        except Timeout:
+            raise HostlerError(
+                "invalid_request", f"{name} is being pulled. Stop that first."
+            ) from None
+
+    def remove_files(self, name: str) -> None:
         folder = self._folder(name)
-        files = self.record(name).files
-        for derived in (cache_folder, prompts_folder):
-            shutil.rmtree(derived(cache, self.path_of(name)), ignore_errors=True)
-        for file in files:
+        for file in self.record(name).files:
             leaves_folder = ".." in Path(file).parts or Path(file).is_absolute()
             if not leaves_folder:
                 (folder / "files" / file).unlink(missing_ok=True)

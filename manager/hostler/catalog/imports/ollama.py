@@ -41,7 +41,7 @@ def ollama_models(store: Path) -> Iterator[Found]:
         found = Found(name, str(manifest))
         try:
             text = manifest.read_bytes()
-            found.origin += f"@{hashlib.sha256(text).hexdigest()[:12]}"
+            found.version = hashlib.sha256(text).hexdigest()[:12]
             found.config = _config(_layers(store, text), found.remarks)
         except HostlerError as error:
             found.remarks[:] = [error.message]

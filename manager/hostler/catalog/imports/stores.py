@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from hostler.catalog.imports.ollama import is_ollama_store, ollama_models
 from hostler.catalog.imports.writing import Found
 from hostler.catalog.models.gguf_header import model_name
 from hostler.catalog.models.inspection import inspect
+from hostler.catalog.snapshot import Entry
 from hostler_sdk import HostlerError
 
 PROGRAMS = ("ollama", "lmstudio", "huggingface")
@@ -65,7 +67,11 @@ def models_at(place: Path, plugins: Plugins, *, program: str = "") -> Iterator[F
             yield from ollama_models(store)
             return
     for name, path, projector in _named_paths(place, plugins, program):
-        found = Found(name, str(path))
+        # The Hub's cache has a folder for each version of a model.
+        source, version = str(path), ""
+        if snapshot := re.fullmatch(r"(.*/models--[^/]+/snapshots/)([^/]+)(.*)", source):
+            source, version = f"{snapshot[1]}*{snapshot[3]}", snapshot[2]
+        found = Found(name, source, version)
         try:
             inspect(path, plugins.backends)
         except HostlerError as error:
@@ -87,13 +93,26 @@ def _named_paths(
             yield from _in_hub_cache(repository)
     else:
         entries = [each for each in Catalog(place, plugins).entries() if each.source == "file"]
-        counts = Counter(each.path.parent for each in entries)
-        for each in entries:
-            name = each.name
-            if program == "lmstudio" and each.path.is_file():  # as its own API names them
-                name = each.path.parent.name.lower().removesuffix("-gguf")
-                name += f"@{tag_of(each.path.name).lower()}" * (counts[each.path.parent] > 1)
-            yield name, each.path, each.projector
+        names = (
+            _lm_studio_names(entries) if program == "lmstudio" else [each.name for each in entries]
+        )
+        yield from (
+            (name, each.path, each.projector) for name, each in zip(names, entries, strict=True)
+        )
+
+
+def _lm_studio_names(entries: list[Entry]) -> list[str]:
+    """As its own API has them: the repository, and more only where that is not enough."""
+
+    def spellings(path: Path) -> tuple[str, ...]:
+        repository = path.parent if path.is_file() else path
+        short = repository.name.lower().removesuffix("-gguf")
+        tagged = f"{short}@{tag_of(path.name).lower()}"
+        return short, tagged, f"{repository.parent.name.lower()}/{tagged}", path.stem
+
+    choices = [spellings(each.path) for each in entries]
+    counts = Counter(name for each in choices for name in set(each))
+    return [next((name for name in each if counts[name] == 1), each[-1]) for each in choices]
 
 
 def _in_hub_cache(repository: Path) -> Iterator[tuple[str, Path, Path | None]]:

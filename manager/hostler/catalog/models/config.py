@@ -4,7 +4,7 @@ import difflib
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,10 @@ class ModelConfig:
     template_file: Path | None = None
     warnings: tuple[str, ...] = ()
     error: str = ""
+
+    @property
+    def file(self) -> Path:
+        return Path(re.sub(r":\d+$", "", self.origin))
 
 
 def read_configs(path: Path, plugins: Plugins) -> list[ModelConfig]:
@@ -280,6 +284,23 @@ class _Parser:
             template_file=template_file,
             warnings=tuple(self._warnings),
         )
+
+
+def inherited(config: ModelConfig, base: ModelConfig) -> ModelConfig:
+    """For a config whose model is another config: what it leaves unset is as in that one."""
+
+    def filled(own: Any, other: Any, default: Any) -> Any:
+        unset = [key for key, value in vars(own).items() if value == getattr(default, key)]
+        return replace(own, **{key: getattr(other, key) for key in unset})
+
+    whole: ModelConfig = filled(config, base, ModelConfig())
+    return replace(
+        whole,
+        load=filled(config.load, base.load, LoadSettings()),
+        sampling={**base.sampling, **config.sampling},
+        aliases=config.aliases,
+        imported_from=config.imported_from,
+    )
 
 
 def resolve_path(text: str, folder: Path) -> Path:

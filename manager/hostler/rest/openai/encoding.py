@@ -1,6 +1,7 @@
 """/v1/embeddings, /v1/rerank, /v2/rerank, /v1/tokenize and /v1/detokenize."""
 
 import base64
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -17,6 +18,7 @@ from hostler.rest.keys import SUPERVISOR, TRACE
 from hostler.rest.openai.chat import Messages, add_messages
 from hostler.rest.replies import reply_of_any_size
 from hostler.rest.shapes import FAIL_FAST, Body, Count, Json, Strings, TokenIds, at_most
+from hostler_sdk import ModelFacts
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
@@ -113,6 +115,9 @@ async def rerank(request: web.Request) -> web.StreamResponse:
     message, top_n, with_documents = await read_body(request, shape, _Rerank.translate)
     result = await request.app[SUPERVISOR].call(request[TRACE], message)
 
+    if shape is _CohereRerank and await _gives_logits(request, message.model):
+        result.scores[:] = [(1 + math.tanh(score / 2)) / 2 for score in result.scores]
+
     def ranked(index: int) -> Json:
         document = {"document": {"text": message.documents[index]}} if with_documents else {}
         return {"index": index, "relevance_score": result.scores[index], **document}
@@ -126,6 +131,13 @@ async def rerank(request: web.Request) -> web.StreamResponse:
         "usage": _usage(result.usage),
     }
     return await reply_of_any_size(request, whole, large=request[TRACE].body_size > LARGE_BYTES)
+
+
+async def _gives_logits(request: web.Request, model: str) -> bool:
+    """Cohere's clients compare a score with a threshold from 0 to 1."""
+    supervisor = request.app[SUPERVISOR]
+    (facts,) = await supervisor.findings([await supervisor.catalog.look_up(model)])
+    return isinstance(facts, ModelFacts) and facts.head.get("sigmoid") is False
 
 
 class _Tokenize(Body):

@@ -9,7 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from hostler_sdk._engine import Picture
 from hostler_sdk._shared.errors import HostlerError
@@ -20,6 +20,15 @@ _KEPT_PIXELS = 8_000_000  # more than any model takes, so the rest would only co
 # Models' preprocessors round a thinner picture's short side down to nothing.
 _MAX_ASPECT, _MIN_SIDE = 50, 8
 _REMEMBERED = 1024
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Image.MAX_IMAGE_PIXELS = None  # the limit is ours, with a message that gives it
 # One at a time, since the largest takes a gigabyte. This also guards `_sizes`.
@@ -49,8 +58,16 @@ def decode(data: bytes, param: str) -> Image.Image:
             problem = f"has {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}"
             raise _bad(param, f"{problem} in all. Send a smaller one.")
         image.draft(None, _usable_size(*image.size))  # a JPEG decodes faster at a half or less
-        image = _opaque(ImageOps.exif_transpose(image))
+        image = _opaque(_upright(image))
         return image.resize(_usable_size(*image.size), reducing_gap=2)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's own function also writes the EXIF data again, and fails on any camera's odd tag."""
+    image.load()
+    with contextlib.suppress(Exception):  # the pixels are good, whatever is wrong with their tags
+        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+    return image
 
 
 def _usable_size(width: int, height: int) -> tuple[int, int]:

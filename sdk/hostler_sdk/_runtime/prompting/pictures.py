@@ -29,9 +29,14 @@ class ChatPictures:
                 continue
             content, parts, done = message.content, [], 0
             for number, image in enumerate(message.images):
-                parts += [content[done : image.position], _STAND_IN.format(len(self._files))]
+                file = image.data, f"messages[{index}].images[{number}]"
+                note = _note_if_unreadable(image.data) if message.role == "tool" else ""
+                parts += [
+                    content[done : image.position],
+                    note or _STAND_IN.format(len(self._files)),
+                ]
                 done = max(done, image.position)
-                self._files.append((image.data, f"messages[{index}].images[{number}]"))
+                self._files.append(file)
             message.content = "".join([*parts, content[done:]])
             del message.images[:]
 
@@ -62,3 +67,14 @@ class ChatPictures:
             self.by_key[picture.key] = picture
             self._tokens[number] = self._engine.picture_tokens(picture)
         return self._tokens[number]
+
+
+def _note_if_unreadable(data: bytes) -> str:
+    """An agent sends a tool's result again at every turn, so a refusal would end its session."""
+    from hostler_sdk._runtime.media.pictures import read_picture
+
+    try:
+        read_picture(data, "here")
+    except HostlerError as error:
+        return f"[image left out: {error.message}]"
+    return ""

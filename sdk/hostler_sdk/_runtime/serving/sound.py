@@ -90,7 +90,7 @@ class TranscriptionDriver(_TurnTakingDriver):
         request.language = request.language.lower().replace("_", "-").partition("-")[0]
         if request.language and engine.languages and request.language not in engine.languages:
             known = ", ".join(sorted(engine.languages))
-            message = f"language is {request.language[:40]!r}, and this model knows: {known}."
+            message = f"language is {request.language[:40]!r}. Send one of these codes: {known}."
             raise HostlerError("invalid_request", message, param="language")
         return _GeneratorJob(replies, self._chunks(request, self._read(file, engine.sample_rate)))
 
