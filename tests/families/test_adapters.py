@@ -58,7 +58,7 @@ def ask(server, name, **config):
     (server.folder / f"{name}.yaml").write_text(
         json.dumps({"parameters": {"model": "base"}, **config})
     )
-    return server.complete(name, PROMPT, max_tokens=1, temperature=1, top_k=0, top_p=1, logprobs=5)
+    return server.complete(name, PROMPT, max_tokens=1, temperature=0, logprobs=5)
 
 
 def top_of(reply):

@@ -155,8 +155,8 @@ def test_a_name_is_never_a_path(server, gguf):
 
 
 @pytest.mark.parametrize("announced", [True, False], ids=["with a length", "chunked"])
-def test_a_body_over_32_mib_is_refused(server, announced):
-    body = (b" " * 2**20 for _ in range(33))
+def test_a_body_over_64_mib_is_refused(server, announced):
+    body = (b" " * 2**20 for _ in range(65))
     reply = server.http.post("/v1/completions", content=b"".join(body) if announced else body)
     error_of(reply, 413, "request_too_large")
 

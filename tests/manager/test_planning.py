@@ -105,7 +105,7 @@ def test_skips_give_their_reasons():
     assert {name: skip.reason for name, skip in plan("EXL2").skipped.items()} == {
         "exllamav2": "no CUDA device",
         "llama-cpp": "does not read EXL2",
-        "transformers": "does not read EXL2",
+        **dict.fromkeys(("piper", "transformers", "whisper"), "does not read EXL2"),
     }
     eight_bit = plan("GPTQ", machine(vram=24), "8-bit").skipped
     assert "4-bit" in eight_bit["exllamav2"].reason

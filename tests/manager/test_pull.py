@@ -54,8 +54,8 @@ def gguf_bytes(tmp_path, fill=0):
         ("huggingface://org/repo/m-f16.gguf", HubSource("org/repo", "F16", "main", "m-f16.gguf")),
         ("https://huggingface.co/org/repo/tree/4.0bpw", HubSource("org/repo", "4.0bpw", "4.0bpw")),
         (
-            "https://example.org/a/m.gguf?x=1",
-            UrlSource("https://example.org/a/m.gguf?x=1", "example.org/a/m", "m.gguf"),
+            "https://example.org/a/m.gguf?download=1",
+            UrlSource("https://example.org/a/m.gguf?download=1", "example.org/a/m", "m.gguf"),
         ),
         ("https://example.org/a/..%2F..%2Fm.gguf", None),
         ("../repo", None),

@@ -100,7 +100,7 @@ def test_a_whole_conversion_is_kept_when_the_load_runs_out_of_memory(tmp_path, m
     load(tmp_path / "model", tmp_path / "cache")
     (file,) = (tmp_path / "cache").glob("*.gguf")
     written = file.stat().st_mtime_ns
-    monkeypatch.setattr("hostler_llama_cpp.engine.load_model", out_of_memory)
+    monkeypatch.setattr("hostler_llama_cpp.layouts.load_model", out_of_memory)
     with pytest.raises(LoadError, match="allocate"):
         load(tmp_path / "model", tmp_path / "cache")
     assert file.stat().st_mtime_ns == written

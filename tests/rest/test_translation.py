@@ -189,6 +189,16 @@ def test_a_picture_in_a_tools_result_becomes_a_note(server):
     assert ignored(post(server, RESPONSES, input=[item])) == ["input.output.input_image"]
 
 
+def test_pictures_keep_their_places_among_the_texts(server):
+    texts = [{"type": "text", "text": text} for text in ("😀", "b", "c")]
+    picture = {"type": "image", "source": {"data": "AA\nA"}}
+    content = [*texts[:2], picture, texts[2], picture]
+    reply = post(server, MESSAGES, model="seeing", messages=[{"role": "user", "content": content}])
+    (message,) = chat_in(reply)["messages"]
+    assert message["content"] == "😀\nbc"
+    assert message["images"] == [{"data": "AAA=", "position": n} for n in (3, 4)]
+
+
 def test_a_picture_for_a_blind_model_and_one_by_url_are_refused_with_the_remedy(server):
     for url, cause in (
         ("data:image/png;base64,AAAA", "text only"),
@@ -271,4 +281,4 @@ def test_a_reference_stands_for_its_item(server):
 
 def test_references_count_towards_the_size_of_a_request(server):
     (item,) = post(server, RESPONSES, input="a" * 100_000).json()["output"]
-    error_of(post(server, RESPONSES, input=[{"id": item["id"]}] * 400), 413, "request_too_large")
+    error_of(post(server, RESPONSES, input=[{"id": item["id"]}] * 800), 413, "request_too_large")

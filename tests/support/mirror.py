@@ -14,16 +14,19 @@ from hostler_sdk.v1 import backend_pb2_grpc as stubs
 
 
 def install(models_folder):
-    """Before the server starts. The model's name is "mirror"."""
+    """Before the server starts. The models are "mirror", and "seeing", which takes pictures."""
     (folder := models_folder / ".backends/mirror").mkdir(parents=True)
     manifest = {"name": "mirror", "command": [sys.executable, __file__], "suffixes": [".mirror"]}
     (folder / "backend.yaml").write_text(json.dumps(manifest))
     (models_folder / "mirror.mirror").touch()
+    (models_folder / "seeing.mirror").touch()
 
 
 class Mirror(stubs.BackendServicer):
     def Load(self, request, context):
         capabilities = [value for value in pb.Capability.values() if value]
+        if "seeing" not in request.name:
+            capabilities.remove(pb.CAPABILITY_IMAGES)
         yield pb.LoadEvent(loaded=pb.Loaded(capabilities=capabilities, context_size=8192))
 
     def Generate(self, wrapped, context):

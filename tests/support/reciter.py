@@ -46,7 +46,7 @@ class ByteTokenizer(Tokenizer):
 class Reciter:
     def __init__(self, template, more_text="", words=()):
         self.tokenizer = ByteTokenizer(template, more_text, words)
-        engine = SimpleNamespace(tokenizer=self.tokenizer, context_size=100_000)
+        engine = SimpleNamespace(tokenizer=self.tokenizer, context_size=100_000, sees=False)
         self.driver = BatchDriver(engine, pb.LoadRequest())
         self.steered = None
 

@@ -196,6 +196,7 @@ class _Parser:
             self._read_shared_option(key, item)
         else:
             self._values[key] = self._typed(key, item, kind)
+            self._given[key] = self._values[key], item.line
 
     def _read_shared_option(self, key: str, item: Located) -> None:
         """Gives the value to each backend that accepts it. It is an error only if none does."""
