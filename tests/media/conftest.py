@@ -1,9 +1,20 @@
 """These tests run in an install without torch, with models that hostler itself has pulled."""
 
+import json
+
 import pytest
 
+from hostler.catalog.downloads.store import Store
 from tests.support import models
 from tests.support.server import Server, run_cli
+
+
+def make_repeatable(config):
+    """A voice draws lots, and now and then the smallest Whisper would mishear it."""
+    settings = json.loads(config.read_bytes())
+    settings["inference"] |= {"noise_scale": 0, "noise_w": 0}
+    config.unlink()  # it may be a link into the Hub's cache
+    config.write_text(json.dumps(settings))
 
 
 @pytest.fixture(scope="session")
@@ -18,5 +29,6 @@ def server(tmp_path_factory):
     (folder / "glance.yaml").write_text(
         f"image_max_tokens: 128\nparameters: {{model: {models.VISION}}}"
     )
+    make_repeatable(Store(folder).path_of(models.VOICE).with_suffix(".onnx.json"))
     with Server(folder, "--max-loaded", 8, HOSTLER_PROMPT_CACHE="1GiB") as server:
         yield server

@@ -25,7 +25,7 @@ def words(text):
 
 
 def heard(text):
-    """A voice differs a little each time, and the smallest Whisper may miss a word."""
+    """The smallest Whisper may miss a word, and which one depends on the processor."""
     return len(set(words(SENTENCE)) - set(words(text))) <= 2
 
 
