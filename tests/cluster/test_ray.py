@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from hostler.limits import MAX_REQUEST_BYTES
 from tests.support import parrot
 from tests.support.server import (
     PATIENCE,
@@ -137,7 +138,8 @@ def test_the_routes_and_refusals_are_the_servers_own(http):
     )
     error_of(http.post("/v1/messages", json=body | {"model": "nothing"}), 404, "model_not_found")
     error_of(http.post("/v1/completions", content=b"[1"), 400, "invalid_request")
-    error_of(http.post("/v1/completions", content=b" " * (2**25 + 1)), 413, "request_too_large")
+    too_long = b" " * (MAX_REQUEST_BYTES + 1)
+    error_of(http.post("/v1/completions", content=too_long), 413, "request_too_large")
     assert "<title>hostler</title>" in http.get("/").text
 
 
