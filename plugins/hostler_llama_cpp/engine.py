@@ -84,6 +84,7 @@ class LlamaCppEngine(BatchEngine):
         offloaded, layers = LOG.gpu_layers
         passes = pass_sizes(
             parameters=llama_cpp.llama_model_n_params(model),
+            heads=llama_cpp.llama_model_n_head(model),
             threads=spec.threads,
             on_gpu=0 < offloaded == layers,
             k_quantized=is_k_quantized(model),

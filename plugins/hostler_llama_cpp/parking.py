@@ -1,7 +1,7 @@
 """Moves sequences between the KV pool and the tiers below it.
 
-A sequence goes to the disk as soon as it is computed, so that it outlives the process. It goes to
-RAM only when it leaves the pool. Either tier is given just the part that it lacks.
+A sequence goes to the disk as soon as it is computed, so that it outlives the process. It must be
+in RAM only when it leaves the pool. Either tier is given just the part that it lacks.
 """
 
 from collections import deque
@@ -87,6 +87,9 @@ class Parking:
             if room < 0 or not (key in present or tier.put(key, state)):
                 break
             keys.append(key)
+            # Exporting it again would hold up the request that pushes it out of the pool.
+            if tier is self.disk and self.ram.used + len(state) <= self.ram.capacity:
+                self.ram.put(key, state)
         tier.touch(keys)
 
     def _contents(

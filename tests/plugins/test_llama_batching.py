@@ -96,7 +96,7 @@ def test_groups_go_round_the_decoding_sequences():
 )
 def test_a_batch_fits_the_engines_buffers(prompts, parameters, on_gpu):
     sizes = pass_sizes(
-        parameters=parameters, threads=2, on_gpu=on_gpu, k_quantized=False, cpu_features=""
+        parameters=parameters, heads=9, threads=2, on_gpu=on_gpu, k_quantized=False, cpu_features=""
     )
     computed = {
         Request(3 + left, draft=99, forced=99, scored=scored): 3 for left, scored in prompts
@@ -119,9 +119,18 @@ def test_a_batch_fits_the_engines_buffers(prompts, parameters, on_gpu):
 def test_streams_take_turns_only_where_that_was_measured_to_pay(change, takes_turns):
     facts = {
         "parameters": 10**9,
+        "heads": 32,
         "threads": 2,
         "on_gpu": False,
         "k_quantized": True,
         "cpu_features": "AVX2 = 1",
     }
     assert (8 in pass_sizes(**facts | change).slow_decode_sizes) == takes_turns
+
+
+@pytest.mark.parametrize(
+    ("parameters", "heads", "rows"), [(135e6, 9, 512), (1.7e9, 32, 64), (135e6, 0, 512)]
+)
+def test_a_pass_of_a_prompt_is_cut_into_whole_tiles_of_attention(parameters, heads, rows):
+    facts = {"threads": 2, "on_gpu": False, "k_quantized": False, "cpu_features": ""}
+    assert pass_sizes(parameters=parameters, heads=heads, **facts).prefill_only == rows

@@ -107,6 +107,20 @@ def test_a_growing_chat_writes_only_what_is_new(open_bench, tmp_path):
     assert 0 < added < sum(status.st_size for status in before.values()) / 5
 
 
+def test_a_chat_is_exported_once_for_both_tiers(open_bench, monkeypatch):
+    bench, exported, export = open_bench(ram=PLENTY), [], Context.export_cells
+
+    def counting(self, slot, start, end):
+        exported.append(end - start)
+        return export(self, slot, start, end)
+
+    monkeypatch.setattr(Context, "export_cells", counting)
+    chats = [bench.ask(bench.text(700))[0].tokens for _ in range(3)]
+    assert sum(exported) <= sum(map(len, chats))
+    (back,) = bench.ask(chats[0] + bench.text(10))
+    assert back.tokens_from_ram >= 690
+
+
 def test_entries_are_private_and_a_short_chat_leaves_none(open_bench, tmp_path):
     bench = open_bench()
     stored_chat(bench, 100)
