@@ -8,10 +8,12 @@ import pytest
 from hypothesis import settings
 
 from tests.support import models, parrot
-from tests.support.server import Server, run_cli
+from tests.support.server import NO_LLAMA_SERVER, Server, run_cli
 
 # Tests run side by side, and compute threads that spin while they wait would starve each other.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+# A llama-server on the PATH would join every plan. Those that test it name it themselves.
+os.environ["HOSTLER_LLAMA_SERVER"] = NO_LLAMA_SERVER
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=200

@@ -9,4 +9,5 @@ if [ "$(uname -m)" = x86_64 ]; then
   portable="$portable -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_BMI2=ON -DGGML_FMA=ON -DGGML_F16C=ON"
 fi
 python3 -m venv /opt/hostler
-CMAKE_ARGS="$portable -DLLAVA_BUILD=OFF ${2:-}" /opt/hostler/bin/pip install --no-cache-dir "/src${1:+[$1]}"
+export CMAKE_TOOLCHAIN_FILE=/src/plugins/hostler_llama_cpp/lean.cmake
+CMAKE_ARGS="$portable ${2:-}" /opt/hostler/bin/pip install --no-cache-dir "/src${1:+[$1]}"

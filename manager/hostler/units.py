@@ -36,3 +36,7 @@ def parse_size(text: str) -> int:
     base: int = 1000 if byte and not binary else 1024
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return min(int(float(number) * base**power), 2**63)
+
+
+def free_of(free_bytes: int, total_bytes: int) -> str:
+    return f"{format_bytes(free_bytes)} free of {format_bytes(total_bytes)}"

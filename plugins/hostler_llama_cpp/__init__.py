@@ -1,9 +1,10 @@
-"""The llama-cpp plugin. Its modules are private."""
+"""The llama-cpp and llama-server backends. Their modules are private."""
 
 from hostler_llama_cpp.descriptor import LlamaCppBackend
+from hostler_llama_cpp.server_descriptor import LlamaServerBackend
 from hostler_sdk import Backend, hookimpl
 
 
 @hookimpl
 def hostler_backends() -> list[Backend]:
-    return [LlamaCppBackend()]
+    return [LlamaCppBackend(), LlamaServerBackend()]

@@ -11,42 +11,23 @@ from numpy.typing import NDArray
 from hostler_llama_cpp import growth, sizes
 from hostler_llama_cpp.adapters import Lora
 from hostler_llama_cpp.batching import PAD_TOKEN, Work
+from hostler_llama_cpp.context_params import context_params
 from hostler_llama_cpp.layouts import Layouts
 from hostler_llama_cpp.native import Batch, Span
 from hostler_llama_cpp.native_log import LOG
 from hostler_llama_cpp.tiles import Tile, position_of
 from hostler_sdk import LoadError, LoadSpec
 
-_CACHE_TYPES = {  # enum ggml_type
-    "f32": 0,
-    "f16": 1,
-    "q4_0": 2,
-    "q4_1": 3,
-    "q5_0": 6,
-    "q5_1": 7,
-    "q8_0": 8,
-    "iq4_nl": 20,
-    "bf16": 30,
-}
-_FLASH_ATTENTION = {"auto": -1, False: 0, True: 1}
 _WHOLE = 0
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # the recurrent state and the window
 
 
 def _context_params(spec: LoadSpec, slots: int) -> llama_cpp.llama_context_params:
-    settings = spec.settings
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
-    params.n_batch = params.n_ubatch = sizes.BATCH_TOKENS
+    for name, value in context_params(spec.settings).items():
+        setattr(params, name, value)
     params.n_seq_max = slots
-    params.n_outputs_max = sizes.MAX_OUTPUTS
     params.n_threads = params.n_threads_batch = spec.threads
-    params.kv_unified = True  # lets sequences share a prefix's cells
-    params.swa_full = True  # keeps cells that have left a sliding window, until they are needed
-    params.type_k = _CACHE_TYPES[settings.get("cache_type_k", "f16")]
-    params.type_v = _CACHE_TYPES[settings.get("cache_type_v", "f16")]
-    params.flash_attn_type = _FLASH_ATTENTION[settings.get("flash_attention", "auto")]
-    params.rope_freq_base = settings.get("rope_freq_base", 0)
-    params.rope_freq_scale = settings.get("rope_freq_scale", 0)
     return params
 
 
@@ -72,11 +53,11 @@ class Context:
         self._lora = Lora(spec, model)
         only_recurrent = llama_cpp.llama_model_is_recurrent(model)
         self.recurrent = only_recurrent or llama_cpp.llama_model_is_hybrid(model)
-        self.slots = sizes.RECURRENT_SLOTS if self.recurrent else sizes.SLOTS
         self._window = llama_cpp.llama_model_n_swa(model)
+        self.needs_checkpoints = self.recurrent or bool(self._window)
+        self.slots = sizes.CHECKPOINTED_SLOTS if self.needs_checkpoints else sizes.SLOTS
         self._scratch = self.slots  # one more sequence, through which spans come and go
         self.tiles: dict[int, list[Tile]] = {}  # by slot
-        self.needs_checkpoints = self.recurrent or bool(self._window)
         self.span_tokens = spec.settings.get("span_tokens", sizes.MAX_SPAN_TOKENS)
         self.checkpoint_bytes = 0
         if self.needs_checkpoints:
@@ -173,8 +154,8 @@ class Context:
             return False
         if not self._window:
             return True
-        # Any sequence may take a cell that has left the window, even with `swa_full`. Truncating
-        # would still succeed, and the next token would attend to a window with a hole in it.
+        # Any sequence may take a cell that has left the window. Truncating would still succeed,
+        # and the next token would attend to a window with a hole in it.
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
         return 0 <= oldest <= max(0, self.position(slot, length) - self._window)
 

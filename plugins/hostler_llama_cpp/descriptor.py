@@ -1,31 +1,26 @@
 """What llama.cpp would try for a model. Imports no engine."""
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from hostler_llama_cpp import growth, sizes
+from hostler_llama_cpp import builds, growth, offloading, questions, sizes
 from hostler_llama_cpp.convert.support import (
     sliding_window_of,
     text_config_of,
     why_not_an_encoder,
     why_not_convertible,
 )
-from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
+from hostler_llama_cpp.offloading import Offload, layer_count, memory
+from hostler_sdk import Attempt, Backend, Build, Gpu, Hardware, ModelFacts, PlanRequest, Skip
 
-_REQUIREMENT = "llama-cpp-python>=0.3.38,<0.3.39"
-_GPU_BUILD = (
-    "CMAKE_ARGS=-DGGML_CUDA=on "
-    f"pip install --force-reinstall --no-cache-dir --no-deps '{_REQUIREMENT}'"
-)
+_GPU_COMMAND = "hostler backends install llama-cpp --gpu"
 _GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
-_GPU_RUNTIME_BYTES = 512 * sizes.MIB  # the driver's own context, on each device
 _REPACKED = ("Q2_K", "Q3_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
 _GROWTH_SHARE = 0.9  # of free memory; the rest allows for error in the estimate
 _FIRST_POOL = 1024  # tokens
-ALL_LAYERS = -1
 
 
 class LlamaCppBackend(Backend):
@@ -36,9 +31,10 @@ class LlamaCppBackend(Backend):
     tasks = ("generate", "embed", "rerank")
     formats = ("GGUF", "safetensors")
     adapter_formats = ("GGUF",)
-    requirements = (_REQUIREMENT, "gguf>=0.19,<0.20", "pillow>=11", "tokenizers>=0.22,<0.24")
+    requirements = (builds.REQUIREMENT, "gguf>=0.19,<0.20", "pillow>=11", "tokenizers>=0.22,<0.24")
     options: ClassVar[Mapping[str, Any]] = {
         "gpu_layers": int,
+        "cpu_moe_layers": int,
         "tensor_split": list[float],
         "main_gpu": int,
         "cache_type_k": Literal[*sizes.CACHE_BITS],
@@ -58,10 +54,17 @@ class LlamaCppBackend(Backend):
         return None
 
     def advice(self, hardware: Hardware) -> str:
-        if hardware.gpus and not has_gpu_build(self.find_module("llama_cpp")):
-            gpu = hardware.gpus[0].name
-            return f"This llama.cpp build cannot use the {gpu}. Rebuild it: {_GPU_BUILD}"
-        return ""
+        return _unused_gpu(hardware, gpu_build=has_gpu_build(self.find_module("llama_cpp")))
+
+    def devices(self) -> list[Gpu]:
+        is_worth_asking = has_gpu_build(self.find_module("llama_cpp"))
+        return questions.devices(self.python) if is_worth_asking else []
+
+    def measure(self, request: PlanRequest) -> Mapping[str, Any]:
+        return questions.memory(self.python, request)
+
+    def builds(self, hardware: Hardware, *, gpu: bool) -> list[Build] | Skip:
+        return builds.gpu_builds(hardware) if gpu else builds.cpu_builds()
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
         model = request.model
@@ -84,75 +87,55 @@ def has_gpu_build(package: Path | None) -> bool:
     )
 
 
-def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt]:
-    """All layers on the GPU, then fewer, then a smaller context, then the CPU.
-
-    The config's values stay.
-    """
-    contexts, asked = request.context_sizes, request.options.get("gpu_layers")
-    if not gpu_build:
-        choices = [(0, context) for context in contexts]
-    elif asked is not None:
-        choices = [(asked, context) for context in contexts]
-    else:
-        fitting = _layers_that_fit(request, contexts[0])
-        fewer = [
-            (layers, contexts[0])
-            for layers in (fitting, fitting // 2)
-            if 0 < layers < _layers(request)
-        ]
-        smaller = [(fitting // 2, context) for context in contexts[1:2] if fitting > 1]
-        choices = [
-            (ALL_LAYERS, contexts[0]),
-            *fewer,
-            *smaller,
-            *((0, context) for context in contexts),
-        ]
-    return [_attempt(request, layers, context, gpu_build) for layers, context in choices]
+def _unused_gpu(hardware: Hardware, *, gpu_build: bool) -> str:
+    if _own_gpus(hardware):
+        return ""
+    names = [gpu.name for gpu in hardware.gpus] + [f"{each} GPU" for each in hardware.unlisted_gpus]
+    if gpu_build:
+        return f"This llama.cpp build finds no GPU. Check the driver, or run: {_GPU_COMMAND}"
+    return f"This llama.cpp build cannot use the {names[0]}. Run: {_GPU_COMMAND}" if names else ""
 
 
-def _layers(request: PlanRequest) -> int:
-    return request.model.shape.layers + 1  # llama.cpp counts the output as a layer
+def _own_gpus(hardware: Hardware) -> tuple[Gpu, ...]:
+    return tuple(gpu for gpu in hardware.gpus if LlamaCppBackend.name in gpu.listed_by)
 
 
-def _layers_that_fit(request: PlanRequest, context_size: int) -> int:
-    free = sum(gpu.free_bytes for gpu in request.hardware.gpus)
-    if not request.hardware.gpus:  # a kind of GPU whose memory hostler cannot read
-        return _layers(request)
-    return max(
-        n for n in range(_layers(request) + 1) if _memory(request, n, context_size)[1] <= free
-    )
+def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt] | Skip:
+    machine, options = request.hardware, request.options
+    gpus = _own_gpus(machine)
+    if gpus and "main_gpu" in options and "tensor_split" not in options:
+        if not 0 <= options["main_gpu"] < len(gpus):
+            listing = ", ".join(f"{n} ({gpu.name})" for n, gpu in enumerate(gpus))
+            return Skip(f"there is no main_gpu {options['main_gpu']}", f"Choose from {listing}.")
+        gpus = (gpus[options["main_gpu"]],)
+    request = replace(request, hardware=replace(machine, gpus=gpus))
+    choices = offloading.choices(request)
+    # The planner holds an attempt against all GPUs together, and this one may use only some.
+    if len(gpus) < len(machine.gpus) and "gpu_layers" not in options:
+        choices = [choice for choice in choices if offloading.fits(request, *choice)]
+    unused = _unused_gpu(machine, gpu_build=gpu_build)
+    priority = _priority(request.model, leaves_gpu_idle=bool(machine.gpus) and not gpus)
+    return [
+        replace(
+            _attempt(request, offload, context),
+            priority=priority,
+            warnings=tuple(_warnings(request, offload, unused)),
+        )
+        for offload, context in choices
+    ]
 
 
-def _memory(request: PlanRequest, gpu_layers: int, context_size: int) -> tuple[int, int]:
-    """RAM and VRAM."""
-    model, total = request.model, _layers(request)
-    layered = sizes.weight_bytes(model, request.options)
-    layered += model.adapter.path.stat().st_size if model.adapter else 0
-    layered += sizes.kv_cache_bytes(model, context_size, request.options)
-    layered += (sizes.RECURRENT_SLOTS + 1) * sizes.recurrent_state_bytes(model)
-    compute = sizes.compute_bytes(model, context_size, request.options)
-    compute += sizes.projector_bytes(model)
-    process = sizes.process_bytes(model)
-    gpus = request.hardware.gpus
-    if gpu_layers == 0 or any(gpu.kind == "metal" for gpu in gpus):  # Apple's GPUs share the RAM
-        return layered + compute + process, 0
-    on_gpu = layered if gpu_layers < 0 else layered * min(gpu_layers, total) // total
-    ram = layered - on_gpu + process
-    if not gpus:  # a kind of GPU whose memory hostler cannot read
-        return ram, 0
-    overhead_per_gpu = compute + _GPU_RUNTIME_BYTES
-    return ram, on_gpu + overhead_per_gpu * len(gpus)
-
-
-def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build: bool) -> Attempt:
-    ram, vram = _memory(request, gpu_layers, context_size)
+def _attempt(request: PlanRequest, offload: Offload, context_size: int) -> Attempt:
+    ram, vram = memory(request, offload, context_size)
+    gpu_layers = offload.layers
     settings = {
         **_mapping(request, gpu_layers, ram),
         **request.options,
         "gpu_layers": gpu_layers,
         **_head(request.model),
     }
+    if offload.cpu_moe_layers:
+        settings["cpu_moe_layers"] = offload.cpu_moe_layers
     if adapter := request.model.adapter:
         settings |= {
             "lora_adapter": str(adapter.path),
@@ -166,9 +149,9 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
     if checkpoint and request.model.task == "generate":
         checkpoints = _checkpoint_budget(checkpoint, request.hardware.free_ram_bytes - ram)
         settings["checkpoint_bytes"] = checkpoints
-    limit = _growth_limit(request, gpu_layers, context_size, checkpoints)
+    limit = _growth_limit(request, offload, context_size, checkpoints)
     if limit:
-        more_ram = _memory(request, gpu_layers, limit)[0] - ram
+        more_ram = memory(request, offload, limit).ram - ram
         settings["ram_per_token"] = more_ram // (limit - context_size)
     parked = 0
     if request.model.task == "generate":
@@ -182,11 +165,9 @@ def _attempt(request: PlanRequest, gpu_layers: int, context_size: int, gpu_build
         prompt_cache_bytes=parked,
         max_context_size=limit,
         settings=settings,
-        priority=_priority(request, gpu_build),
         ram_bytes=ram + checkpoints,
         vram_bytes=vram,
-        kv_cache_bytes=sizes.kv_cache_bytes(request.model, context_size, request.options),
-        warnings=tuple(_warnings(request, gpu_layers, gpu_build)),
+        kv_cache_bytes=sizes.pool_bytes(request, context_size),
     )
 
 
@@ -215,7 +196,7 @@ def _checkpoint_budget(checkpoint: int, spare_ram: int) -> int:
     return max(0, min(sizes.MAX_CHECKPOINTS * checkpoint, most, spare_ram // 2))
 
 
-def _growth_limit(request: PlanRequest, gpu_layers: int, initial: int, checkpoints: int) -> int:
+def _growth_limit(request: PlanRequest, offload: Offload, initial: int, checkpoints: int) -> int:
     """The largest pool that fits, even while it is grown. 0 if that is the initial one."""
     if initial != request.context_sizes[0]:  # a smaller one is for when memory has run out
         return 0
@@ -223,9 +204,9 @@ def _growth_limit(request: PlanRequest, gpu_layers: int, initial: int, checkpoin
     free_vram = sum(gpu.free_bytes for gpu in hardware.gpus)
 
     def fits(limit: int) -> bool:
-        ram, vram = _memory(request, gpu_layers, limit)
+        ram, vram = memory(request, offload, limit)
         copied = growth.largest_copy(initial, limit)
-        ram += checkpoints + sizes.kv_cache_bytes(request.model, copied, request.options)
+        ram += checkpoints + sizes.pool_bytes(request, copied)
         return ram <= hardware.free_ram_bytes * _GROWTH_SHARE and vram <= free_vram * _GROWTH_SHARE
 
     return growth.largest_limit(
@@ -243,11 +224,10 @@ def _growth_ceiling(model: ModelFacts, initial: int, ceiling: int) -> int:
     return min(ceiling, original) if original >= initial and not is_yarn else ceiling
 
 
-def _priority(request: PlanRequest, gpu_build: bool) -> int:
-    if request.model.format == "GGUF":
+def _priority(model: ModelFacts, *, leaves_gpu_idle: bool) -> int:
+    if model.format == "GGUF":
         return 80  # other engines must unpack it to many times its size
-    leaves_gpu_idle = bool(request.hardware.gpus) and not gpu_build
-    return 30 if leaves_gpu_idle else 60  # any engine on the GPU beats this one on the CPU
+    return 45 if leaves_gpu_idle else 60  # any engine on the GPU beats this one on the CPU
 
 
 def _quantization(request: PlanRequest) -> str:
@@ -278,27 +258,32 @@ def _head(model: ModelFacts) -> dict[str, Any]:
     return {"head": model.head or {"pooling": [pooling], "normalize": True}}
 
 
-def _warnings(request: PlanRequest, gpu_layers: int, gpu_build: bool) -> list[str]:
-    asked, total = request.options.get("gpu_layers"), _layers(request)
-    warnings = []
-    if request.model.format == "GGUF" and "quantization" in request.options:
-        warnings.append("quantization has no effect on a GGUF file, which is used as it is.")
-    if not gpu_build and (asked or (asked is None and request.hardware.gpus)):
-        subject = f"gpu_layers: {asked} has no effect" if asked else "The GPU is not used"
-        warnings.append(
-            f"{subject}: this llama.cpp build is CPU-only, so the model runs at CPU speed. "
-            f"To use an NVIDIA GPU, leave gpu_layers unset and run: {_GPU_BUILD}"
-        )
-    elif 0 < gpu_layers < total // 2:
+def _warnings(request: PlanRequest, offload: Offload, unused_gpu: str) -> Iterator[str]:
+    options, total = request.options, layer_count(request)
+    asked = options.get("gpu_layers")
+    if request.model.format == "GGUF" and "quantization" in options:
+        yield "quantization has no effect on a GGUF file, which is used as it is."
+    if options.get("cpu_moe_layers") and not request.model.expert_bytes:
+        yield "cpu_moe_layers has no effect, since the model has no experts."
+    if request.hardware.gpus and options.keys() >= {"main_gpu", "tensor_split"}:
+        yield "main_gpu has no effect beside tensor_split."
+    if not request.hardware.gpus:
+        if asked:
+            cause = (
+                unused_gpu or f"This llama.cpp build is CPU-only. For a GPU, run: {_GPU_COMMAND}"
+            )
+            yield f"gpu_layers: {asked} has no effect, so the model runs at CPU speed. {cause}"
+        elif asked is None and unused_gpu:
+            yield f"The model runs at CPU speed. {unused_gpu}"
+    elif 0 < offload.layers < total // 2:
         remedy = (
             "Remove gpu_layers to offload all that fit."
             if asked
             else "A smaller quantisation would fit."
         )
-        warnings.append(
-            f"Only {gpu_layers} of {total} layers are on the GPU (gpu_layers: {gpu_layers}), "
-            f"so the model runs at about CPU speed. {remedy}"
+        yield (
+            f"Only {offload.layers} of {total} layers are on the GPU "
+            f"(gpu_layers: {offload.layers}), so the model runs at about CPU speed. {remedy}"
         )
-    elif gpu_build and gpu_layers == 0 and asked is None:
-        warnings.append("The GPU could not take the model, so it runs at CPU speed.")
-    return warnings
+    elif offload.layers == 0 and asked is None:
+        yield "The GPU could not take the model, so it runs at CPU speed."

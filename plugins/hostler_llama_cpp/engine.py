@@ -58,6 +58,7 @@ class LlamaCppEngine(BatchEngine):
     def __init__(self, spec: LoadSpec, path: Path, tokenizer: HuggingFaceTokenizer | None) -> None:
         super().__init__(spec)
         adapters = [Path(spec.settings["lora_adapter"])] if "lora_adapter" in spec.settings else []
+        LOG.buffers.clear()  # a conversion loads models too
         identity = Identity(spec, [path, *adapters, *_projector_sources(spec)])
         layouts = Layouts(spec, path, identity.is_current)
         model = layouts.repacked
@@ -75,6 +76,8 @@ class LlamaCppEngine(BatchEngine):
                 f"the context starts at {spec.context_size} tokens and grows on demand to "
                 f"{self.context_size} (set context_size to fix it)"
             )
+        taken = (f"{size / sizes.MIB:.0f} MiB of {place}" for place, size in LOG.buffers.items())
+        spec.note(f"llama.cpp has allocated {' and '.join(taken)}")
         if layouts.has_two:
             spec.note(
                 "long prompts are read with the weights as the file has them, and answers are "

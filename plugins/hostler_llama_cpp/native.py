@@ -14,6 +14,24 @@ from hostler_sdk import LoadError, LoadSpec
 # By mmap and mlock.
 _LOAD_MODES = {(False, False): 0, (True, False): 1, (False, True): 2, (True, True): 3}
 POOL_FULL = 1
+_MAX_LAYERS = 512  # as in llama.cpp
+
+
+class _Override(ctypes.Structure):
+    """A llama_model_tensor_buft_override."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _experts_on_cpu(layers: int) -> ctypes.Array[_Override]:
+    """For the first `layers` layers. An empty entry ends the list."""
+    if layers < 1:
+        return (_Override * 1)()
+    cpu_buffer_type = llama_cpp.llama_cpp._lib.ggml_backend_cpu_buffer_type
+    cpu_buffer_type.restype = ctypes.c_void_p
+    numbers = "|".join(map(str, range(min(layers, _MAX_LAYERS))))
+    pattern = rf"^blk\.({numbers})\.ffn_\w+_(ch)?exps\."
+    return (_Override * 2)(_Override(pattern.encode(), cpu_buffer_type()))
 
 
 def load_model(
@@ -33,7 +51,12 @@ def load_model(
     params.vocab_only = vocab_only
     params.use_extra_bufts = repack
     params.n_gpu_layers = settings.get("gpu_layers", 0)
-    params.main_gpu = settings.get("main_gpu", 0)
+    if "main_gpu" in settings and "tensor_split" not in settings:
+        # In any other mode llama.cpp would spread the model over all GPUs.
+        params.main_gpu, params.split_mode = settings["main_gpu"], llama_cpp.LLAMA_SPLIT_MODE_NONE
+    overrides = _experts_on_cpu(settings.get("cpu_moe_layers", 0))
+    if len(overrides) > 1:
+        params.tensor_buft_overrides = ctypes.addressof(overrides)
     no_devices = ctypes.c_void_p(None)
     if params.n_gpu_layers == 0:
         # With no layers offloaded llama.cpp would still prefill on the GPU, which may be broken.
@@ -60,7 +83,11 @@ def placement(spec: LoadSpec) -> str:
             "llama.cpp found no GPU that it can use, so the model runs at CPU speed. "
             "Check the driver."
         )
-    return f"{offloaded} of {layers} layers on GPU" if offloaded else "CPU"
+    if not offloaded:
+        return "CPU"
+    experts = min(layers - 1, spec.settings.get("cpu_moe_layers", 0))
+    but = f", with the experts of {experts} on CPU" if experts > 0 else ""
+    return f"{offloaded} of {layers} layers on GPU{but}"
 
 
 def is_k_quantized(model: llama_cpp.llama_model_p) -> bool:

@@ -4,13 +4,14 @@ import contextlib
 import ctypes
 import re
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
 import llama_cpp
 
 _WARNING, _ERROR, _CONTINUED = 3, 4, 5  # ggml_log_level
 _OFFLOADED = re.compile(r"offloaded (\d+)/(\d+) layers to GPU")
+_BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute) buffer size = +([\d.]+) MiB")
 
 
 class NativeLog:
@@ -19,6 +20,7 @@ class NativeLog:
     def __init__(self) -> None:
         self.errors: deque[str] = deque(maxlen=50)
         self.gpu_layers = (0, 0)  # offloaded, of how many
+        self.buffers = Counter[str]()  # the bytes allocated so far, by device
         self.heartbeat: Callable[[], None] | None = None
         self._level = 0
         self._muted = False
@@ -37,6 +39,9 @@ class NativeLog:
             self.errors.append(text.strip())
         if offloaded := _OFFLOADED.search(text):
             self.gpu_layers = (int(offloaded[1]), int(offloaded[2]))
+        if buffer := _BUFFER.search(text):
+            is_in_ram = buffer[1].startswith(("CPU", "AMX")) or buffer[1].endswith("_Host")
+            self.buffers["RAM" if is_in_ram else buffer[1]] += int(float(buffer[3]) * 2**20)
         if self.heartbeat is not None:
             self.heartbeat()
 

@@ -1,15 +1,16 @@
 """How large the engine's batches and buffers are, and so how much memory a model needs."""
 
+import bisect
 import functools
 from collections.abc import Mapping
 from typing import Any
 
-from hostler_sdk import ModelFacts
+from hostler_sdk import ModelFacts, PlanRequest
 
 MIB = 2**20
 ACTIVE_SEQUENCES = 16
 SLOTS = 32  # active sequences and cached idle ones
-RECURRENT_SLOTS = 8  # fewer, since each holds a whole state, used or not
+CHECKPOINTED_SLOTS = 8  # fewer, since each holds a whole state or window, used or not
 MAX_CHECKPOINTS = 16
 MAX_CHECKPOINT_BYTES = 1024 * MIB  # of all together, unless two take more
 MAX_SPAN_TOKENS = 4096  # in one entry of the RAM or disk tier
@@ -69,8 +70,26 @@ def weight_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
     return int(model.parameters * bits / 8)
 
 
+def pool_bytes(request: PlanRequest, context_size: int) -> int:
+    """The KV cache and the recurrent states."""
+    if request.measured:
+        return _measured(request, "pool", context_size)
+    states = (CHECKPOINTED_SLOTS + 1) * recurrent_state_bytes(request.model)
+    return kv_cache_bytes(request.model, context_size, request.options) + states
+
+
+def _measured(request: PlanRequest, part: str, context_size: int) -> int:
+    """llama.cpp's own figure, on the line between the two nearest that it gave."""
+    contexts, figures = [0, *request.measured["sizes"]], [0, *request.measured[part]]
+    above = min(bisect.bisect_left(contexts, context_size, lo=1), len(contexts) - 1)
+    slope = (figures[above] - figures[above - 1]) / (contexts[above] - contexts[above - 1])
+    return int(figures[above] + slope * (context_size - contexts[above]))
+
+
 def kv_cache_bytes(model: ModelFacts, context_size: int, options: Mapping[str, Any]) -> int:
     bits = sum(CACHE_BITS[options.get(key, "f16")] for key in ("cache_type_k", "cache_type_v")) / 2
+    if header_number(model, "attention.key_length_mla"):  # its keys serve as its values too
+        bits /= 2
     # Other hybrids give a count of heads for each layer, and the shape has the mean of those.
     layers_per_attention = header_number(model, "full_attention_interval") or 1
     return int(model.shape.kv_values_per_token * context_size * bits / 8 / layers_per_attention)
@@ -126,9 +145,11 @@ def parked_bytes(model: ModelFacts, context_size: int, options: Mapping[str, Any
     return min(8 * pool, 8192 * MIB)
 
 
-def compute_bytes(model: ModelFacts, context_size: int, options: Mapping[str, Any]) -> int:
+def compute_bytes(request: PlanRequest, context_size: int) -> int:
     """One batch's activations, attention mask and logits."""
-    shape = model.shape
+    if request.measured:
+        return _measured(request, "compute", context_size)
+    shape, options = request.model.shape, request.options
     per_token = 4 * (3 * shape.feed_forward_size + 4 * shape.hidden_size)
     if shape.heads:
         per_token += 2 * context_size

@@ -51,7 +51,8 @@ class TransformersBackend(Backend):
         return None
 
     def advice(self, hardware: Hardware) -> str:
-        if hardware.gpus and not _accelerator(hardware, self.find_module("torch")):
+        has_cuda = any(gpu.kind == "cuda" for gpu in hardware.gpus)
+        if has_cuda and not _accelerator(hardware, self.find_module("torch")):
             return (
                 "This torch is CPU-only, so the GPU is not used: "
                 "pip install --force-reinstall torch"

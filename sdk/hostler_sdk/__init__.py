@@ -28,6 +28,7 @@ from hostler_sdk._plugin import (
     Adapter,
     Attempt,
     Backend,
+    Build,
     Gpu,
     Hardware,
     ModelFacts,
@@ -37,6 +38,7 @@ from hostler_sdk._plugin import (
     ToolFormat,
     hookimpl,
 )
+from hostler_sdk._requests import RequestEngine
 from hostler_sdk._shared.errors import HostlerError, LoadError
 from hostler_sdk._speech import (
     Segment,
@@ -49,13 +51,19 @@ from hostler_sdk._speech import (
 
 if TYPE_CHECKING:
     from hostler_sdk._client import AsyncClient, Client
+    from hostler_sdk._runtime.relaying.relay import OpenAIRelay
 else:
+    # These bring gRPC or HTTP, which would slow down every import of a descriptor.
+    _HEAVY = {
+        "AsyncClient": "_client",
+        "Client": "_client",
+        "OpenAIRelay": "_runtime.relaying.relay",
+    }
 
     def __getattr__(name: str) -> Any:
-        """The clients bring gRPC, which would slow down every import of a descriptor."""
-        if name not in ("AsyncClient", "Client"):
+        if name not in _HEAVY:
             raise AttributeError(f"module 'hostler_sdk' has no attribute {name!r}")
-        return getattr(import_module("hostler_sdk._client"), name)
+        return getattr(import_module(f"hostler_sdk.{_HEAVY[name]}"), name)
 
 
 __all__ = [
@@ -64,6 +72,7 @@ __all__ = [
     "Attempt",
     "Backend",
     "BatchEngine",
+    "Build",
     "ChatMessage",
     "Client",
     "EncoderEngine",
@@ -75,9 +84,11 @@ __all__ = [
     "LoadError",
     "LoadSpec",
     "ModelFacts",
+    "OpenAIRelay",
     "Picture",
     "PlanRequest",
     "PromptCache",
+    "RequestEngine",
     "Sampling",
     "Segment",
     "Sequence",

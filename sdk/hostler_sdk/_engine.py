@@ -64,6 +64,7 @@ class LoadSpec:
     # How much more RAM the process could take now. Linux would rather kill it than refuse.
     free_ram_bytes: Callable[[], int] = cgroups.free_ram_bytes
     prompt_cache: PromptCache = PromptCache()
+    chat_template: str = ""  # the config's; the runtime applies it, except for a RequestEngine
 
 
 class Tokenizer(ABC):

@@ -1,5 +1,6 @@
 """A plugin's descriptor half. It runs in the supervisor, so it is light and imports no engine."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,9 +18,11 @@ hookimpl = pluggy.HookimplMarker("hostler")
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
     name: str
-    kind: str  # "cuda" or "metal"
+    kind: str  # "cuda", "metal", or as an engine calls it: "rocm", "vulkan", "sycl"
     total_bytes: int
     free_bytes: int
+    shares_ram: bool = False  # what it holds takes as much of the RAM
+    listed_by: tuple[str, ...] = ()  # the backends whose `devices` has it; hostler fills this in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,8 @@ class Hardware:
     total_ram_bytes: int
     free_ram_bytes: int
     gpus: tuple[Gpu, ...] = ()
+    # The makers of GPUs that only the kernel shows, where no engine lists one: "AMD", "Intel"...
+    unlisted_gpus: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +86,7 @@ class ModelFacts:
     head: Mapping[str, Any] = field(default_factory=dict)
     projector: Path | None = None  # the file with which a GGUF sees pictures
     adapter: Adapter | None = None
+    expert_bytes: int = 0  # the part of a GGUF that is a mixture's experts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +101,7 @@ class PlanRequest:
     options: Mapping[str, Any] = field(default_factory=dict)
     # How far a context may grow past the first of `context_sizes`. 0: it is fixed.
     max_context_size: int = 0
+    measured: Mapping[str, Any] = field(default_factory=dict)  # what `Backend.measure` gave
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +133,17 @@ class Skip:
     remedy: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    """One way for `hostler backends install` to get an engine."""
+
+    name: str = ""  # for users: "the CUDA wheel"
+    requirement: str = ""  # one of the backend's, installed first and with `pip_options`
+    pip_options: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)  # for pip, and so for compilers
+    remedy: str = ""  # to show if it fails and is the last
+
+
 class Backend(ABC):
     """Describes one engine."""
 
@@ -145,6 +163,12 @@ class Backend(ABC):
     requirements: ClassVar[tuple[str, ...]] = ()
 
     _site_packages: Path | None = None  # of its private environment, if it has one
+
+    @property
+    def python(self) -> Path:
+        """The interpreter that its engine runs in."""
+        site = self._site_packages
+        return Path(sys.executable) if site is None else site.parents[2] / "bin/python"
 
     def find_module(self, name: str) -> Path | None:
         """A top-level package's folder or module's file, where the engine would import it from."""
@@ -166,6 +190,23 @@ class Backend(ABC):
     def advice(self, hardware: Hardware) -> str:
         """Say what would make the backend faster on this machine, if anything would."""
         return ""
+
+    def devices(self) -> Sequence[Gpu]:
+        """The GPUs that the engine can use, in its order. Ask it in a process of its own."""
+        return ()
+
+    def measure(self, request: PlanRequest) -> Mapping[str, Any]:
+        """Ask the engine, in a process of its own, what a model would take.
+
+        Called before a load, on a thread. `plan` must also do without it, as it does in listings.
+        """
+        return {}
+
+    def builds(self, hardware: Hardware, *, gpu: bool) -> Sequence[Build] | Skip:
+        """Ways to install the engine, best first. One for a `gpu` counts if `devices` finds any."""
+        return (
+            Skip("it has no build of its own for a GPU", "Leave out --gpu.") if gpu else [Build()]
+        )
 
     @abstractmethod
     def plan(self, request: PlanRequest) -> Sequence[Attempt] | Skip:

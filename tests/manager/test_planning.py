@@ -31,13 +31,16 @@ SHAPE = Shape(
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 
 
-def machine(ram=128, vram=0):
-    gpus = (
-        (Gpu(name="Card", kind="cuda", total_bytes=vram * GIB, free_bytes=vram * GIB),)
-        if vram
-        else ()
+def card(vram, name="Card", kind="cuda", listed_by=("llama-cpp",), **more):
+    size = vram * GIB
+    return Gpu(name=name, kind=kind, total_bytes=size, free_bytes=size, listed_by=listed_by, **more)
+
+
+def machine(ram=128, vram=0, gpus=(), **more):
+    gpus = (card(vram),) if vram else gpus
+    return Hardware(
+        threads=8, total_ram_bytes=ram * GIB, free_ram_bytes=ram * GIB, gpus=gpus, **more
     )
-    return Hardware(threads=8, total_ram_bytes=ram * GIB, free_ram_bytes=ram * GIB, gpus=gpus)
 
 
 def facts(kind="GGUF", quantization="F16", metadata=CONFIG):
@@ -98,14 +101,17 @@ def test_only_compatible_backends_are_tried_best_first(kind, vram, expected):
 
 @pytest.mark.usefixtures("cpu_builds")
 def test_a_gpu_engine_goes_before_a_cpu_only_llama_cpp():
-    assert order(plan("safetensors", machine(vram=80)))[0] == "exllamav2"
+    unlisted = machine(gpus=(card(80, listed_by=()),))
+    assert order(plan("safetensors", unlisted))[0] == "exllamav2"
 
 
 def test_skips_give_their_reasons():
     assert {name: skip.reason for name, skip in plan("EXL2").skipped.items()} == {
         "exllamav2": "no CUDA device",
         "llama-cpp": "does not read EXL2",
-        **dict.fromkeys(("piper", "transformers", "whisper"), "does not read EXL2"),
+        **dict.fromkeys(
+            ("llama-server", "piper", "transformers", "vllm", "whisper"), "does not read EXL2"
+        ),
     }
     eight_bit = plan("GPTQ", machine(vram=24), "8-bit").skipped
     assert "4-bit" in eight_bit["exllamav2"].reason
@@ -127,14 +133,14 @@ def test_skips_give_their_reasons():
 def test_the_configs_backend_goes_first_and_fallback_false_pins_it():
     assert order(plan(backends=("transformers",))) == ["transformers", "llama-cpp"]
     assert order(plan(backends=("transformers",), fallback=False)) == ["transformers"]
-    assert order(plan(backends=("vllm",), fallback=False)) == []
+    assert order(plan(backends=("mlx",), fallback=False)) == []
     assert order(plan(fallback=False)) == ["llama-cpp"]
 
 
 def test_a_backend_that_is_not_installed_is_a_warning():
-    result = plan(backends=("vllm", "llama"))
+    result = plan(backends=("mlx", "llama"))
     assert order(result) == ["llama-cpp", "transformers"]
-    assert "vllm is not installed" in result.warnings[0]
+    assert "mlx is not installed" in result.warnings[0]
 
 
 @pytest.mark.usefixtures("gpu_builds")
@@ -235,15 +241,60 @@ def test_one_gpu_layer_of_41_warns():
 
 @pytest.mark.usefixtures("cpu_builds")
 def test_gpu_layers_on_a_cpu_only_build_warns():
-    assert all(part in warning_for(22) for part in ("gpu_layers: 22", "CPU speed", "GGML_CUDA"))
-
-
-def test_a_warning_names_the_pip_of_a_private_environment(cpu_builds):
-    private = {"llama-cpp": Environment(Path("/private"), PLUGINS.get("llama-cpp"))}
-    result = plan(
-        on=machine(vram=24), plugins=replace(PLUGINS, environments=private), backends=("llama-cpp",)
+    assert all(
+        part in warning_for(22) for part in ("gpu_layers: 22", "CPU speed", "llama-cpp --gpu")
     )
-    assert "/private/bin/python -m pip install" in result.candidates[0].attempts[0].warnings[0]
+
+
+def test_advice_names_the_pip_of_a_private_environment():
+    private = {"transformers": Environment(Path("/private"), PLUGINS.get("transformers"))}
+    advice = replace(PLUGINS, environments=private).with_its_pip("transformers", "pip install x")
+    assert advice == "/private/bin/python -m pip install x"
+
+
+@pytest.mark.usefixtures("cpu_builds")
+@pytest.mark.parametrize(
+    "on", [machine(gpus=(card(24, listed_by=()),)), machine(unlisted_gpus=("AMD",))]
+)
+def test_an_unused_gpu_names_the_one_command_unless_the_config_wants_the_cpu(on):
+    command = "hostler backends install llama-cpp --gpu"
+    assert command in first_attempt(on=on).warnings[0]
+    assert command in PLUGINS.get("llama-cpp").advice(on)
+    assert warning_for(0, on=on) == ""
+
+
+@pytest.mark.usefixtures("gpu_builds")
+def test_experts_leave_the_gpu_before_whole_layers_do():
+    model = replace(facts(), size_bytes=40 * GIB, expert_bytes=36 * GIB)
+
+    def first(vram):
+        result = make_plan(model, LoadSettings(), PLUGINS, machine(vram=vram))
+        attempt = result.candidates[0].attempts[0]
+        assert attempt.vram_bytes <= vram * GIB
+        return attempt.settings["gpu_layers"], attempt.settings.get("cpu_moe_layers", 0)
+
+    assert [first(vram) for vram in (48, 24, 8)] == [(-1, 0), (-1, 20), (-1, 38)]
+    layers, without_experts = first(4)
+    assert (20 < layers < 30, without_experts) == (True, 40)
+
+
+@pytest.mark.usefixtures("gpu_builds")
+def test_main_gpu_is_planned_with_its_own_memory_alone():
+    on = machine(gpus=(card(24, "Large"), card(6, "Small")))
+
+    def on_gpu(number):
+        return plan(on=on, options={"llama-cpp": {"main_gpu": number}})
+
+    assert steps(on_gpu(0))[0] == (-1, 8192)
+    assert 20 < steps(on_gpu(1))[0][0] < 27
+    assert "1 (Small)" in on_gpu(2).skipped["llama-cpp"].remedy
+
+
+@pytest.mark.usefixtures("gpu_builds")
+def test_a_gpu_that_shares_the_ram_keeps_to_its_limit_and_counts_in_both():
+    attempt = first_attempt(on=machine(ram=16, gpus=(card(6, kind="metal", shares_ram=True),)))
+    assert 20 < attempt.settings["gpu_layers"] < 30
+    assert (attempt.ram_bytes > 9 * GIB, attempt.vram_bytes <= 6 * GIB) == (True, True)
 
 
 def test_an_absurd_context_is_refused_with_the_figures_unless_overridden():
@@ -307,13 +358,6 @@ def test_file_cache_in_a_cgroup_is_not_use(tmp_path, gguf):
         )
 
     assert (backends(800), backends(0)) == (["llama-cpp"], [])
-
-
-def test_cuda_visible_devices():
-    found = {"GPU-aa": "first", "GPU-bb": "second"}
-    settings = (None, "1", "GPU-b,0", "", "-1", "0,7,1")
-    expected = [("first", "second"), ("second",), ("second", "first"), (), (), ("first",)]
-    assert [hardware.visible_gpus(found, setting) for setting in settings] == expected
 
 
 def resident(name, ram, last_used, **more):

@@ -93,3 +93,35 @@ def test_missing_weights_are_not_made_up(tmp_path):
     models.tiny_model(tmp_path / "two")
     with pytest.raises(LoadError, match="weights are missing"):
         load(models.copy_with_config(tmp_path / "two", tmp_path / "three", num_hidden_layers=3))
+
+
+def test_the_estimate_has_the_weights_that_a_nested_or_packed_model_unpacks_to(tmp_path):
+    import torch
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    from hostler.catalog.models.inspection import inspect
+
+    size = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 16}
+    text = size | {"intermediate_size": 128, "num_key_value_heads": 2, "vocab_size": 256}
+    nested = transformers.Mistral3ForConditionalGeneration(
+        transformers.Mistral3Config(
+            text_config=text | {"model_type": "mistral"},
+            vision_config=size | {"model_type": "pixtral", "intermediate_size": 64},
+        )
+    )
+    packed = transformers.GptOssForCausalLM(transformers.GptOssConfig(**text, num_local_experts=8))
+    for name, model in (("nested", nested), ("packed", packed)):
+        model.save_pretrained(tmp_path / name)
+    tensors = load_file(file := tmp_path / "packed/model.safetensors")
+    for name in [each for each in tensors if each.endswith(("gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.zeros(experts, outputs, inputs // 32, 16, dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": blocks[..., 0].clone()}
+    assert sum(name.endswith("_blocks") for name in tensors) == 4
+    save_file(tensors, file)
+
+    for name, model in (("nested", nested), ("packed", packed)):
+        facts = inspect(tmp_path / name)
+        assert facts.parameters == model.num_parameters()
+        assert facts.shape.kv_values_per_token == 2 * 2 * 2 * 16

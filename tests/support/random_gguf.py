@@ -10,7 +10,7 @@ from tests.support.parrot import BOS, EOS, byte_spellings
 
 WIDTH, HEAD, HEADS, FEED_FORWARD = 64, 32, 2, 64
 CONV, STATE, RANK = 4, 16, 4
-WINDOW = 32
+WINDOW, EXPERTS = 32, 8
 # Like a thinking model's, the prompt ends with text that the history leaves out.
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -29,6 +29,11 @@ _FEED_FORWARD = {
     "ffn_gate.weight": (FEED_FORWARD, WIDTH),
     "ffn_up.weight": (FEED_FORWARD, WIDTH),
     "ffn_down.weight": (WIDTH, FEED_FORWARD),
+}
+_MIXTURE = {
+    "ffn_norm.weight": WIDTH,
+    "ffn_gate_inp.weight": (EXPERTS, WIDTH),
+    **{name.replace(".", "_exps."): (EXPERTS, *shape) for name, shape in _FEED_FORWARD.items()},
 }
 _ATTENTION = {
     "attn_norm.weight": WIDTH,
@@ -95,12 +100,39 @@ def _hybrid():
     return "qwen35", _ATTENTION_KEYS | keys, [common | delta_net, common | gated_attention]
 
 
+def _experts():
+    keys = {"expert_count": EXPERTS, "expert_used_count": 2}
+    return "llama", _ATTENTION_KEYS | keys, [_ATTENTION | _MIXTURE, _ATTENTION | _MIXTURE]
+
+
+def _latent_attention():
+    latent, rope = 2 * HEAD, HEAD // 2
+    keys = {"attention.key_length": latent + rope, "attention.value_length": latent}
+    keys |= {"attention.key_length_mla": HEAD + rope, "attention.value_length_mla": HEAD}
+    keys |= {"attention.q_lora_rank": 0, "attention.kv_lora_rank": latent}
+    keys |= {"rope.dimension_count": rope, "expert_count": EXPERTS, "expert_used_count": 2}
+    keys |= {"expert_feed_forward_length": FEED_FORWARD, "expert_shared_count": 1}
+    layer = {
+        "attn_norm.weight": WIDTH,
+        "attn_q.weight": (HEADS * (HEAD + rope), WIDTH),
+        "attn_kv_a_mqa.weight": (latent + rope, WIDTH),
+        "attn_kv_a_norm.weight": latent,
+        "attn_k_b.weight": (HEADS, latent, HEAD),
+        "attn_v_b.weight": (HEADS, HEAD, latent),
+        "attn_output.weight": (WIDTH, HEADS * HEAD),
+    }
+    shared = {name.replace(".", "_shexp."): shape for name, shape in _FEED_FORWARD.items()}
+    return "deepseek2", _ATTENTION_KEYS | keys, [layer | _MIXTURE | shared]
+
+
 KINDS = {
     "plain": _plain,
     "sliding_window": _sliding_window,
     "recurrent": _recurrent,
     "hybrid": _hybrid,
 }
+# Their state behaves as a plain model's does, but takes other memory.
+_OTHER_KINDS = {"experts": _experts, "latent_attention": _latent_attention}
 
 
 def _tensor(description, random):
@@ -111,8 +143,9 @@ def _tensor(description, random):
     return description
 
 
-def write(path, kind, *, context=32768):
-    architecture, keys, layers = KINDS[kind]()
+def write(path, kind, *, context=32768, repeats=1):
+    architecture, keys, layers = (KINDS | _OTHER_KINDS)[kind]()
+    layers *= repeats
     tokens = [*byte_spellings(), BOS, EOS, "ĀĀ"]  # llama.cpp wants at least one merge
     file = gguf.GGUFWriter(path, architecture)
     sizes = {"block_count": len(layers), "context_length": context, "embedding_length": WIDTH}

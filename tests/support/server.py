@@ -21,6 +21,7 @@ from hostler_sdk.v1.manager_pb2_grpc import ManagerStub
 SITE = Path(__file__).parent / "site"
 HOSTLER = [sys.executable, "-m", "hostler"]
 PATIENCE = 120
+NO_LLAMA_SERVER = "no-llama-server"
 _numbers = itertools.count()
 
 
@@ -28,25 +29,28 @@ def environment(folder, **more):
     """Nothing of the developer's own settings, and no default that points at their models or server."""
     variables = {key: value for key, value in os.environ.items() if not key.startswith("HOSTLER_")}
     paths = [*more.pop("PYTHONPATH", ()), SITE]
-    return variables | {
+    variables |= {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "SCRIPTED_FOLDER": str(folder),
         "HOSTLER_MODELS": str(folder),
         "HOSTLER_CACHE": str(folder / ".cache"),
         "HOSTLER_BACKENDS": str(folder / ".backends"),
         "HOSTLER_PROMPT_CACHE": "0",  # some servers share a cache, and tests count cached tokens
+        "HOSTLER_LLAMA_SERVER": NO_LLAMA_SERVER,
+        "HOSTLER_LLAMA_WHEELS": "",
         "HOSTLER_HTTP": "127.0.0.1:0",
         "HOSTLER_GRPC": "127.0.0.1:0",
         "HOSTLER_SPARE": "false",  # tests count and kill children; those of the spare turn it on
-        **{key: str(value) for key, value in more.items()},
+        **more,
     }
+    return {key: str(value) for key, value in variables.items() if value is not None}
 
 
-def run_cli(folder, *arguments, stdin="", **variables):
+def run_cli(folder, *arguments, stdin="", timeout=600, **variables):
     command = [*HOSTLER, *map(str, arguments)]
     env = environment(folder, **variables)
     result = subprocess.run(
-        command, env=env, input=stdin, capture_output=True, text=True, timeout=600, check=False
+        command, env=env, input=stdin, capture_output=True, text=True, timeout=timeout, check=False
     )
     assert "Traceback" not in result.stderr
     return result

@@ -16,7 +16,8 @@ from typing import Any
 from hostler.settings import backends_folder
 from hostler_sdk import Backend
 
-# {"format": 1, "fingerprint": ..., "requirements": [...], "with": [...], "python": ...}
+# {"format": 1, "fingerprint": ..., "requirements": [...], "with": [...], "python": ...}, and
+# "gpu": true if it was installed for one.
 RECORD = "hostler.json"
 
 

@@ -1,13 +1,14 @@
 """Builds and removes private environments. hostler itself is copied in, never fetched."""
 
 import contextlib
+import copy
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -15,8 +16,11 @@ import filelock
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from hostler import hardware
+from hostler.backends.compiling import run_pip
 from hostler.backends.environments import RECORD, Environment, copied_code, place_of, plugin_modules
-from hostler_sdk import Backend, HostlerError
+from hostler.backends.registry import describe_exception
+from hostler_sdk import Backend, Build, HostlerError, Skip
 
 _SDK_NEEDS = (
     "grpcio",
@@ -30,12 +34,14 @@ _SDK_NEEDS = (
 )
 
 
-def install(backend: Backend, more: Sequence[str], python: str | None) -> bool:
+def install(
+    backend: Backend, more: Sequence[str], python: str | None, *, gpu: bool = False
+) -> bool:
     """Returns True if it built a new environment, and False if copying the code was enough.
 
-    `more` and `python` are remembered for later installs. A failed build changes nothing.
+    `more`, `python` and `gpu` are remembered for later installs. A failed build changes nothing.
     """
-    if not backend.engine:
+    if not backend.engine or plugin_modules(backend) <= {"hostler", "hostler_sdk"}:
         raise HostlerError(
             "invalid_request", f"{backend.name} is a command, so it needs no Python environment."
         )
@@ -49,28 +55,68 @@ def install(backend: Backend, more: Sequence[str], python: str | None) -> bool:
         more = list(by_package.values())
         python = python or known.get("python")
         requirements = requirements_for(backend, more)
-        wanted = {"requirements": requirements, "with": more, "python": python}
+        wanted: dict[str, object] = {"requirements": requirements, "with": more, "python": python}
+        if gpu := gpu or bool(known.get("gpu")):
+            wanted["gpu"] = True
         record = json.dumps({"format": 1, "fingerprint": current.fingerprint, **wanted})
         same_packages = wanted.items() <= known.items()
-        if same_packages and current.python.exists():
+        # After a change of driver or card, the same command must be able to build again.
+        if same_packages and current.python.exists() and not (gpu and _why_no_gpu(current)):
             _copy_code(current)  # an upgrade that changed only code need not fetch torch again
             # Written last, so that an interrupted copy still shows as stale.
             (current.folder / RECORD).write_text(record)
             return False
-        # A virtual environment holds its own absolute path, so it cannot be built elsewhere and
-        # moved. It is built where it will stay, and the link is switched once it works.
-        folder = tempfile.mkdtemp(prefix=f"{backend.name}@", dir=current.folder.parent)
-        fresh = Environment(Path(folder), backend)
-        try:
-            _build(fresh, python or sys.executable, requirements)
-            (fresh.folder / RECORD).write_text(record)
-            # Renaming a new link over the old one leaves no moment without an environment.
-            link = fresh.folder / "link"
-            link.symlink_to(fresh.folder.name)
-            link.replace(current.folder)
-        finally:
-            _delete_unused(current.folder)
+        builds = backend.builds(hardware.probe(), gpu=gpu)
+        if isinstance(builds, Skip):
+            message = f"Cannot install {backend.name}{' for a GPU' * gpu}: {builds.reason}. {builds.remedy}"
+            raise HostlerError("invalid_request", message.strip())
+        for build in builds:
+            try:
+                _replace(current, build, python or sys.executable, requirements, record, gpu=gpu)
+                break
+            except HostlerError as error:
+                if build is builds[-1]:
+                    raise HostlerError(
+                        error.code, f"{error.message}\n{build.remedy}".strip()
+                    ) from None
+                print(error.message, file=sys.stderr)
     return True
+
+
+def _replace(
+    current: Environment,
+    build: Build,
+    python: str,
+    requirements: list[str],
+    record: str,
+    *,
+    gpu: bool,
+) -> None:
+    # A virtual environment holds its own absolute path, so it cannot be built elsewhere and moved.
+    # It is built where it will stay, and the link is switched once it works.
+    folder = tempfile.mkdtemp(prefix=f"{current.backend.name}@", dir=current.folder.parent)
+    fresh = Environment(Path(folder), current.backend)
+    try:
+        _build(fresh, build, python, requirements)
+        if gpu and (reason := _why_no_gpu(fresh)):
+            message = f"With {build.name}, {reason}. Check the GPU's driver. Nothing was changed."
+            raise HostlerError("invalid_request", message)
+        (fresh.folder / RECORD).write_text(record)
+        # Renaming a new link over the old one leaves no moment without an environment.
+        link = fresh.folder / "link"
+        link.symlink_to(fresh.folder.name)
+        link.replace(current.folder)
+    finally:
+        _delete_unused(current.folder)
+
+
+def _why_no_gpu(environment: Environment) -> str:
+    backend = copy.copy(environment.backend)
+    backend._site_packages = environment.site_packages
+    try:
+        return "" if backend.devices() else "the engine finds no GPU"
+    except Exception as error:
+        return f"the engine fails to list its devices ({describe_exception(error)})"
 
 
 def uninstall(name: str) -> None:
@@ -88,6 +134,9 @@ def uninstall(name: str) -> None:
 def requirements_for(backend: Backend, more: Iterable[str] = ()) -> list[str]:
     """The SDK's, those of the plugin's own distribution, and the engine's."""
     wanted = [each for each in _declared("hostler") if canonicalize_name(each.name) in _SDK_NEEDS]
+    # Only the runtime's own decoding uses llguidance, so an engine that has its own may bound it.
+    if any(_parse(each).name == "llguidance" for each in backend.requirements):
+        wanted = [each for each in wanted if each.name != "llguidance"]
     modules = plugin_modules(backend)
     owners = set()
     for point in metadata.entry_points(group="hostler"):
@@ -115,7 +164,7 @@ def _declared(distribution: str) -> list[Requirement]:
     return [each for each in declared if each.marker is None or each.marker.evaluate({"extra": ""})]
 
 
-def _build(environment: Environment, python: str, requirements: list[str]) -> None:
+def _build(environment: Environment, build: Build, python: str, requirements: list[str]) -> None:
     new_enough = "import sys; sys.exit(sys.version_info < (3, 11))"
     _run(
         [python, "-c", new_enough],
@@ -134,9 +183,14 @@ def _build(environment: Environment, python: str, requirements: list[str]) -> No
     info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: hostler\nVersion: {version}\n")
     pip = [str(environment.python), "-I", "-m", "pip", "install", "--disable-pip-version-check"]
+    if build.requirement:
+        command = [*pip, "--verbose", "--no-deps", *build.pip_options, build.requirement]
+        log = environment.folder.with_name(f".{environment.backend.name}.log")
+        run_pip(command, _variables(build.variables), build.name, log)
     _run(
         [*pip, f"hostler=={version}", *requirements],
         "pip failed, for the reason above. Nothing was changed.",
+        build.variables,
     )
     imports = "import pkgutil, sys; sys.tracebacklimit = 0; pkgutil.resolve_name(sys.argv[1])"
     _run(
@@ -151,20 +205,23 @@ def _copy_code(environment: Environment) -> None:
         target = environment.site_packages / source.name
         # Copied aside and then renamed into place, so that a full disk cannot leave half a copy.
         with tempfile.TemporaryDirectory(dir=environment.folder) as scratch:
-            copy = Path(scratch, "new")
+            fresh = Path(scratch, "new")
             if source.is_dir():
-                shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
+                shutil.copytree(source, fresh, ignore=shutil.ignore_patterns("__pycache__"))
             else:
-                shutil.copy(source, copy)
+                shutil.copy(source, fresh)
             if target.exists():  # a rename cannot replace a folder that has files
                 target.rename(Path(scratch, "old"))
-            copy.rename(target)
+            fresh.rename(target)
 
 
-def _run(command: list[str], failure: str) -> None:
-    variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+def _variables(more: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | dict(more)
+
+
+def _run(command: list[str], failure: str, variables: Mapping[str, str] | None = None) -> None:
     try:
-        subprocess.run(command, stdout=sys.stderr, env=variables, check=True)
+        subprocess.run(command, stdout=sys.stderr, env=_variables(variables or {}), check=True)
     except (OSError, subprocess.CalledProcessError):
         raise HostlerError("invalid_request", failure) from None
 

@@ -9,11 +9,16 @@ import pydantic
 
 from hostler.yaml_reader import ConfigError, Located, read_documents
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
+from hostler_sdk._engine import SAMPLING_FIELDS
+from hostler_sdk._shared.protocol import PLACEHOLDER
 
 MANIFEST = "backend.yaml"
 BACKEND_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
 _Task = Literal["generate", "embed", "rerank", "transcribe", "speak"]
+_RELAY = "hostler_sdk._runtime.relaying.manifest:ManifestRelay"
+_PLACEHOLDERS = ("model", "name", "context_size", "threads", "port", "socket", "key")
+_SERVER_KEYS = ("health", "concurrency", "capabilities", "sampling", "gpu")
 
 
 class _Manifest(pydantic.BaseModel, extra="forbid"):
@@ -25,6 +30,13 @@ class _Manifest(pydantic.BaseModel, extra="forbid"):
     tasks: Annotated[tuple[_Task, ...], pydantic.Field(min_length=1)] = ("generate",)
     priority: int = 50
     options: dict[str, Literal["string", "integer", "number", "boolean"]] = {}
+    protocol: Literal["hostler", "openai"] = "hostler"
+    # For the protocol openai.
+    health: Annotated[str, pydantic.Field(pattern="^/([^/]|$)")] = "/health"
+    concurrency: Annotated[int, pydantic.Field(ge=1, le=4096)] = 1
+    capabilities: tuple[Literal["tools", "schemas", "images"], ...] = ()
+    sampling: tuple[Literal[*SAMPLING_FIELDS], ...] = ("temperature", "top_p")  # type: ignore[valid-type]
+    gpu: bool = False
 
 
 def read_manifest(path: Path) -> Backend:
@@ -41,7 +53,32 @@ def read_manifest(path: Path) -> Backend:
         raise _config_error(path, documents[0], error) from None
     if not manifest.formats and not manifest.suffixes:
         raise ConfigError(path, 1, "set formats or suffixes, or no model would reach this backend.")
+    if problem := _protocol_problem(manifest):
+        key, message = problem
+        raise ConfigError(path, documents[0].value[key].line, f"{key}: {message}.")
     return _describe(manifest, path.parent)
+
+
+def _protocol_problem(manifest: _Manifest) -> tuple[str, str] | None:
+    """The key at fault, and what is wrong with it."""
+    if manifest.protocol != "openai":
+        misplaced = [key for key in _SERVER_KEYS if key in manifest.model_fields_set]
+        return (misplaced[0], "it needs protocol: openai") if misplaced else None
+    used = {name for word in manifest.command for name in PLACEHOLDER.findall(word)}
+    known = [*_PLACEHOLDERS, *manifest.options]
+    if manifest.tasks != ("generate",):
+        return "tasks", "protocol: openai can only generate"
+    if taken := sorted(manifest.options.keys() & {*_PLACEHOLDERS, "server"}):
+        return "options", f"{taken[0]} is hostler's own. Choose another name"
+    if unknown := sorted(used.difference(known)):
+        return "command", f"{{{unknown[0]}}} is not one of {', '.join(known)}"
+    if PLACEHOLDER.search(manifest.command[0]):
+        return "command", "its first word must name the program, and cannot have a placeholder"
+    if len(used & {"port", "socket"}) != 1:
+        return "command", 'it must have either "{port}" or "{socket}", for the server to listen on'
+    if unused := sorted(manifest.options.keys() - used):
+        return "options", f"{unused[0]} would do nothing. Put {{{unused[0]}}} in the command"
+    return None
 
 
 def _config_error(path: Path, document: Located, error: pydantic.ValidationError) -> ConfigError:
@@ -52,7 +89,10 @@ def _config_error(path: Path, document: Located, error: pydantic.ValidationError
     plainer_messages = {
         "extra_forbidden": f"not a key. The keys are {', '.join(_Manifest.model_fields)}",
         "tuple_type": "it must be a list, such as [a, b]",
-        "string_pattern_mismatch": "each must be like .bin",
+        "string_pattern_mismatch": "it must be like /health"
+        if key == "health"
+        else "each must be like .bin",
+        "string_type": 'it must be text. Put a word with a {placeholder} in "quotes"',
     }
     message = plainer_messages.get(problem["type"], problem["msg"])
     line = document.value.get(key, document).line
@@ -60,12 +100,15 @@ def _config_error(path: Path, document: Located, error: pydantic.ValidationError
 
 
 def _describe(manifest: _Manifest, folder: Path) -> Backend:
+    words = [str(folder / word) if word.startswith("./") else word for word in manifest.command]
+    is_relayed = manifest.protocol == "openai"
+    server = {"command": words, **manifest.model_dump(mode="json", include={"name", *_SERVER_KEYS})}
+
     class CommandBackend(Backend):
         name = manifest.name
         description = manifest.description
-        command = tuple(
-            str(folder / word) if word.startswith("./") else word for word in manifest.command
-        )
+        engine = _RELAY if is_relayed else ""
+        command = () if is_relayed else tuple(words)
         formats = (*manifest.formats, manifest.name)
         tasks = manifest.tasks
         options = {key: _TYPES[kind] for key, kind in manifest.options.items()}  # noqa: RUF012
@@ -78,21 +121,25 @@ def _describe(manifest: _Manifest, folder: Path) -> Backend:
             )
 
         def check(self, hardware: Hardware) -> Skip | None:
-            if shutil.which(self.command[0]):
+            if shutil.which(words[0]):
                 return None
             return Skip(
-                f"{self.command[0]} is not an executable",
+                f"{words[0]} is not an executable",
                 f"Install it, or change {folder / MANIFEST}.",
             )
 
         def plan(self, request: PlanRequest) -> list[Attempt]:
             size = request.model.size_bytes
+            on_gpu = size if manifest.gpu and request.hardware.gpus else 0
             return [
                 Attempt(
                     context_size=each,
-                    settings=request.options,
+                    settings={**request.options, "server": server}
+                    if is_relayed
+                    else request.options,
                     priority=manifest.priority,
-                    ram_bytes=size,
+                    ram_bytes=size - on_gpu,
+                    vram_bytes=on_gpu,
                 )
                 for each in request.context_sizes
             ]

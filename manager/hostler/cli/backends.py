@@ -7,7 +7,8 @@ import typer
 from hostler.cli import options
 from hostler.cli.client import Client
 from hostler.cli.display import print_json, print_table, say
-from hostler_sdk import HostlerError
+from hostler.units import free_of
+from hostler_sdk import Gpu, HostlerError
 
 app = typer.Typer(rich_markup_mode=None)
 _Name = Annotated[str, typer.Argument(help="A name from hostler backends.")]
@@ -39,14 +40,15 @@ def backends(
 def _try_here(timeout: float, only: str = "") -> list[dict[str, Any]]:
     import dataclasses
 
-    from hostler import hardware
     from hostler.backends.discovery import discover
+    from hostler.backends.survey import Survey
     from hostler.cli.checkup import check_backends
 
     plugins = discover()
+    machine = Survey(plugins).hardware()
     if only:
         plugins = dataclasses.replace(plugins, backends=(plugins.get(only),), broken={})
-    return check_backends(plugins, hardware.probe(), timeout)
+    return check_backends(plugins, machine, timeout)
 
 
 def print_backends(statuses: list[dict[str, Any]]) -> None:
@@ -60,6 +62,12 @@ def print_backends(statuses: list[dict[str, Any]]) -> None:
     print_table(("BACKEND", "STATE", "DETAIL"), rows)
 
 
+def describe_gpu(gpu: Gpu) -> str:
+    memory = free_of(gpu.free_bytes, gpu.total_bytes)
+    users = f", for {' and '.join(gpu.listed_by)}" if gpu.listed_by else ""
+    return f"{gpu.name} ({gpu.kind}), {memory}{' of the RAM' * gpu.shares_ram}{users}"
+
+
 @app.command()
 def install(
     name: _Name,
@@ -70,6 +78,9 @@ def install(
     python: Annotated[
         str | None, typer.Option(help="The interpreter to build on. Default: hostler's own.")
     ] = None,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Get or build the engine for this machine's GPU.")
+    ] = False,
     stall_timeout: options.StartTimeout = options.START_SECONDS,
 ) -> None:
     """Build or update a private environment with a backend's engine.
@@ -78,12 +89,14 @@ def install(
     from hostler.backends import installer
     from hostler.backends.discovery import discover
 
-    rebuilt = installer.install(discover().get(name), more or (), python)
+    rebuilt = installer.install(discover().get(name), more or (), python, gpu=gpu)
     if not rebuilt:
         say(
             "Copied only the code. "
             f"To build its packages anew, first run: hostler backends uninstall {name}"
         )
+    for device in discover().get(name).devices():
+        say(f"{name} can use {describe_gpu(device)}")
     (status,) = _try_here(stall_timeout, only=name)
     print_backends([status])
     if status["state"] == "broken":

@@ -10,6 +10,7 @@ import anyio
 
 from hostler import logs
 from hostler.backends.registry import Plugins
+from hostler.backends.survey import Survey
 from hostler.catalog.catalog import Catalog
 from hostler.catalog.models.gguf_header import read_header
 from hostler.catalog.models.inspection import describe, inspect
@@ -48,7 +49,7 @@ def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[s
     if entry.error:
         raise HostlerError("model_invalid", entry.error)
     facts = inspect(entry.path, plugins.backends)
-    plan = make_plan(facts, entry.config.load, plugins, hardware)
+    plan = make_plan(facts, entry.config.load, plugins, hardware, Survey(plugins).measure)
     yield f'Plan for "{entry.name}" ({describe(facts)}), with threads: {plan.threads}'
     for number, candidate in enumerate(plan.candidates, 1):
         first, *smaller = candidate.attempts

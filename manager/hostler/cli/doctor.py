@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from hostler.cli import options
-from hostler.cli.backends import print_backends
+from hostler.cli.backends import describe_gpu, print_backends
 from hostler.cli.display import printable
-from hostler.units import format_bytes
+from hostler.units import free_of
 
 
 def doctor(
@@ -21,18 +21,21 @@ def doctor(
 ) -> None:
     """Show the hardware, each backend's state with its remedy, and the plan for a model."""
     from hostler import hardware
+    from hostler.backends.survey import Survey
     from hostler.cli import checkup
     from hostler.cli.local import open_catalog, resolve
     from hostler.settings import SupervisorSettings, default_cache
 
     catalog, plugins = open_catalog(models)
     names = resolve(catalog, model, may_pull=False) if model else []
-    machine = hardware.probe()
+    machine = Survey(plugins).hardware()
     print(f"CPU     {hardware.cpu_description()}, {machine.threads} usable cores")
-    print(f"Memory  {_free_of(machine.free_ram_bytes, machine.total_ram_bytes)}")
+    print(f"Memory  {free_of(machine.free_ram_bytes, machine.total_ram_bytes)}")
     for gpu in machine.gpus:
-        print(f"GPU     {gpu.name}, {_free_of(gpu.free_bytes, gpu.total_bytes)}")
-    if not machine.gpus:
+        print(printable(f"GPU     {describe_gpu(gpu)}"))
+    for maker in machine.unlisted_gpus:
+        print(f"GPU     one from {maker}, which no engine lists")
+    if not machine.gpus and not machine.unlisted_gpus:
         print("GPU     none found")
     print(f"Models  {catalog.folder}\n", flush=True)
     print_backends(checkup.check_backends(plugins, machine, stall_timeout))
@@ -46,7 +49,3 @@ def doctor(
         if load:
             lines = checkup.load_lines(catalog, plugins, settings, name)
             print(printable("\n".join(lines)))
-
-
-def _free_of(free_bytes: int, total_bytes: int) -> str:
-    return f"{format_bytes(free_bytes)} free of {format_bytes(total_bytes)}"

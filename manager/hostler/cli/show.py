@@ -29,7 +29,7 @@ def show(
     as_json: options.Json = False,
 ) -> None:
     """Show what a model is, what it can do, and its settings with their sources."""
-    from hostler import hardware
+    from hostler.backends.survey import Survey
     from hostler.catalog.models.inspection import describe
     from hostler.catalog.models.inspector import inspect_entry
     from hostler.catalog.models.traits import traits_of
@@ -43,7 +43,7 @@ def show(
     entry = catalog.get(resolve(catalog, model, may_pull=False)[0])
     if entry.error:
         raise HostlerError("model_invalid", entry.error)
-    facts, machine = inspect_entry(entry, plugins), hardware.probe()
+    facts, machine = inspect_entry(entry, plugins), Survey(plugins).hardware()
     offer, traits = expected_offer(facts, entry.config.load, plugins, machine), traits_of(facts)
     abilities = to_json(offer)["capabilities"] or [facts.task]
     abilities += (

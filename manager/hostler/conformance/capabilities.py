@@ -101,13 +101,14 @@ def resume(probe: Probe) -> None:
 def constraints(probe: Probe) -> None:
     request = probe.request(SAMPLE_TOKENS)
     request.constraint.regex = "(left|right) [0-9]{2}"
-    text = probe.answer(request).text
     remedy = "Enforce the constraint, or do not declare CAPABILITY_CONSTRAINTS."
-    expect(
-        re.fullmatch(request.constraint.regex, text),
-        f"{text!r} does not match the request's regex.",
-        remedy,
-    )
+    if probe.refusal(lambda: probe.answer(request)) != "unsupported":  # it may take only schemas
+        text = probe.answer(request).text
+        expect(
+            re.fullmatch(request.constraint.regex, text),
+            f"{text!r} does not match the request's regex.",
+            remedy,
+        )
     request.constraint.json_schema = '{"enum": ["north", "south"]}'
     text = probe.answer(request).text
     expect(

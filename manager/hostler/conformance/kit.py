@@ -12,8 +12,8 @@ import anyio
 import anyio.to_thread
 import grpc
 
-from hostler import hardware
 from hostler.backends.registry import Plugins
+from hostler.backends.survey import Survey
 from hostler.catalog.downloads.store import cache_folder
 from hostler.catalog.models.inspection import describe
 from hostler.catalog.models.inspector import Inspector
@@ -113,7 +113,8 @@ async def _plan(trial: Trial) -> pb.LoadRequest:
     settings = trial.entry.config.load
     size = settings.context_size or min(context_sizes(facts, settings)[0], _CONTEXT)
     settings = dataclasses.replace(settings, backends=(name,), fallback=False, context_size=size)
-    plan = make_plan(facts, settings, trial.plugins, hardware.probe())
+    survey = Survey(trial.plugins)
+    plan = make_plan(facts, settings, trial.plugins, survey.hardware(), survey.measure)
     if skip := plan.skipped.get(name):
         message = (
             f'{name} does not take "{trial.entry.name}" ({describe(facts)}): '

@@ -31,7 +31,8 @@ _REMEDIES = (
     ),
     (
         r"unknown model architecture",
-        "This llama.cpp does not know that architecture. A newer hostler may.",
+        "This llama.cpp does not know that architecture. "
+        "A newer llama-server may: put one on the PATH, and hostler tries it.",
     ),
     (
         r"SIGKILL",

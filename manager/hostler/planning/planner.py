@@ -1,6 +1,8 @@
 """Model, plugins and hardware in; an ordered list of attempts out."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from hostler.backends.registry import Plugins, describe_exception
 from hostler.catalog.models.config import LoadSettings
@@ -11,6 +13,8 @@ _DEFAULT_CONTEXT = 8192
 _SMALLER_CONTEXTS = (4096, 2048)
 _LARGEST_CONTEXT = 2**24  # past any real model's; a header may claim anything
 _NO_FALLBACK = Skip("the config sets fallback: false")
+
+Measure = Callable[[Backend, PlanRequest], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,13 @@ class Plan:
 
 
 def make_plan(
-    model: ModelFacts, settings: LoadSettings, plugins: Plugins, hardware: Hardware
+    model: ModelFacts,
+    settings: LoadSettings,
+    plugins: Plugins,
+    hardware: Hardware,
+    measure: Measure = lambda *_: {},
 ) -> Plan:
+    """`measure` gets an engine's own figures for the model. Without it the plan is quick."""
     sizes = context_sizes(model, settings)
     plan = Plan(settings.threads or hardware.threads, sizes[0])
     if 0 < model.trained_context < sizes[0]:
@@ -62,7 +71,7 @@ def make_plan(
                 options=options,
                 max_context_size=max_context_size(model, settings),
             )
-            outcome = _ask(backend, request, settings, plugins)
+            outcome = _ask(backend, request, settings, plugins, measure)
         if isinstance(outcome, Skip):
             plan.skipped[backend.name] = outcome
         else:
@@ -140,7 +149,11 @@ def _preferred(settings: LoadSettings, plugins: Plugins, plan: Plan) -> list[str
 
 
 def _ask(
-    backend: Backend, request: PlanRequest, settings: LoadSettings, plugins: Plugins
+    backend: Backend,
+    request: PlanRequest,
+    settings: LoadSettings,
+    plugins: Plugins,
+    measure: Measure,
 ) -> Candidate | Skip:
     if request.model.format not in backend.formats:
         return Skip(f"does not read {request.model.format}")
@@ -149,7 +162,9 @@ def _ask(
     if (adapter := request.model.adapter) and adapter.format not in backend.adapter_formats:
         return Skip(f"does not apply {adapter.format} adapters")
     try:
-        attempts = backend.check(request.hardware) or backend.plan(request)
+        if obstacle := backend.check(request.hardware):
+            return obstacle
+        attempts = backend.plan(replace(request, measured=measure(backend, request)))
         if isinstance(attempts, Skip):
             return attempts
         fitting = []

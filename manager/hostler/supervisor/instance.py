@@ -119,6 +119,7 @@ class Instance:
         if reason:
             exited_with_a_code = (self.child.returncode or 0) > 0
             raise LoadFailedError(reason, interrupted=not exited_with_a_code)
+        await anyio.to_thread.run_sync(self.child.note_descendants)
 
     def _connect(self) -> None:
         channel = grpc.aio.insecure_channel(f"unix:{self.child.socket}", CHANNEL_OPTIONS)
@@ -127,7 +128,7 @@ class Instance:
         # In place of the generated stub, which would serialise a large request on the event loop.
         for method in _BACKEND.methods:
             kind: Any = channel.unary_stream if method.server_streaming else channel.unary_unary
-            if method.client_streaming:
+            if method.name in _TAKE_STREAMS:
                 kind = channel.stream_stream
             self._methods[method.name] = kind(
                 f"/{_BACKEND.full_name}/{method.name}",
@@ -282,12 +283,14 @@ class Instance:
                 return f"no progress for {timeout:g} s (see --stall-timeout)", True
 
     def memory(self) -> tuple[int, int]:
-        """Resident bytes, and those of them that are not file cache."""
-        try:
-            info = psutil.Process(self.child.pid).memory_info()
-        except psutil.Error:
-            return 0, 0
-        return info.rss, info.rss - getattr(info, "shared", 0)
+        """Resident bytes, and those of them that are not file cache. A server program's count."""
+        resident = shared = 0
+        for pid in (self.child.pid, *(each.pid for each in self.child.descendants)):
+            with contextlib.suppress(psutil.Error):
+                info = psutil.Process(pid).memory_info()
+                resident += info.rss
+                shared += getattr(info, "shared", 0)
+        return resident, resident - shared
 
     async def stop(self, *, gently: bool) -> None:
         self.out_of_service.set()

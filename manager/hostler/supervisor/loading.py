@@ -8,6 +8,7 @@ import anyio
 import structlog
 
 from hostler.backends.registry import Plugins
+from hostler.backends.survey import Survey
 from hostler.catalog.catalog import Catalog
 from hostler.catalog.downloads.store import cache_folder, prompts_folder
 from hostler.catalog.files import Role, stamp_of, visible_in
@@ -46,6 +47,7 @@ class Services:
     catalog: Catalog
     inspector: Inspector
     launcher: Launcher
+    survey: Survey
     room: Room
     metrics: Metrics
     on_progress: Callable[[backend_pb2.LoadProgress], None]
@@ -81,7 +83,10 @@ class Load:
         plugins = self._services.plugins
         facts = await self._services.inspector.facts(self.entry)
         hardware = await self._services.room.available()
-        plan = make_plan(facts, self.entry.config.load, plugins, hardware)
+        settings, measure = self.entry.config.load, self._services.survey.measure
+        plan = await anyio.to_thread.run_sync(
+            make_plan, facts, settings, plugins, hardware, measure, abandon_on_cancel=True
+        )
         self.report.description = describe(facts)
         self._warn(*plan.warnings)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 import anyio
+import psutil
 from anyio.abc import Process
 
 from hostler.supervisor.output import LineSplitter
@@ -45,6 +46,7 @@ class Child:
         self._splitter = LineSplitter()
         self._tail: deque[str] = deque(maxlen=40)
         self._listener: Callable[[list[str]], None] | None = None
+        self.descendants: list[psutil.Process] = []  # as last seen
         self._resources = contextlib.ExitStack()
         self._resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
 
@@ -162,17 +164,27 @@ class Child:
         names = {each.value: each.name for each in signal.Signals}
         return names.get(number, f"signal {number}")
 
+    def note_descendants(self) -> None:
+        """While the child lives: once it has gone, nothing shows whose they were."""
+        with contextlib.suppress(psutil.Error):
+            if self.returncode is None:
+                self.descendants = psutil.Process(self.pid).children(recursive=True)
+
     def signal_group(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
 
     async def stop(self, grace: float = STOP_GRACE_SECONDS) -> None:
         with anyio.CancelScope(shield=True), self._resources:
+            self.note_descendants()
             self.signal_group(signal.SIGTERM)
             self.signal_group(signal.SIGCONT)
             with anyio.move_on_after(grace):
                 await self._process.wait()
             self.signal_group(signal.SIGKILL)  # also after a clean exit: there may be grandchildren
+            for process in self.descendants:  # some may have left the group
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
             await self._process.aclose()
             for _ in range(32):  # bounded, since a process that left the group may still be writing
                 if not self._read_output():

@@ -1,6 +1,6 @@
 """Shares memory and the --max-loaded places among models, first come first served."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Protocol
 
@@ -23,7 +23,8 @@ class Tenant(Protocol):
 
 
 class Room:
-    def __init__(self, probe: Callable[[], Hardware], max_loaded: int) -> None:
+    def __init__(self, probe: Callable[[Hashable, bool], Hardware], max_loaded: int) -> None:
+        """`probe` is as `Survey.hardware`."""
         self._probe = probe
         self._max_loaded = max_loaded
         self._tenants: dict[Tenant, Footprint] = {}
@@ -33,9 +34,9 @@ class Room:
         self._line = anyio.Lock()
         self._changed = anyio.Event()
 
-    async def available(self) -> Hardware:
+    async def available(self, *, fresh: bool = True) -> Hardware:
         """The hardware as a new model could have it, with all unpinned models gone."""
-        capacity, pinned = await self._capacity(), self._pinned()
+        capacity, pinned = await self._capacity(fresh), self._pinned()
         return replace(
             capacity,
             free_ram_bytes=max(0, capacity.free_ram_bytes - pinned.ram),
@@ -86,12 +87,14 @@ class Room:
             self._changed.set()
             self._changed = anyio.Event()
 
-    async def _capacity(self) -> Hardware:
+    async def _capacity(self, fresh: bool = True) -> Hardware:
         """What all models together may use: what is free, and what they hold already."""
         while True:
             # A model that came or went during the probe would be counted twice, or not at all.
             before = self._states()
-            hardware = await anyio.to_thread.run_sync(self._probe)
+            uses = ((self._tenants[each].vram, settled) for each, settled in before.items())
+            epoch = tuple(use for use in uses if use[0])
+            hardware = await anyio.to_thread.run_sync(self._probe, epoch, fresh)
             if self._states() == before:
                 break
         # A process's VRAM cannot be read, only estimated. One that is still loading holds an

@@ -12,8 +12,8 @@ import structlog
 from anyio.abc import TaskGroup
 from google.protobuf.message import Message
 
-from hostler import hardware
 from hostler.backends.registry import Plugins, describe_exception
+from hostler.backends.survey import Survey
 from hostler.catalog.catalog import Catalog
 from hostler.catalog.models.inspector import Finding, Inspector
 from hostler.catalog.removal import removable_name, remove
@@ -55,13 +55,15 @@ async def supervise(
     on_progress: Callable[[backend_pb2.LoadProgress], None] = lambda _: None,
 ) -> AsyncIterator["Supervisor"]:
     """When this block ends, so has every backend process."""
+    survey = Survey(plugins)
     services = Services(
         settings=settings,
         plugins=plugins,
         catalog=catalog,
         inspector=Inspector(plugins),
         launcher=Launcher(plugins),
-        room=Room(hardware.probe, settings.max_loaded),
+        survey=survey,
+        room=Room(survey.hardware, settings.max_loaded),
         metrics=Metrics(),
         on_progress=on_progress,
     )
@@ -155,7 +157,7 @@ class Supervisor:
     async def offers(self, entries: Sequence[Entry]) -> list[backend_pb2.Loaded]:
         """Each model's context size and capabilities: its backend's word, or else its files'."""
         findings = await self._services.inspector.findings(entries)
-        machine = await self._services.room.available()
+        machine = await self._services.room.available(fresh=False)  # clients poll for this
         offer_of = functools.partial(_offer_of_files, self._services.plugins, machine)
         offers = await off_the_loop(lambda: list(map(offer_of, entries, findings)))
         for position, entry in enumerate(entries):
@@ -174,8 +176,7 @@ class Supervisor:
 
     async def list_models(self) -> pb.ListModelsResponse:
         entries = await self.entries()
-        findings = await self._services.inspector.findings(entries)
-        statuses = self._runners.statuses()
+        findings, statuses = await self.findings(entries), self.statuses()
         return await off_the_loop(lambda: _listing(entries, findings, statuses))
 
     def prefills(self) -> list[backend_pb2.Prefill]:
@@ -183,9 +184,8 @@ class Supervisor:
 
     async def list_backends(self) -> pb.ListBackendsResponse:
         plugins, failures = self._services.plugins, self._services.launcher.start_failures
-        return await anyio.to_thread.run_sync(
-            lambda: backend_statuses(plugins, hardware.probe(), failures)
-        )
+        machine = await self._services.room.available()
+        return await anyio.to_thread.run_sync(backend_statuses, plugins, machine, failures)
 
     # Administration.
 

@@ -47,7 +47,7 @@ async def _serve(service: BackendService, announce: int) -> None:
     os.write(announce, json.dumps({"protocol": PROTOCOL_VERSION}).encode() + b"\n")
     os.close(announce)
     await stop.wait()
-    service.close()
+    await service.close()
     # Tearing down an interpreter full of native threads is slow, and can hang or crash.
     os._exit(0)
 

@@ -1,5 +1,6 @@
 """The process protocol's names, shared by the supervisor and the backend runtime."""
 
+import re
 from typing import Any
 
 PROTOCOL_VERSION = 1
@@ -9,6 +10,8 @@ REQUEST_ID_KEY = "x-request-id"
 # The runtime writes this and the id for every request. It is routine, so the supervisor only
 # keeps it.
 RECEIPT = "received request "
+# In the command of a backend.yaml. A shell's ${NAME} is not one.
+PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 
 # The supervisor limits what comes in, so the private channel needs no limit of its own.
 UNLIMITED_MESSAGES = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))

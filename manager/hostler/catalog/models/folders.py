@@ -62,11 +62,17 @@ def inspect_folder(folder: Path) -> ModelFacts:
         size_bytes=sum(file.stat().st_size for file in files),
         architecture=str(config.get("model_type", "")),
         quantization=quantization,
-        parameters=sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        parameters=sum(_parameters(name, tensor) for name, tensor in tensors.items()),
         trained_context=min(known_limits, default=0),
         shape=_shape(text_config),
         metadata=config,
     )
+
+
+def _parameters(name: str, tensor: _Tensor) -> int:
+    """MXFP4 packs two weights into each byte of its blocks, and keeps their scales apart."""
+    per_value = {"blocks": 2, "scales": 0}.get(name.rpartition("_")[2], 1)
+    return math.prod(tensor.shape) * (per_value if tensor.dtype == "U8" else 1)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -30,6 +30,7 @@ _TYPES = {
     22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136), 29: ("IQ1_M", 256, 56), 30: ("BF16", 1, 2),
     34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17),
 }  # fmt: skip
+_EXPERTS = re.compile(r"\.ffn_\w+_(ch)?exps\.")
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -44,6 +45,7 @@ class Header:
     bytes_by_type: Counter[str]
     expected_size: int  # at least this; tensors of types newer than this reader count as empty
     shapes: dict[str, list[int]]  # by the tensors' names
+    expert_bytes: int
 
 
 def parts_of(name: str) -> list[str]:
@@ -81,7 +83,7 @@ def read_header(path: Path, kept_bytes: int = _MAX_KEPT_BYTES) -> Header:
             metadata[key] = reader.value(kind)
 
         parameters = 0
-        data_size = 0
+        data_size = expert_bytes = 0
         shapes = {}
         bytes_by_type = Counter[str]()
         for _ in range(tensor_count):
@@ -95,6 +97,7 @@ def read_header(path: Path, kept_bytes: int = _MAX_KEPT_BYTES) -> Header:
             size = math.prod(shape) // block_values * block_bytes
             parameters += math.prod(shape)
             bytes_by_type[name] += size
+            expert_bytes += size if _EXPERTS.search(tensor) else 0
             data_size = max(data_size, offset + size)
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
@@ -102,7 +105,12 @@ def read_header(path: Path, kept_bytes: int = _MAX_KEPT_BYTES) -> Header:
         header_size = file.tell()
         padding = -header_size % alignment if tensor_count else 0
         return Header(
-            metadata, parameters, bytes_by_type, header_size + padding + data_size, shapes
+            metadata,
+            parameters,
+            bytes_by_type,
+            header_size + padding + data_size,
+            shapes,
+            expert_bytes,
         )
 
 

@@ -44,7 +44,7 @@ def _plain_message(message: pb.Message) -> Message:
         {
             "id": call.id,
             "type": "function",
-            "function": {"name": call.name, "arguments": _arguments(call.arguments)},
+            "function": {"name": call.name, "arguments": arguments_of(call.arguments)},
         }
         for call in message.tool_calls
     ]
@@ -55,7 +55,7 @@ def _plain_message(message: pb.Message) -> Message:
     return plain | {key: value for key, value in optional.items() if value}
 
 
-def _arguments(text: str) -> dict[str, Any]:
+def arguments_of(text: str) -> dict[str, Any]:
     """Templates need an object, also for a call that was cut off at max_tokens."""
     try:
         arguments = json.loads(text or "{}")

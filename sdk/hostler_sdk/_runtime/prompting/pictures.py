@@ -30,7 +30,7 @@ class ChatPictures:
             content, parts, done = message.content, [], 0
             for number, image in enumerate(message.images):
                 file = image.data, f"messages[{index}].images[{number}]"
-                note = _note_if_unreadable(image.data) if message.role == "tool" else ""
+                note = note_if_unreadable(image.data) if message.role == "tool" else ""
                 parts += [
                     content[done : image.position],
                     note or _STAND_IN.format(len(self._files)),
@@ -69,7 +69,7 @@ class ChatPictures:
         return self._tokens[number]
 
 
-def _note_if_unreadable(data: bytes) -> str:
+def note_if_unreadable(data: bytes) -> str:
     """An agent sends a tool's result again at every turn, so a refusal would end its session."""
     from hostler_sdk._runtime.media.pictures import read_picture
 

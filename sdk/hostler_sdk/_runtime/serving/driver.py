@@ -15,9 +15,7 @@ class Driver(ABC):
         self.engine = engine
 
     def describe(self, loaded: pb.Loaded) -> None:
-        loaded.context_size = self.engine.context_size
-        loaded.concurrency = self.engine.concurrency
-        loaded.placement = self.engine.placement
+        describe_limits(self.engine, loaded)
 
     # On the engine thread.
 
@@ -51,6 +49,12 @@ class Driver(ABC):
 
     def detokenize(self, tokens: list[int]) -> str:
         raise unsupported("token ids")
+
+
+def describe_limits(engine: Engine, loaded: pb.Loaded) -> None:
+    loaded.context_size = engine.context_size
+    loaded.concurrency = engine.concurrency
+    loaded.placement = engine.placement
 
 
 def unsupported(what: str) -> HostlerError:

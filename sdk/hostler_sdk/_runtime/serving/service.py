@@ -22,11 +22,13 @@ from hostler_sdk._engine import (
     PromptCache,
     TextEngine,
 )
-from hostler_sdk._runtime.serving.driver import Driver
+from hostler_sdk._requests import RequestEngine
+from hostler_sdk._runtime.serving.driver import Driver, unsupported
 from hostler_sdk._runtime.serving.encoding import EncoderDriver, EncodingJob
 from hostler_sdk._runtime.serving.engine_thread import EngineThread
 from hostler_sdk._runtime.serving.generation import BatchDriver, TextDriver
 from hostler_sdk._runtime.serving.outbox import Outbox, Replies, Stream
+from hostler_sdk._runtime.serving.requests import RequestDriver
 from hostler_sdk._runtime.serving.sound import SpeechDriver, TranscriptionDriver
 from hostler_sdk._shared.errors import HostlerError, LoadError
 from hostler_sdk._shared.protocol import RECEIPT, request_id_in
@@ -47,8 +49,11 @@ class BackendService(BackendServicer):
         self._engine_thread = EngineThread()
         self._outbox = Outbox()
         self._driver: Driver | None = None
+        self._requests: RequestDriver | None = None  # in place of a driver
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        if self._requests is not None:
+            await self._requests.stop()
         self._engine_thread.stop()
 
     async def Load(self, request: pb.LoadRequest, context: Context) -> AsyncIterator[pb.LoadEvent]:
@@ -76,6 +81,7 @@ class BackendService(BackendServicer):
             threads=request.threads,
             settings=_restore_integers(MessageToDict(request.settings)),
             cache_dir=Path(request.cache_dir),
+            chat_template=request.chat_template,
             prompt_cache=_prompt_cache(request.prompt_cache),
             progress=progress,
             note=loaded.notes.append,
@@ -83,9 +89,15 @@ class BackendService(BackendServicer):
         )
 
         def load() -> Driver | None:
+            driver = None
             try:
-                driver = _driver_for(self._make_engine(spec), request)
-                driver.describe(loaded)
+                engine = self._make_engine(spec)
+                if isinstance(engine, RequestEngine):
+                    self._requests = RequestDriver(engine)
+                    asyncio.run_coroutine_threadsafe(self._requests.start(loaded), loop).result()
+                else:
+                    driver = _driver_for(engine, request)
+                    driver.describe(loaded)
             except BaseException as error:
                 if not isinstance(error, HostlerError):
                     traceback.print_exc()
@@ -105,7 +117,13 @@ class BackendService(BackendServicer):
 
     async def Generate(self, request: pb.BackendGenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with _serving(context):
-            await self._stream(self._loaded().prepare, request, self._outbox.open(), context)
+            stream = self._outbox.open()
+            if self._requests is None:
+                await self._stream(self._loaded().prepare, request, stream, context)
+                return
+            async with self._requests.answering(request.request, stream):
+                async for chunk in stream.chunks():
+                    await context.write(chunk)
 
     async def Transcribe(  # type: ignore[override]
         self, parts: AsyncIterator[pb.TranscribeRequest], context: Context
@@ -181,9 +199,10 @@ class BackendService(BackendServicer):
             return pb.DetokenizeResponse(text=text)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
+        worker = self._requests or self._engine_thread
         return pb.StatusResponse(
-            progress=self._engine_thread.steps,
-            active_requests=len(self._engine_thread.active),
+            progress=worker.steps,
+            active_requests=len(worker.active),
             prompt_cache_bytes=self._driver.engine.prompt_cache_bytes if self._driver else 0,
         )
 
@@ -195,6 +214,8 @@ class BackendService(BackendServicer):
             return pb.ResizePromptCacheResponse()
 
     def _loaded(self) -> Driver:
+        if self._requests is not None:
+            raise unsupported("anything but generating text")
         if self._driver is None:
             raise HostlerError("invalid_request", "No model is loaded. Call Load first.")
         return self._driver
@@ -237,7 +258,7 @@ def _driver_for(engine: Engine, request: pb.LoadRequest) -> Driver:
         return SpeechDriver(engine)
     raise LoadError(
         f"{type(engine).__name__} must extend TextEngine, BatchEngine, EncoderEngine, "
-        "TranscriptionEngine or SpeechEngine of hostler_sdk."
+        "TranscriptionEngine, SpeechEngine or RequestEngine of hostler_sdk."
     )
 
 

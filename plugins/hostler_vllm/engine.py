@@ -1,0 +1,76 @@
+"""The relay to vLLM: its flags, and where it departs from OpenAI's API."""
+
+import contextlib
+import sys
+from dataclasses import fields
+from typing import Any
+
+from hostler_sdk import HuggingFaceTokenizer, LoadError, LoadSpec, OpenAIRelay, Sampling
+from hostler_sdk.v1 import backend_pb2 as pb
+from hostler_vllm.parsers import Parsers, parsers_for
+
+_PASSED_ON = ("dtype", "tensor_parallel_size", "gpu_memory_utilization", "max_num_seqs")
+_SWITCHES = ("enforce_eager", "trust_remote_code")
+
+
+class Vllm(OpenAIRelay):
+    server_name = "vLLM"
+    key_variable = "VLLM_API_KEY"
+    follows_schemas = True
+    sampling_fields = frozenset(each.name for each in fields(Sampling))
+
+    def __init__(self, spec: LoadSpec) -> None:
+        super().__init__(spec)
+        # It would report each start to its makers, and ask the Hub about a local folder.
+        self.variables = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+        self.concurrency = spec.settings["max_num_seqs"]
+        self.sees = spec.settings["sees"]
+        self.placement = " and ".join(spec.settings["gpus"])
+        self._parsers = _choose_parsers(spec)
+        self.calls_tools = bool(self._parsers.tools)
+        spec.note(
+            f"reads tool calls with vLLM's {self._parsers.tools} parser"
+            if self.calls_tools
+            else "takes no tools, since no parser is known for it (set tool_call_parser)"
+        )
+
+    def command(self) -> list[str]:
+        spec, settings = self.spec, self.spec.settings
+        python = [sys.executable, "-I"] if sys.flags.isolated else [sys.executable]
+        command = [*python, "-m", "vllm.entrypoints.cli.main", "serve", str(spec.path)]
+        command += [f"--uds={self.socket}", f"--served-model-name={self.model_name}"]
+        command += [f"--max-model-len={spec.context_size}"]
+        command += ["--disable-uvicorn-access-log", "--enable-prompt-tokens-details"]
+        command += [f"{_flag(key)}={settings[key]}" for key in _PASSED_ON if key in settings]
+        command += [_flag(key) for key in _SWITCHES if settings.get(key)]
+        if self._parsers.tools:
+            command += ["--enable-auto-tool-choice", f"--tool-call-parser={self._parsers.tools}"]
+        if self._parsers.reasoning:
+            command += [f"--reasoning-parser={self._parsers.reasoning}"]
+        if spec.chat_template:
+            (self.folder / "template.jinja").write_text(spec.chat_template, encoding="utf-8")
+            command += [f"--chat-template={self.folder / 'template.jinja'}"]
+        return command
+
+    def adapt(self, body: dict[str, Any], request: pb.GenerateRequest) -> None:
+        # The last event may never be read.
+        body["stream_options"]["continuous_usage_stats"] = True
+        if (form := request.constraint.WhichOneof("form")) in ("regex", "grammar"):
+            body["structured_outputs"] = {form: getattr(request.constraint, form)}
+
+
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def _choose_parsers(spec: LoadSpec) -> Parsers:
+    template = spec.chat_template
+    if not template:
+        with contextlib.suppress(LoadError):  # vLLM reads more kinds of tokenizer than this does
+            tokenizer = HuggingFaceTokenizer(spec.path)
+            template = tokenizer.tool_template or tokenizer.chat_template or ""
+    guess = parsers_for(spec.settings["architecture"], template)
+    return Parsers(
+        spec.settings.get("tool_call_parser", guess.tools),
+        spec.settings.get("reasoning_parser", guess.reasoning),
+    )
