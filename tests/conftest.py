@@ -34,9 +34,9 @@ def cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gguf(smol, cache, tmp_path_factory):
     """SmolLM2 as hostler converts it."""
-    result = run_cli(
-        tmp_path_factory.mktemp("empty"), "run", smol, "Hi", "--max-tokens", 1, HOSTLER_CACHE=cache
-    )
+    folder = tmp_path_factory.mktemp("converting")
+    (folder / "smol.yaml").write_text(f"backend: llama-cpp\nparameters: {{model: {smol}}}")
+    result = run_cli(folder, "run", "smol", "Hi", "--max-tokens", 1, HOSTLER_CACHE=cache)
     assert result.returncode == 0, result.stderr
     (path,) = cache.glob("*/llama-cpp/q8_0-*.gguf")
     return path

@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from hostler_llama_cpp import growth, sizes
 from hostler_llama_cpp.adapters import Lora
-from hostler_llama_cpp.batching import PAD_TOKEN, Work
 from hostler_llama_cpp.context_params import context_params
 from hostler_llama_cpp.layouts import Layouts
 from hostler_llama_cpp.native import Batch, Span
 from hostler_llama_cpp.native_log import LOG
-from hostler_llama_cpp.tiles import Tile, position_of
-from hostler_sdk import LoadError, LoadSpec
+from hostler_llama_cpp.tiles import position_of
+from hostler_sdk import KvModel, LoadError, LoadSpec, Tile, Work
 
 _WHOLE = 0
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # the recurrent state and the window
@@ -41,10 +40,9 @@ def _as_array(data: memoryview) -> Any:
     return np.frombuffer(data, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
-class Context:
+class Context(KvModel):
     """One KV pool that all sequences share."""
 
-    size: int  # in tokens; it may grow to `limit`
     native: llama_cpp.llama_context_p  # replaced whenever the pool moves
 
     def __init__(self, layouts: Layouts, spec: LoadSpec) -> None:
@@ -205,7 +203,7 @@ class Context:
         for work, slot in zip(batch, slots, strict=True):
             spans.append(Span(slot, self.position(slot, work.start), work.tokens, work.outputs))
             if work.padded:
-                spans.append(Span(slot, self.position(slot, work.end), [PAD_TOKEN], outputs=0))
+                spans.append(Span(slot, self.position(slot, work.end), work.rows[-1:], outputs=0))
         if not self._batch.decode(self.native, spans):
             return None
         if any(work.outputs for work in batch):

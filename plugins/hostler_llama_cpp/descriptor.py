@@ -177,7 +177,7 @@ def _quick_start(request: PlanRequest, gpu_layers: int, context_size: int) -> di
     A GPU's memory must be taken while it is free, and a config's context_size promises its own.
     """
     is_ours_to_choose = len(request.context_sizes) > 1
-    keeps_its_rope = _growth_ceiling(request.model, _FIRST_POOL, context_size) == context_size
+    keeps_its_rope = growth_ceiling(request.model, _FIRST_POOL, context_size) == context_size
     quick = gpu_layers == 0 and is_ours_to_choose and keeps_its_rope
     return {"first_pool": _FIRST_POOL} if quick else {}
 
@@ -210,11 +210,11 @@ def _growth_limit(request: PlanRequest, offload: Offload, initial: int, checkpoi
         return ram <= hardware.free_ram_bytes * _GROWTH_SHARE and vram <= free_vram * _GROWTH_SHARE
 
     return growth.largest_limit(
-        initial, _growth_ceiling(request.model, initial, request.max_context_size), fits
+        initial, growth_ceiling(request.model, initial, request.max_context_size), fits
     )
 
 
-def _growth_ceiling(model: ModelFacts, initial: int, ceiling: int) -> int:
+def growth_ceiling(model: ModelFacts, initial: int, ceiling: int) -> int:
     """Past some lengths llama.cpp would compute the model wrongly."""
     if model.format != "GGUF":  # a conversion leaves the window out
         return min(ceiling, sliding_window_of(text_config_of(model.metadata)) or ceiling)

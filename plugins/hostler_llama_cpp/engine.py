@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import llama_cpp
 
 from hostler_llama_cpp import sizes
-from hostler_llama_cpp.batching import pass_sizes
 from hostler_llama_cpp.context import Context
 from hostler_llama_cpp.convert.cache import load_converted, load_converted_projector
 from hostler_llama_cpp.embedder import LlamaCppEmbedder
@@ -15,20 +14,15 @@ from hostler_llama_cpp.identity import Identity
 from hostler_llama_cpp.layouts import Layouts
 from hostler_llama_cpp.native import is_k_quantized, placement
 from hostler_llama_cpp.native_log import LOG
-from hostler_llama_cpp.parking import STEP_BYTES, Parking
+from hostler_llama_cpp.passes import pass_sizes
 from hostler_llama_cpp.reranker import LlamaCppReranker
-from hostler_llama_cpp.scheduler import Scheduler
-from hostler_llama_cpp.tiers.disk import DiskTier
-from hostler_llama_cpp.tiers.ram import RamTier
 from hostler_llama_cpp.tokenizer import GgufTokenizer
 from hostler_sdk import (
-    BatchEngine,
     HuggingFaceTokenizer,
     LoadError,
     LoadSpec,
     Picture,
-    PromptCache,
-    Sequence,
+    ScheduledEngine,
 )
 
 if TYPE_CHECKING:
@@ -48,8 +42,7 @@ def _encoder_class(spec: LoadSpec) -> type[LlamaCppEmbedder]:
     return LlamaCppReranker if spec.settings["head"]["pooling"] == ["rank"] else LlamaCppEmbedder
 
 
-class LlamaCppEngine(BatchEngine):
-    scores_prompts = True
+class LlamaCppEngine(ScheduledEngine):
     no_pictures_reason = (
         "This model has no projector, so it takes text only. If it has one, put that "
         "mmproj file beside its GGUF, or name it as mmproj in its config."
@@ -93,12 +86,15 @@ class LlamaCppEngine(BatchEngine):
             k_quantized=is_k_quantized(model),
             cpu_features=llama_cpp.llama_print_system_info().decode(),
         )
-        self._ram = RamTier(spec.prompt_cache.ram_bytes)
-        self._disk = self._open_disk_tier(spec.prompt_cache, identity)
-        parking = Parking(self._context, identity.digest, self._ram, self._disk)
         self._projector = self._open_projector(spec, model)
-        self.sees = self._projector is not None
-        self._scheduler = Scheduler(self._context, passes, parking, self._projector)
+        self.schedule(
+            spec,
+            self._context,
+            passes,
+            identity=identity.digest,
+            is_current=identity.is_current,
+            eyes=self._projector,
+        )
 
     def _open_projector(self, spec: LoadSpec, model: llama_cpp.llama_model_p) -> "Projector | None":
         if "mmproj" not in spec.settings:
@@ -128,38 +124,6 @@ class LlamaCppEngine(BatchEngine):
     def picture_tokens(self, picture: Picture) -> list[int]:
         assert self._projector is not None
         return self._projector.tokens_of(picture)
-
-    def _open_disk_tier(self, cache: PromptCache, identity: Identity) -> DiskTier | None:
-        if cache.folder is None:
-            return None
-        return DiskTier(
-            cache.folder,
-            cache.disk_bytes,
-            backlog_limit=lambda: max(self._ram.capacity - self._ram.used, 4 * STEP_BYTES),
-            is_current=identity.is_current,
-        )
-
-    @property
-    def prompt_cache_bytes(self) -> int:
-        return self._ram.used
-
-    def resize_prompt_cache(self, ram_bytes: int) -> None:
-        self._ram.resize(ram_bytes)
-
-    def close(self) -> None:
-        if self._disk is not None:
-            self._disk.flush()
-            self._scheduler.persist_all()  # whatever the writer had no room for
-            self._disk.flush()
-
-    def add(self, sequence: Sequence) -> None:
-        self._scheduler.add(sequence)
-
-    def cancel(self, sequence: Sequence) -> None:
-        self._scheduler.cancel(sequence)
-
-    def step(self) -> None:
-        self._scheduler.step()
 
 
 def _projector_sources(spec: LoadSpec) -> list[Path]:

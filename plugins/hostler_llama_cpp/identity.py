@@ -16,6 +16,7 @@ _HARMLESS = (
     "ram_per_token",
     "span_tokens",
     "first_pool",
+    "chosen_because",
     "prompt_layout",
     "mmap",
     "mmlock",

@@ -17,8 +17,8 @@ from hostler_llama_cpp import sizes
 from hostler_llama_cpp.context import Context
 from hostler_llama_cpp.native import POOL_FULL
 from hostler_llama_cpp.native_log import LOG
-from hostler_llama_cpp.tiles import Tile, TileShape, find_tiles
-from hostler_sdk import HostlerError, LoadError, LoadSpec, Picture, Sequence
+from hostler_llama_cpp.tiles import TileShape, find_tiles
+from hostler_sdk import HostlerError, LoadError, LoadSpec, Picture, Sequence, Tile
 
 mtmd: Any = mtmd_cpp
 Size = tuple[int, int]

@@ -1,26 +1,19 @@
 """Where a prompt's pictures lie, and what they do to the positions of its tokens.
 
-A tile is a part of a picture that is encoded and computed as one. A slot that has any of a tile's
-embeddings has them all. With M-RoPE, as in Qwen's models, they share a few positions, so a later
-token's position is less than its index.
+With M-RoPE, as in Qwen's models, a tile's embeddings share a few positions, so a later token's
+position is less than its index.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from hostler_sdk import Tile
+
 
 class TileShape(NamedTuple):
     embeddings: int
     positions: int
-
-
-class Tile(NamedTuple):
-    start: int  # the indices of its embeddings among the prompt's tokens
-    end: int
-    positions: int
-    key: int  # of its picture
-    number: int  # among that picture's tiles
 
 
 def find_tiles(tokens: list[int], shapes: Mapping[int, Sequence[TileShape]]) -> list[Tile]:
@@ -38,16 +31,8 @@ def find_tiles(tokens: list[int], shapes: Mapping[int, Sequence[TileShape]]) -> 
     return tiles
 
 
-def next_tile(tiles: Sequence[Tile], index: int) -> Tile | None:
-    return next((tile for tile in tiles if tile.start >= index), None)
-
-
-def past_its_tile(tiles: Sequence[Tile], index: int) -> int:
-    """`index`, or the end of the tile that it would cut."""
-    return next((tile.end for tile in tiles if tile.start < index < tile.end), index)
-
-
 def position_of(tiles: Sequence[Tile], index: int) -> int:
-    index = past_its_tile(tiles, index)
-    saved = (tile.end - tile.start - tile.positions for tile in tiles if tile.end <= index)
-    return index - sum(saved)
+    """A tile that `index` would cut counts whole."""
+    begun = [tile for tile in tiles if tile.start < index]
+    end = max(index, begun[-1].end) if begun else index
+    return end - sum(tile.end - tile.start - tile.positions for tile in begun)

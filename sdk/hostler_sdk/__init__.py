@@ -24,6 +24,7 @@ from hostler_sdk._engine import (
     common_length,
 )
 from hostler_sdk._huggingface import HuggingFaceTokenizer
+from hostler_sdk._kv_model import Eyes, KvModel, PassSizes, Tile, Work
 from hostler_sdk._plugin import (
     Adapter,
     Attempt,
@@ -52,12 +53,14 @@ from hostler_sdk._speech import (
 if TYPE_CHECKING:
     from hostler_sdk._client import AsyncClient, Client
     from hostler_sdk._runtime.relaying.relay import OpenAIRelay
+    from hostler_sdk._runtime.scheduling.engine import ScheduledEngine
 else:
-    # These bring gRPC or HTTP, which would slow down every import of a descriptor.
+    # These bring gRPC, HTTP or numpy, which would slow down every import of a descriptor.
     _HEAVY = {
         "AsyncClient": "_client",
         "Client": "_client",
         "OpenAIRelay": "_runtime.relaying.relay",
+        "ScheduledEngine": "_runtime.scheduling.engine",
     }
 
     def __getattr__(name: str) -> Any:
@@ -77,19 +80,23 @@ __all__ = [
     "Client",
     "EncoderEngine",
     "EncoderInput",
+    "Eyes",
     "Gpu",
     "Hardware",
     "HostlerError",
     "HuggingFaceTokenizer",
+    "KvModel",
     "LoadError",
     "LoadSpec",
     "ModelFacts",
     "OpenAIRelay",
+    "PassSizes",
     "Picture",
     "PlanRequest",
     "PromptCache",
     "RequestEngine",
     "Sampling",
+    "ScheduledEngine",
     "Segment",
     "Sequence",
     "Shape",
@@ -98,11 +105,13 @@ __all__ = [
     "SpeechRequest",
     "TextEngine",
     "TextRequest",
+    "Tile",
     "Tokenizer",
     "ToolFormat",
     "TranscriptionEngine",
     "TranscriptionRequest",
     "Word",
+    "Work",
     "check_backend",
     "common_length",
     "converted",

@@ -23,7 +23,7 @@ def converted(
     load: Callable[[Path], Loaded],
     is_whole: Callable[[Path], bool],
 ) -> Loaded:
-    """Call `load` with a conversion of the folder at `spec.path`, which is kept in the cache.
+    """Call `load` with a conversion of the model at `spec.path`, which is kept in the cache.
 
     `kind` tells it from the model's other conversions, and may have a suffix: "q8_0.gguf".
     `convert` writes a file or a folder into the empty folder that it is given, and returns that.
@@ -56,11 +56,10 @@ def converted(
     return load(target)
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(model: Path) -> str:
     """Users' conversions are stored under this, so it must stay as it is."""
-    sources = sorted(
-        [*folder.glob("*.safetensors"), folder / "config.json", folder / "tokenizer.json"]
-    )
+    in_folder = [*model.glob("*.safetensors"), model / "config.json", model / "tokenizer.json"]
+    sources = sorted(in_folder) if model.is_dir() else [model]
     facts = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
     return hashlib.sha256(json.dumps([1, facts]).encode()).hexdigest()[:16]
 

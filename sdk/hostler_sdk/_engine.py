@@ -176,11 +176,12 @@ class Sequence(ABC):
     def note_prefill(self, done: int) -> None:  # noqa: B027 - as above
         """Let users see that so many tokens of the prompt are cached or computed, but not all."""
 
-    def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
+    def guess(self, limit: int, *, forced_only: bool = False, cost: float = 1.0) -> list[int]:
         """A draft: up to `limit` tokens that probably come next, to compute in the same pass.
 
         To verify it, call `advance` with each row of logits while that returns the drafted token.
         `forced_only` leaves out all but those that a constraint makes certain.
+        `cost` is what a row adds to a pass, as a share of what it adds with llama.cpp on a CPU.
         """
         return []
 

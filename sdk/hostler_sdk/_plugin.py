@@ -35,6 +35,7 @@ class Hardware:
     gpus: tuple[Gpu, ...] = ()
     # The makers of GPUs that only the kernel shows, where no engine lists one: "AMD", "Intel"...
     unlisted_gpus: tuple[str, ...] = ()
+    cpu_features: frozenset[str] = frozenset()  # as Linux names them: "avx2", "amx_int8"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +88,7 @@ class ModelFacts:
     projector: Path | None = None  # the file with which a GGUF sees pictures
     adapter: Adapter | None = None
     expert_bytes: int = 0  # the part of a GGUF that is a mixture's experts
+    tensor_types: frozenset[str] = frozenset()  # those of a GGUF: "F32", "Q8_0"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +104,7 @@ class PlanRequest:
     # How far a context may grow past the first of `context_sizes`. 0: it is fixed.
     max_context_size: int = 0
     measured: Mapping[str, Any] = field(default_factory=dict)  # what `Backend.measure` gave
+    requested: bool = False  # whether the config names this backend
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -110,7 +110,8 @@ def test_skips_give_their_reasons():
         "exllamav2": "no CUDA device",
         "llama-cpp": "does not read EXL2",
         **dict.fromkeys(
-            ("llama-server", "piper", "transformers", "vllm", "whisper"), "does not read EXL2"
+            ("llama-server", "onnx", "piper", "transformers", "vllm", "whisper"),
+            "does not read EXL2",
         ),
     }
     eight_bit = plan("GPTQ", machine(vram=24), "8-bit").skipped

@@ -1,4 +1,6 @@
-"""One suite for all three plugins, each as a real process behind a real server."""
+"""One suite for all engines that compute logits, each as a real process behind a real server."""
+
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from tests.support.engines import reference_logits
 from tests.support.gpu import PRETEND_GPU, needs_gpu
 from tests.support.server import Server, collect, error_of, text_of
 
+needs_onnx = pytest.mark.skipif(not find_spec("onnx"), reason="tox -e onnx has it")
 ENDLESS = {"logit_bias": {"2": -100}, "temperature": 0}
 # The constraint fixes the words and how they are split into tokens.
 PARIS = {"regex": "The capital of France is Paris[.]"}
@@ -18,6 +21,7 @@ KOREAN = "좋은 날씨"  # its last two characters are not in the vocabulary
     scope="module",
     params=[
         pytest.param(("llama-cpp", []), id="llama-cpp"),
+        pytest.param(("onnx", []), id="onnx", marks=needs_onnx),
         pytest.param(("transformers", []), id="transformers"),
         pytest.param(("exllamav2", [PRETEND_GPU]), id="exllamav2-cpu-double"),
         pytest.param(("exllamav2", []), id="exllamav2-gpu", marks=needs_gpu),
@@ -26,7 +30,9 @@ KOREAN = "좋은 날씨"  # its last two characters are not in the vocabulary
 def served(request, tmp_path_factory, smol, cache):
     backend, python_path = request.param
     folder = tmp_path_factory.mktemp(backend)
-    pin = f"backend: {backend}\nfallback: false\nbackend_options: {{llama-cpp: {{quantization: none}}}}\n"
+    pin = f"backend: {backend}\nfallback: false\n"
+    if backend in ("llama-cpp", "onnx"):
+        pin += "quantization: none\n"
     (folder / "smol.yaml").write_text(f"{pin}context_size: 512\nparameters: {{model: {smol}}}")
     (folder / "reciter.yaml").write_text(pin)
     with Server(folder, HOSTLER_CACHE=cache, PYTHONPATH=python_path) as server:

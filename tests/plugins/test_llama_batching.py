@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_llama_cpp.batching import BatchPolicy, PassSizes, pass_sizes
+from hostler_llama_cpp.passes import pass_sizes
 from hostler_llama_cpp.sizes import ACTIVE_SEQUENCES, BATCH_TOKENS, MAX_OUTPUTS
-from hostler_sdk import Sequence
+from hostler_sdk import PassSizes, Sequence
+from hostler_sdk._runtime.scheduling.batching import BatchPolicy
 
 DRAFT = 7
 
@@ -19,7 +20,7 @@ class Request(Sequence):
         self.wants_prompt_logits = scored
         self.draft, self.forced = draft, forced
 
-    def guess(self, limit, *, forced_only=False):
+    def guess(self, limit, *, forced_only=False, cost=1):
         return [DRAFT] * min(limit, self.forced if forced_only else self.draft)
 
     def advance(self, logits):

@@ -11,7 +11,6 @@ from hostler_sdk import LoadError
 from tests.support import models, reference
 from tests.support.engines import load_spec, logits_from, reference_logits
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TOKENS = list(range(3, 303, 3))
 
 
@@ -23,25 +22,7 @@ def load(folder, cache, **settings):
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [
-        ("llama", {}),
-        ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
-        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
-        ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}}),
-        ("mistral", {"head_dim": 64}),
-        (
-            "qwen2",
-            {
-                "rope_scaling": {
-                    "rope_type": "yarn",
-                    "factor": 4.0,
-                    "original_max_position_embeddings": 128,
-                }
-            },
-        ),
-        ("qwen2", {}),
-        ("qwen3", {"head_dim": 64, "rope_theta": 1e6}),
-    ],
+    models.VARIANTS,
 )
 def test_logits_equal_those_of_transformers(tmp_path, kind, changes):
     model = models.tiny_model(tmp_path / "model", kind, **changes)

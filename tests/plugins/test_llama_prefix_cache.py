@@ -2,9 +2,9 @@
 
 import pytest
 
-from hostler_llama_cpp.checkpoints import checkpoint_lengths, stable_length
-from hostler_llama_cpp.prefix_cache import PrefixCache
 from hostler_llama_cpp.sizes import MAX_CHECKPOINTS
+from hostler_sdk._runtime.scheduling.checkpoints import checkpoint_lengths, stable_length
+from hostler_sdk._runtime.scheduling.prefix_cache import PrefixCache
 
 LOGITS = [0.25, 0.75]
 STATE_BYTES = 10_000

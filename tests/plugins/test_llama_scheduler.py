@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_llama_cpp.batching import PassSizes
 from hostler_llama_cpp.growth import largest_copy, next_sizes
-from hostler_llama_cpp.parking import Parking
-from hostler_llama_cpp.scheduler import Scheduler
-from hostler_llama_cpp.tiers.ram import RamTier
-from hostler_sdk import Sequence, common_length
+from hostler_sdk import PassSizes, Sequence, common_length
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
+from hostler_sdk._runtime.scheduling.parking import Parking
+from hostler_sdk._runtime.scheduling.scheduler import Scheduler
+from hostler_sdk._runtime.scheduling.tiers.ram import RamTier
 
 
 def next_token(tokens):
@@ -45,7 +44,7 @@ class Drafter(Request):
         super().__init__(*arguments)
         self.lookup = PromptLookup()
 
-    def guess(self, limit, *, forced_only=False):
+    def guess(self, limit, *, forced_only=False, cost=1):
         limit = min(limit, self.max_length - len(self.tokens) - 1)
         return [] if forced_only or limit < 1 else self.lookup.draft(self.tokens, limit)
 
@@ -67,6 +66,9 @@ class Pool:
         self.growths = []
 
     planned_size, in_prompt_layout = 0, False
+
+    def can_share(self, length):
+        return True
 
     def grow(self, needed):
         self.growths.append(needed)

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler_llama_cpp.context import Context
-from hostler_llama_cpp.tiers import files
-from hostler_llama_cpp.tiers.entries import Chain, Kind, cover
-from hostler_llama_cpp.tiers.ram import RamTier
 from hostler_sdk import PromptCache
+from hostler_sdk._runtime.scheduling.tiers import files
+from hostler_sdk._runtime.scheduling.tiers.entries import Chain, Kind, cover
+from hostler_sdk._runtime.scheduling.tiers.ram import RamTier
 from tests.support import random_gguf
 from tests.support.bench import Bench, Turn
 from tests.support.engines import run_together

@@ -35,9 +35,10 @@ class Turn(Dictated):
 class Bench:
     """An engine whose every answer is compared with that of a cold run."""
 
-    def __init__(self, path, pool=4096, **more):
+    def __init__(self, path, pool=4096, tried=open_engine, **more):
+        """The cold run is llama.cpp's, whichever engine is `tried`."""
         self.spec = replace(load_spec(path, path.parent, 4096), threads=1)
-        self.engine = open_engine(replace(self.spec, context_size=pool, **more))
+        self.engine = tried(replace(self.spec, context_size=pool, **more))
         self._cold = open_engine(self.spec)
         self._random = random.Random(0)
 

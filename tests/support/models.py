@@ -12,6 +12,27 @@ VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WHISPER = "openai/whisper-tiny"
 VOICE = "rhasspy/piper-voices:en_US-ljspeech-medium"
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# Each architecture and RoPE scaling that the converter knows, for `tiny_model`.
+VARIANTS = [
+    ("llama", {}),
+    ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}}),
+    ("mistral", {"head_dim": 64}),
+    (
+        "qwen2",
+        {
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 128,
+            }
+        },
+    ),
+    ("qwen2", {}),
+    ("qwen3", {"head_dim": 64, "rope_theta": 1e6}),
+]
 SPM_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %} {{ m.content }}{{ eos_token }}"
     "{% else %}[INST] {{ m.content }} [/INST]{% endif %}{% endfor %}"

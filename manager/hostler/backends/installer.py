@@ -68,7 +68,8 @@ def install(
             return False
         builds = backend.builds(hardware.probe(), gpu=gpu)
         if isinstance(builds, Skip):
-            message = f"Cannot install {backend.name}{' for a GPU' * gpu}: {builds.reason}. {builds.remedy}"
+            what = f"{backend.name} for a GPU" if gpu else backend.name
+            message = f"Cannot install {what}: {builds.reason}. {builds.remedy}"
             raise HostlerError("invalid_request", message.strip())
         for build in builds:
             try:

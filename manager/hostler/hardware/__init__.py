@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 from hostler.hardware import gpus
-from hostler.hardware.cpu import cpu_description, usable_cores
+from hostler.hardware.cpu import cpu_description, cpu_features, usable_cores
 from hostler_sdk import Gpu, Hardware
 from hostler_sdk._shared import cgroups
 
@@ -25,6 +25,7 @@ def probe(root: Path = Path("/"), listed: Mapping[str, Sequence[Gpu]] | None = N
         threads=usable_cores(root),
         total_ram_bytes=total,
         free_ram_bytes=free,
+        cpu_features=cpu_features(),
         gpus=found,
         unlisted_gpus=() if found else gpus.makers_in_kernel(root),
     )

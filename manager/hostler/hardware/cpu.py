@@ -36,10 +36,17 @@ def usable_cores(root: Path) -> int:
     return threads
 
 
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    return dict(_pairs(read(Path("/proc/cpuinfo")).splitlines()))
+
+
+def cpu_features() -> frozenset[str]:
+    return frozenset((_cpu_info().get("flags") or _cpu_info().get("Features", "")).split())
+
+
 def cpu_description() -> str:
-    info = dict(_pairs(read(Path("/proc/cpuinfo")).splitlines()))
-    name = info.get("model name", platform.machine())
-    flags = (info.get("flags") or info.get("Features", "")).split()
+    name, flags = _cpu_info().get("model name", platform.machine()), cpu_features()
     features = " ".join(feature for feature in (*_FEATURES, *_ARM_FEATURES) if feature in flags)
     return f"{name} ({features})" if features else name
 

@@ -69,6 +69,7 @@ def make_plan(
                 hardware=hardware,
                 context_sizes=sizes,
                 options=options,
+                requested=backend.name in preferred,
                 max_context_size=max_context_size(model, settings),
             )
             outcome = _ask(backend, request, settings, plugins, measure)

@@ -110,6 +110,7 @@ def _inspect_gguf(path: Path) -> ModelFacts:
         trained_context=_number(metadata.get(f"{architecture}.context_length")),
         shape=_shape(metadata, architecture),
         metadata=metadata,
+        tensor_types=frozenset(bytes_by_type),
         expert_bytes=sum(header.expert_bytes for header in headers),
     )
 

@@ -31,7 +31,7 @@ class PromptLookup:
         self._hits = [chance * _PRIOR_WEIGHT for chance in _PRIOR]
         self._tries = [float(_PRIOR_WEIGHT)] * len(_PRIOR)
 
-    def draft(self, tokens: list[int], limit: int) -> list[int]:
+    def draft(self, tokens: list[int], limit: int, cost: float = 1.0) -> list[int]:
         self._learn(tokens)
         start, match_length = self._match(tokens, len(tokens))
         if not match_length:
@@ -41,7 +41,7 @@ class PromptLookup:
         # A match close to the end is a loop, and goes round again.
         following = islice(cycle(tokens[start : start + limit]), limit)
         candidate = list(takewhile(lambda token: token >= 0, following))  # up to any picture
-        return candidate[: self._best_length(candidate, match_length)]
+        return candidate[: self._best_length(candidate, match_length, cost)]
 
     def _learn(self, tokens: list[int]) -> None:
         """Each new token shows whether a draft would have been accepted, even if none was made."""
@@ -54,7 +54,7 @@ class PromptLookup:
                 self._hits[length] += 1
         self._judged = len(tokens)
 
-    def _best_length(self, candidate: list[int], match_length: int) -> int:
+    def _best_length(self, candidate: list[int], match_length: int, cost: float) -> int:
         """How much of `candidate` is expected to gain the most over its cost."""
         chance = 1.0  # that all its tokens so far are accepted
         expected_accepted = 0.0
@@ -62,11 +62,11 @@ class PromptLookup:
         for length, token in enumerate(candidate, 1):
             matched = min(match_length + length - 1, _LONGEST)
             chance *= self._hits[matched] / self._tries[matched]
-            if chance < _HOPELESS:
+            if chance < _HOPELESS * cost:
                 break
             expected_accepted += chance
             if length in _BREAK_EVEN:
-                gain = expected_accepted - _BREAK_EVEN[length]
+                gain = expected_accepted - _BREAK_EVEN[length] * cost
                 if gain >= best_gain:
                     best_gain, best_length = gain, length
             if self._is_boundary(token):

@@ -82,7 +82,7 @@ class TokenJob(AnswerJob, Sequence):
         if self._first_token is None:
             self._stream.note_prefill(pb.Prefill(done=done, tokens=len(self.tokens)))
 
-    def guess(self, limit: int, *, forced_only: bool = False) -> list[int]:
+    def guess(self, limit: int, *, forced_only: bool = False, cost: float = 1.0) -> list[int]:
         limit = min(limit, self.max_length - len(self.tokens) - 1)
         if limit <= 0:
             return []
@@ -91,7 +91,7 @@ class TokenJob(AnswerJob, Sequence):
             if self._guide is not None:
                 self._draft = self._guide.forced_tokens()[:limit]
             if not self._draft and not forced_only:
-                self._draft = self._lookup.draft(self.tokens, limit)
+                self._draft = self._lookup.draft(self.tokens, limit, cost)
         self._drafted += len(self._draft)
         return self._draft
 

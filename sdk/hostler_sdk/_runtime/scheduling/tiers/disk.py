@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hostler_llama_cpp.tiers import budget, files
-from hostler_llama_cpp.tiers.entries import Chain, Entry, Key
+from hostler_sdk._runtime.scheduling.tiers import budget, files
+from hostler_sdk._runtime.scheduling.tiers.entries import Chain, Entry, Key
 
 _parse_name = functools.lru_cache(maxsize=2**14)(files.parse_name)
 _TICK_NS = 1000  # between the times that order the entries of one sequence

@@ -3,7 +3,7 @@
     name:     KIND-START-PREFIX-DIGEST_OF_TOKENS.kv
     content:  magic, checksum, bytes of tokens, bytes of state; the tokens; the state
 
-llama.cpp trusts the states that it is given, so one is returned only if all of it checks out. The
+An engine trusts the states that it is given, so one is returned only if all of it checks out. The
 checksum covers the name, and the name the model's identity, so a file cannot pass for another.
 """
 
@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from hostler_llama_cpp.tiers.entries import Key, Kind
+from hostler_sdk._runtime.scheduling.tiers.entries import Key, Kind
 
 SUFFIX = ".kv"
 UNFINISHED = ".unfinished"

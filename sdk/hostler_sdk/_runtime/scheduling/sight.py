@@ -1,27 +1,15 @@
 """The scheduler's work on pictures: each step computes at most one tile, in a pass of its own."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Iterable, Mapping
 
-from hostler_llama_cpp.prefix_cache import KvPool, PrefixCache, Slot
-from hostler_llama_cpp.tiles import Tile, next_tile, past_its_tile
-from hostler_sdk import HostlerError, Picture, Sequence
-
-
-class Eyes(Protocol):
-    """What this needs of a projector."""
-
-    def tiles_of(self, sequence: Sequence) -> list[Tile]: ...
-
-    def place(self, slot: int, tiles: list[Tile]) -> None:
-        """Tell the pool where the slot's tiles are, or will be."""
-
-    def compute(self, picture: Picture, tile: Tile, slot: int) -> bool:
-        """False means that the pool is full. A part of the tile may have been written."""
+from hostler_sdk._engine import Sequence
+from hostler_sdk._kv_model import Eyes, KvModel, Tile
+from hostler_sdk._runtime.scheduling.prefix_cache import PrefixCache, Slot
+from hostler_sdk._shared.errors import HostlerError
 
 
 class Sight:
-    def __init__(self, eyes: Eyes | None, pool: KvPool, cache: PrefixCache) -> None:
+    def __init__(self, eyes: Eyes | None, pool: KvModel, cache: PrefixCache) -> None:
         self._eyes, self._pool, self._cache = eyes, pool, cache
         self._tiles: dict[int, list[Tile]] = {}  # by slot
 
@@ -31,7 +19,7 @@ class Sight:
             return
         tiles = self._tiles[slot.id] = self._eyes.tiles_of(sequence)
         self._eyes.place(slot.id, tiles)
-        slot.planned = {past_its_tile(tiles, length) for length in slot.planned}
+        slot.planned = {_past_its_tile(tiles, length) for length in slot.planned}
         if tiles and tiles[-1].end == len(sequence.tokens):  # it would give no logits
             message = "The prompt ends with a picture. Send some text after it."
             sequence.fail(HostlerError("invalid_request", message, param="messages"))
@@ -39,18 +27,18 @@ class Sight:
     def complete_tile(self, sequence: Sequence, slot: Slot) -> None:
         """A reused prefix may seem to end inside a tile, of which the pool then has all."""
         held = len(slot.tokens)
-        end = past_its_tile(self._tiles.get(slot.id, ()), held)
+        end = _past_its_tile(self._tiles.get(slot.id, ()), held)
         self._cache.extend(slot, sequence.tokens[held:end])
 
     def next_start(self, slot: Slot) -> int | None:
         """Where the slot's text must stop, for a tile."""
-        tile = next_tile(self._tiles.get(slot.id, ()), len(slot.tokens))
+        tile = _next_tile(self._tiles.get(slot.id, ()), len(slot.tokens))
         return None if tile is None else tile.start
 
     def compute_next(self, running: Mapping[Sequence, Slot]) -> bool:
         """Compute the tile that the oldest sequence waits for. False if the pool is full."""
         for sequence, slot in running.items():
-            tile = next_tile(self._tiles.get(slot.id, ()), len(slot.tokens))
+            tile = _next_tile(self._tiles.get(slot.id, ()), len(slot.tokens))
             if tile is not None and tile.start == len(slot.tokens):
                 return self._compute(sequence, slot, tile)
         return True
@@ -70,3 +58,12 @@ class Sight:
             self._pool.truncate(slot.id, 0)
             self._cache.truncate(slot, 0)
         return fitted
+
+
+def _next_tile(tiles: Iterable[Tile], index: int) -> Tile | None:
+    return next((tile for tile in tiles if tile.start >= index), None)
+
+
+def _past_its_tile(tiles: Iterable[Tile], index: int) -> int:
+    """`index`, or the end of the tile that it would cut."""
+    return next((tile.end for tile in tiles if tile.start < index < tile.end), index)

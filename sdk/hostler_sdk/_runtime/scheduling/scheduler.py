@@ -1,13 +1,15 @@
 """The loop of continuous batching: admit, schedule, run, postprocess. It touches no tensors."""
 
 from collections import deque
-from typing import Any, Protocol
+from typing import Any
 
-from hostler_llama_cpp.batching import BatchPolicy, PassSizes, Work
-from hostler_llama_cpp.parking import Arrival, Parking
-from hostler_llama_cpp.prefix_cache import KvPool, Match, PrefixCache, Slot
-from hostler_llama_cpp.sight import Eyes, Sight
-from hostler_sdk import HostlerError, Sequence, common_length
+from hostler_sdk._engine import Sequence, common_length
+from hostler_sdk._kv_model import Eyes, KvModel, PassSizes, Work
+from hostler_sdk._runtime.scheduling.batching import BatchPolicy
+from hostler_sdk._runtime.scheduling.parking import Arrival, Parking
+from hostler_sdk._runtime.scheduling.prefix_cache import Match, PrefixCache, Slot
+from hostler_sdk._runtime.scheduling.sight import Sight
+from hostler_sdk._shared.errors import HostlerError
 
 # A shared prefix shorter than this is cheaper to compute again than to wait a step for.
 _MIN_AWAITED_PREFIX = 16
@@ -17,33 +19,9 @@ _LONG_PROMPT = 1024
 _MIN_FOR_PROMPT_LAYOUT = 1536
 
 
-class Model(KvPool, Protocol):
-    recurrent: bool  # such a model cannot take back even the last token
-    size: int  # of the pool, in tokens
-    planned_size: int  # it may start smaller, and reaches this before anything is evicted
-    limit: int  # the most that it may grow to
-
-    @property
-    def in_prompt_layout(self) -> bool:
-        """Whether the weights are in a layout that is faster for long prompts only."""
-
-    def enter_prompt_layout(self) -> None: ...
-
-    def leave_prompt_layout(self) -> None: ...
-
-    def grow(self, needed: int) -> bool:
-        """Make the pool hold at least `needed` tokens. Either way it keeps what it has."""
-
-    def run(self, batch: list[Work], slots: list[int]) -> list[Any] | None:
-        """Compute each work in its slot, and return each one's rows of logits.
-
-        None means that the pool is full, and that nothing was written.
-        """
-
-
 class Scheduler:
     def __init__(
-        self, model: Model, sizes: PassSizes, parking: Parking, eyes: Eyes | None = None
+        self, model: KvModel, sizes: PassSizes, parking: Parking, eyes: Eyes | None = None
     ) -> None:
         self._model, self._parking = model, parking
         self._cache = PrefixCache(model, parking.park)
@@ -117,6 +95,8 @@ class Scheduler:
             if reuses and self._await_prefix(sequence, match.length):
                 self._awaiting_prefix.add(sequence)
                 continue
+            if not self._cache.make_room(match):
+                return
             self._waiting.remove(sequence)
             self._start(sequence, match)
 

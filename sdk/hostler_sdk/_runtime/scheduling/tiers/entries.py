@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from hostler_sdk import common_length
+from hostler_sdk._engine import common_length
 
 _ITEM = array("q").itemsize
 

@@ -7,32 +7,28 @@ in RAM only when it leaves the pool. Either tier is given just the part that it 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
-from hostler_llama_cpp.prefix_cache import PrefixCache, Slot
-from hostler_llama_cpp.tiers.disk import DiskTier
-from hostler_llama_cpp.tiers.entries import Chain, Entry, Key, Kind, Piece, Tier, cover
-from hostler_llama_cpp.tiers.ram import RamTier
+from hostler_sdk._kv_model import KvModel
+from hostler_sdk._runtime.scheduling.prefix_cache import PrefixCache, Slot
+from hostler_sdk._runtime.scheduling.tiers.disk import DiskTier
+from hostler_sdk._runtime.scheduling.tiers.entries import (
+    Chain,
+    Entry,
+    Key,
+    Kind,
+    Piece,
+    Tier,
+    cover,
+)
+from hostler_sdk._runtime.scheduling.tiers.ram import RamTier
 
 # In tokens. Less than this is computed again in about the time that moving it takes.
 _MIN_PARKED, _MIN_GAIN = 32, 8
 # Short chats are quick to compute, and not worth the wear on a disk.
 _MIN_ON_DISK, _MIN_DISK_SPAN = 256, 32
 STEP_BYTES = 64 * 2**20  # restored in one step, so that other answers go on meanwhile
-
-
-class MovablePool(Protocol):
-    """What parking needs of an engine."""
-
-    needs_checkpoints: bool  # whether cells alone leave out a part of the state
-    span_tokens: int  # how many to put in one entry
-
-    def export_cells(self, slot: int, start: int, end: int) -> memoryview: ...
-
-    def import_cells(self, slot: int, state: memoryview, start: int, end: int) -> bool:
-        """Add these positions of an export to the slot. False if there is no room for all of it."""
 
 
 @dataclass
@@ -48,9 +44,7 @@ class Arrival:
 
 
 class Parking:
-    def __init__(
-        self, pool: MovablePool, identity: bytes, ram: RamTier, disk: DiskTier | None
-    ) -> None:
+    def __init__(self, pool: KvModel, identity: bytes, ram: RamTier, disk: DiskTier | None) -> None:
         self.ram, self.disk = ram, disk
         self._pool, self._identity = pool, identity
 

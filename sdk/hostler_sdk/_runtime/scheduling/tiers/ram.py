@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 
-from hostler_llama_cpp.tiers.entries import Chain, Entry, Key
+from hostler_sdk._runtime.scheduling.tiers.entries import Chain, Entry, Key
 
 _MAX_ENTRIES = 1024  # every request looks through them
 

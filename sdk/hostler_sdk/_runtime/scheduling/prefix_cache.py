@@ -8,33 +8,13 @@ tokens, the prompt starts from the slot's last checkpoint before that.
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
-from hostler_llama_cpp.checkpoints import checkpoint_lengths, stable_length
-from hostler_llama_cpp.sizes import MAX_CHECKPOINTS
-from hostler_sdk import common_length
+from hostler_sdk._engine import common_length
+from hostler_sdk._kv_model import KvModel
+from hostler_sdk._runtime.scheduling.checkpoints import checkpoint_lengths, stable_length
 
-
-class KvPool(Protocol):
-    """What the cache needs of an engine."""
-
-    slots: int
-    checkpoint_bytes: int  # for all checkpoints together; 0: none are taken
-
-    def can_rewind(self, slot: int, length: int) -> bool:
-        """Whether the slot could go on from an earlier `length` without a checkpoint."""
-
-    def truncate(self, slot: int, length: int) -> bool:
-        """Keep only the first `length` tokens. False if it cannot; 0 always works."""
-
-    def share(self, source: int, target: int, length: int) -> None:
-        """Give the empty slot `target` the first `length` tokens of `source`."""
-
-    def save(self, slot: int) -> memoryview:
-        """The part of the slot's state that cannot be rewound."""
-
-    def restore(self, slot: int, state: memoryview) -> bool:
-        """Put back what `save` gave, in any slot with those tokens. False if there is no room."""
+_MAX_CHECKPOINTS = 16
 
 
 @dataclass(eq=False)
@@ -72,7 +52,7 @@ class Match:
 
 
 class PrefixCache:
-    def __init__(self, pool: KvPool, park: Callable[[Slot], None] = lambda _: None) -> None:
+    def __init__(self, pool: KvModel, park: Callable[[Slot], None] = lambda _: None) -> None:
         """`park` sees each slot that is about to lose its tokens to make room."""
         self._pool, self._park = pool, park
         self._idle = [Slot(number) for number in range(pool.slots)]  # least recently used first
@@ -107,8 +87,17 @@ class PrefixCache:
             return Match(slot, earlier[-1].length, shared, earlier[-1])
         return Match(slot, 0, shared)
 
+    def make_room(self, match: Match) -> bool:
+        """Where sharing takes a copy. False if the prompt must wait for others to end."""
+        while not self._is_continued(match.slot, match.length):
+            if self._pool.can_share(match.length):
+                break
+            if not self.evict(keep=match.slot):
+                return match.slot in self._idle  # it can be taken over
+        return True
+
     def acquire(self, prompt: list[int], match: Match) -> Slot:
-        """Lease a slot that holds what `match` found. There must be an idle one."""
+        """Lease a slot that holds what `match` found. There must be an idle one, and room."""
         source, length = match.slot, match.length
         logits = source.prompt_logits
         slot = self._slot_for(source, length)
@@ -131,11 +120,14 @@ class PrefixCache:
 
     def _slot_for(self, source: Slot, length: int) -> Slot:
         """A follow-up takes over its conversation's slot. Any other prompt leaves that cached."""
-        earlier_prompt_length = source.prompt_length or len(source.tokens)
-        if source in self._idle and length >= self._lasting_length(earlier_prompt_length):
+        if self._is_continued(source, length) or not self._pool.can_share(length):
             return source
         least_recently_used = self._idle[0]
         return next((slot for slot in self._idle if not slot.tokens), least_recently_used)
+
+    def _is_continued(self, source: Slot, length: int) -> bool:
+        earlier_prompt_length = source.prompt_length or len(source.tokens)
+        return source in self._idle and length >= self._lasting_length(earlier_prompt_length)
 
     def _lasting_length(self, prompt_length: int) -> int:
         """How much of a prompt its follow-up reuses."""
@@ -180,10 +172,10 @@ class PrefixCache:
         self._leased.remove(slot)
         self._idle.insert(0, slot)
 
-    def evict(self) -> bool:
+    def evict(self, keep: Slot | None = None) -> bool:
         """Free the idle prefix that was used least recently. False if there is none."""
         for slot in self._idle:
-            if slot.tokens:
+            if slot.tokens and slot is not keep:
                 self._vacate(slot)
                 return True
         return False
@@ -241,7 +233,7 @@ class PrefixCache:
             {each for slot in slots for each in slot.checkpoints},
             key=lambda each: (each in tips, each.last_used),
         )
-        del kept[:-MAX_CHECKPOINTS]
+        del kept[:-_MAX_CHECKPOINTS]
         while sum(len(each.state) for each in kept) > self._pool.checkpoint_bytes:
             del kept[0]
         for slot in slots:

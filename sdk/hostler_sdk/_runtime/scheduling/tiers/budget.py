@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from hostler_llama_cpp.tiers import files
+from hostler_sdk._runtime.scheduling.tiers import files
 
 _LEFT_FREE = 2**29  # a cache must not take the last of a disk
 

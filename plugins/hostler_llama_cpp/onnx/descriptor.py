@@ -1,0 +1,97 @@
+"""When ONNX Runtime should take a model from llama.cpp. Imports no engine."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from hostler_llama_cpp import builds, growth, sizes
+from hostler_llama_cpp.descriptor import LlamaCppBackend, growth_ceiling
+from hostler_llama_cpp.onnx.support import EXACT_TYPES, FLOAT_TYPES, why_unsupported
+from hostler_sdk import Attempt, Backend, Build, Hardware, ModelFacts, PlanRequest, Skip
+
+# With each block's scale and sum beside its weights.
+_BITS_PER_WEIGHT = {"q8_0": 10, "q4_0": 6.5, "none": 32}
+_RUNTIME_BYTES = 60 * sizes.MIB
+_GROWTH_SHARE = 0.9  # of free memory
+_INSIST = "backend: onnx in its config uses it all the same."
+
+
+class OnnxBackend(Backend):
+    name = "onnx"
+    description = "Llama, Mistral and Qwen at 8 or 4 bits, faster on some CPUs, with ONNX Runtime"
+    engine = "hostler_llama_cpp.onnx.engine:open_engine"
+    formats = ("GGUF", "safetensors")
+    requirements = (*LlamaCppBackend.requirements, "onnx>=1.18", "onnxruntime>=1.32,<2")
+    options: ClassVar[Mapping[str, Any]] = {"quantization": Literal[*sizes.BITS_PER_WEIGHT]}
+
+    def check(self, hardware: Hardware) -> Skip | None:
+        for name in ("onnxruntime", "onnx", "llama_cpp"):
+            if not self.find_module(name):
+                return Skip(f"{name} is not installed", "hostler backends install onnx")
+        return None
+
+    def builds(self, hardware: Hardware, *, gpu: bool) -> list[Build] | Skip:
+        return Skip("it runs on the CPU", "Leave out --gpu.") if gpu else builds.cpu_builds()
+
+    def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
+        model, asked = request.model, request.options.get("quantization")
+        if reason := why_unsupported(model):
+            return Skip(reason)
+        if asked not in (None, *_BITS_PER_WEIGHT):
+            return Skip(f"holds weights as q8_0, q4_0 or none, not {asked}")
+        # llama-cpp leaves a GGUF alone whatever `quantization` says, so that alone is no wish.
+        requantises = model.format == "GGUF" and asked and request.requested
+        if not requantises and (inexact := model.tensor_types - EXACT_TYPES - FLOAT_TYPES):
+            remedy = "backend: onnx with quantization: q8_0 in its config quantises it again."
+            return Skip(f"cannot hold {min(inexact)} weights exactly", remedy)
+        held = str(asked) if requantises else _held_as(model, asked)
+        if not request.requested and (reason := _why_no_faster(request.hardware, held)):
+            return Skip(reason, _INSIST)
+        settings = {"quantization": held} if requantises or model.format != "GGUF" else {}
+        if not request.requested:
+            settings["chosen_because"] = "it is faster than llama-cpp with AVX-512 VNNI and no GPU"
+        return [_attempt(request, held, settings, size) for size in request.context_sizes]
+
+
+def _held_as(model: ModelFacts, asked: str | None) -> str:
+    if model.format != "GGUF":
+        return asked or sizes.DEFAULT_QUANTIZATION
+    if model.quantization in FLOAT_TYPES:
+        return "none"
+    return "q4_0" if model.quantization == "Q4_0" else "q8_0"
+
+
+def _why_no_faster(hardware: Hardware, held: str) -> str | None:
+    if hardware.gpus:
+        return "a GPU is faster"
+    if held == "none":
+        return "it is faster only with quantised weights"
+    if "amx_int8" in hardware.cpu_features:
+        return "llama.cpp is faster on a processor with AMX"
+    if "avx512_vnni" not in hardware.cpu_features:
+        return "it has been found much faster only with AVX-512 VNNI, which this processor lacks"
+    return None
+
+
+def _attempt(request: PlanRequest, held: str, settings: dict[str, Any], size: int) -> Attempt:
+    model = request.model
+    per_token = 4 * model.shape.kv_values_per_token
+    weights = int(model.parameters * _BITS_PER_WEIGHT[held] / 8)
+    activations = sizes.compute_bytes(request, 0)
+    fixed = weights + activations + sizes.process_bytes(model) + _RUNTIME_BYTES
+
+    def fits(limit: int) -> bool:
+        return fixed + per_token * limit <= request.hardware.free_ram_bytes * _GROWTH_SHARE
+
+    ceiling = growth_ceiling(model, size, request.max_context_size)
+    limit = growth.largest_limit(size, ceiling, fits) if size == request.context_sizes[0] else 0
+    # Where memory is short, llama-cpp's larger context is worth more than speed.
+    is_roomy = size == request.context_sizes[0]
+    return Attempt(
+        context_size=size,
+        max_context_size=limit,
+        settings=settings,
+        priority=(82 if model.format == "GGUF" else 62) if is_roomy else 35,
+        ram_bytes=fixed + per_token * size,
+        kv_cache_bytes=per_token * size,
+        prompt_cache_bytes=2 * sizes.parked_bytes(model, limit or size, {}),
+    )

@@ -1,0 +1,1 @@
+"""Continuous batching and the prompt cache, for every engine that is a `KvModel`."""
