@@ -19,6 +19,7 @@ FOR_CLIENTS = (
     "/v1/",
     "/v2/",
     "/infill",
+    "/page/",
     *(
         f"/api/{name}"
         for name in "chat generate embed tags show ps version create copy push blobs".split()

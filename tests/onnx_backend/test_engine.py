@@ -106,4 +106,4 @@ def test_a_damaged_conversion_is_made_again_and_a_whole_one_is_not(tmp_path, nam
     (file,) = tmp_path.glob(f"cache/*/{name}")
     file.write_bytes(file.read_bytes()[:-9])
     assert np.array_equal(logits_from(open_engine(spec), tokens, 3), expected)
-    assert "made again" in notes[-1]
+    assert "made again" in notes[-2]

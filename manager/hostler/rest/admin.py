@@ -6,6 +6,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from hostler.access import Caller, allow
+from hostler.limits import invalid
 from hostler.reports import to_json
 from hostler.rest.bodies import read_body
 from hostler.rest.errors import error_body
@@ -85,9 +86,14 @@ async def remove(request: web.Request) -> web.Response:
 @allow(Caller.ADMIN)
 async def logs(request: web.Request) -> web.StreamResponse:
     follow = request.query.get("follow") in ("true", "1")
+    try:
+        after = float(request.query.get("after", 0))
+    except ValueError:
+        raise invalid("after", "must be a line's time, in seconds since 1970.") from None
     lines = await request.app[SUPERVISOR].logs(request.query.get("model", ""), follow=follow)
     stream = Stream(request, JSON_LINES)
     await stream.write(b"")  # sends the headers, though no line may come for a long time
     async for line in lines:
-        await stream.write(dumps(to_json(line)) + b"\n")
+        if line.time > after:
+            await stream.write(dumps(to_json(line)) + b"\n")
     return stream.response

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from hostler import access
 from hostler.access import Caller
 from hostler.backends.registry import describe_exception
-from hostler.rest import admin, infill, monitoring, page
+from hostler.rest import admin, infill, monitoring
 from hostler.rest.anthropic import messages
 from hostler.rest.errors import error_body
 from hostler.rest.keys import HEADERS, RESPONSES, SETTINGS, SUPERVISOR, TRACE
@@ -27,6 +27,7 @@ from hostler.rest.openai import (
     transcriptions,
 )
 from hostler.rest.openai.response_store import ResponseStore
+from hostler.rest.page import calls, files
 from hostler.rest.replies import reply
 from hostler.settings import Address, FrontSettings
 from hostler.supervisor.supervisor import Supervisor
@@ -36,7 +37,7 @@ from hostler_sdk._shared.errors import STATUSES
 
 _OPENAI = (chat, completions, encoding, models, responses, speech, transcriptions)
 _OLLAMA = (embedding, generation, inventory)
-_MODULES = (*_OPENAI, *_OLLAMA, admin, infill, messages, monitoring, page)
+_MODULES = (*_OPENAI, *_OLLAMA, admin, infill, messages, monitoring, calls, files)
 ROUTES = [route for module in _MODULES for route in module.routes]
 
 log = structlog.get_logger()

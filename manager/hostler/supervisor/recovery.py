@@ -61,6 +61,8 @@ class Recovery:
         self.crashes = CrashRecord()
         self.quarantine = Quarantine()
         self.deposed: dict[Choice, pb.AttemptRecord] = {}  # they loaded, but kept crashing
+        self.last_crash: pb.AttemptRecord | None = None
+        self.last_crash_time = 0.0
         self._leases = leases
         self._find_sample = find_sample
         self._in_self_test = False
@@ -101,6 +103,8 @@ class Recovery:
         )
         self._in_self_test = False
         self.crashes.note_crash(crash)
+        self.last_crash = _record_of(instance, instance.failure, uptime)
+        self.last_crash_time = time.time()
         self._log.warning(
             "backend died",
             backend=instance.backend,
@@ -128,15 +132,18 @@ class Recovery:
         self.deposed.clear()
 
     def _depose(self, load: Load, instance: Instance, uptime: float) -> None:
-        record = self.deposed[load.choice] = pb.AttemptRecord(
-            backend=instance.backend,
-            outcome=pb.OUTCOME_FAILED,
-            reason=f"it kept crashing, the last time: {instance.failure}",
-            seconds=uptime,
-        )
+        reason = f"it kept crashing, the last time: {instance.failure}"
+        self.deposed[load.choice] = _record_of(instance, reason, uptime)
         self.quarantine.clear()  # the next backend may well serve them
-        note_ending(record, instance)
-        record.remedy = remedy_for(instance.backend, f"{record.reason}\n{record.stderr_tail}")
         self._log.warning(
             "backend keeps crashing and gives way to the next attempt", backend=instance.backend
         )
+
+
+def _record_of(instance: Instance, reason: str, uptime: float) -> pb.AttemptRecord:
+    record = pb.AttemptRecord(
+        backend=instance.backend, outcome=pb.OUTCOME_FAILED, reason=reason, seconds=uptime
+    )
+    note_ending(record, instance)
+    record.remedy = remedy_for(instance.backend, f"{reason}\n{record.stderr_tail}")
+    return record

@@ -169,6 +169,8 @@ class Runner:
             active_requests=len(self._leases.held),
             queued_requests=len(self._leases.waiting),
             crashes=self.recovery.crashes.total,
+            last_crash=self.recovery.last_crash,
+            last_crash_time=self.recovery.last_crash_time,
             tokens_per_second=self.meter.tokens_per_second,
             prefills=self.prefills.values(),
             prompt_cache_bytes=self.prompt_cache_memory(),

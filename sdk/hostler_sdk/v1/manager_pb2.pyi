@@ -242,6 +242,8 @@ class ModelStatus(google.protobuf.message.Message):
     PROMPT_CACHE_BYTES_FIELD_NUMBER: builtins.int
     SHARED_WITH_FIELD_NUMBER: builtins.int
     IDLE_SECONDS_LEFT_FIELD_NUMBER: builtins.int
+    LAST_CRASH_FIELD_NUMBER: builtins.int
+    LAST_CRASH_TIME_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___ModelState.ValueType
     backend: builtins.str
@@ -263,6 +265,8 @@ class ModelStatus(google.protobuf.message.Message):
     """The model whose process it uses, if their configs differ only in what a request could set."""
     idle_seconds_left: builtins.float
     """How long until it is unloaded if no request comes. Unset if it never would be."""
+    last_crash_time: builtins.float
+    """When that was, in seconds since 1970."""
     @property
     def loaded(self) -> hostler_sdk.v1.backend_pb2.Loaded:
         """What the backend said when it loaded."""
@@ -278,6 +282,10 @@ class ModelStatus(google.protobuf.message.Message):
     @property
     def prefills(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hostler_sdk.v1.backend_pb2.Prefill]:
         """The long prompts that it is reading."""
+
+    @property
+    def last_crash(self) -> Global___AttemptRecord:
+        """The latest of `crashes`. Its `seconds` are how long the process had served."""
 
     def __init__(
         self,
@@ -299,9 +307,11 @@ class ModelStatus(google.protobuf.message.Message):
         prompt_cache_bytes: builtins.int = ...,
         shared_with: builtins.str = ...,
         idle_seconds_left: builtins.float | None = ...,
+        last_crash: Global___AttemptRecord | None = ...,
+        last_crash_time: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_idle_seconds_left", b"_idle_seconds_left", "idle_seconds_left", b"idle_seconds_left", "loaded", b"loaded", "progress", b"progress", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_idle_seconds_left", b"_idle_seconds_left", "active_requests", b"active_requests", "backend", b"backend", "crashes", b"crashes", "error", b"error", "idle_seconds_left", b"idle_seconds_left", "loaded", b"loaded", "memory_bytes", b"memory_bytes", "name", b"name", "pid", b"pid", "prefills", b"prefills", "progress", b"progress", "prompt_cache_bytes", b"prompt_cache_bytes", "queued_requests", b"queued_requests", "report", b"report", "shared_with", b"shared_with", "state", b"state", "tokens_per_second", b"tokens_per_second"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_idle_seconds_left", b"_idle_seconds_left", "idle_seconds_left", b"idle_seconds_left", "last_crash", b"last_crash", "loaded", b"loaded", "progress", b"progress", "report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_idle_seconds_left", b"_idle_seconds_left", "active_requests", b"active_requests", "backend", b"backend", "crashes", b"crashes", "error", b"error", "idle_seconds_left", b"idle_seconds_left", "last_crash", b"last_crash", "last_crash_time", b"last_crash_time", "loaded", b"loaded", "memory_bytes", b"memory_bytes", "name", b"name", "pid", b"pid", "prefills", b"prefills", "progress", b"progress", "prompt_cache_bytes", b"prompt_cache_bytes", "queued_requests", b"queued_requests", "report", b"report", "shared_with", b"shared_with", "state", b"state", "tokens_per_second", b"tokens_per_second"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_idle_seconds_left", b"_idle_seconds_left"]) -> typing.Literal["idle_seconds_left"] | None: ...
 
 Global___ModelStatus: typing_extensions.TypeAlias = ModelStatus

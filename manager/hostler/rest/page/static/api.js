@@ -1,26 +1,47 @@
 // Calls to the server. Paths are relative, so that the page works under a proxy's prefix.
+//
+// A browser has six connections to a server for all its tabs together. So only an answer or a pull
+// holds one, and everything else is polled.
+
+const KEY = "hostler-key";
 
 export class ApiError extends Error {
   constructor({ message, code }) {
     super(message);
     this.code = code;
   }
+
+  get needsKey() {
+    return this.code === "unauthenticated" || this.code === "forbidden";
+  }
 }
 
-// The key lasts as long as the tab, and never goes into a URL.
-export const setKey = (key) => sessionStorage.setItem("hostler-key", key);
+export function keepKey(key, forGood) {
+  sessionStorage.setItem(KEY, key);
+  if (forGood) localStorage.setItem(KEY, key);
+  else localStorage.removeItem(KEY);
+}
 
-export async function call(path, body, signal) {
-  const key = sessionStorage.getItem("hostler-key");
+export async function call(path, { body, signal, headers, key } = {}) {
+  key ??= sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY);
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
-    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
-    body: body && JSON.stringify(body),
+    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }), ...headers },
+    // Half of a surrogate pair, as a cut paste can leave, is no JSON.
+    body: body && JSON.stringify(body, (_, value) => value?.toWellFormed?.() ?? value),
+    cache: "no-store", // or the browser would make one tab's call wait for another's
     signal,
   });
   if (response.ok) return response;
   const reply = await response.json().catch(() => ({}));
   throw new ApiError(reply.error ?? { message: `The server answered ${response.status}.` });
+}
+
+export const fetchJson = async (path, options) => (await call(path, options)).json();
+
+export function explain(error) {
+  if (error instanceof ApiError) return error.message;
+  return "The connection to the server was lost. Check that hostler serve is running, and try again.";
 }
 
 // Yields the lines that have arrived together, so that a burst costs one redraw.
@@ -35,3 +56,6 @@ export async function* linesOf(response) {
 }
 
 export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+
+// getRandomValues, unlike randomUUID, also works over plain HTTP.
+export const newId = () => [...crypto.getRandomValues(new Uint32Array(3))].map((n) => n.toString(36)).join("");

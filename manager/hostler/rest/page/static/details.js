@@ -1,14 +1,21 @@
 // The chosen model's load report and output.
 
-import { call, linesOf, pause } from "./api.js";
-import { appendAndFollow, byId, element } from "./dom.js";
+import { call, linesOf } from "./api.js";
+import { byId, element, formatClock } from "./dom.js";
 
 const KEPT_LINES = 2000;
 let shownReport;
-let following;
+let output = {};
 
-export function showReport({ report, error }) {
-  const current = JSON.stringify([report, error]);
+export function describeCrash({ crashes, last_crash, last_crash_time }) {
+  if (!last_crash) return "";
+  const count = crashes > 1 ? ` ${crashes} times, last` : "";
+  return `Crashed${count} at ${formatClock(last_crash_time * 1000)}: ${last_crash.reason}`;
+}
+
+export function showReport(model) {
+  const { report, error, last_crash } = model;
+  const current = JSON.stringify([report, error, last_crash, model.crashes]);
   if (current === shownReport) return;
   shownReport = current;
   const attempts = report?.attempts ?? [];
@@ -19,8 +26,14 @@ export function showReport({ report, error }) {
   ];
   // After a walk through the plan, the error only repeats the attempts.
   if (error && !attempts.length) parts.push(element("p", "failed", error));
+  if (last_crash) {
+    const { remedy, stderr_tail } = last_crash;
+    parts.unshift(element("p", "failed", describeCrash(model)), element("p", "", remedy), ...lastWords(stderr_tail));
+  }
   byId("report").replaceChildren(...parts);
 }
+
+const lastWords = (text) => (text ? [Object.assign(element("pre", "", text), { tabIndex: 0 })] : []);
 
 function describeAttempt({ backend, outcome, seconds, reason, remedy, notes, settings, stderr_tail }) {
   const time = outcome === "skipped" ? "" : ` in ${seconds.toFixed(1)} s`;
@@ -30,31 +43,33 @@ function describeAttempt({ backend, outcome, seconds, reason, remedy, notes, set
   const remarks = [...notes, chosen.sort().join(", ")].filter(Boolean);
   if (remedy) item.append(element("p", "", remedy));
   item.append(...remarks.map((remark) => element("p", "quiet", remark)));
-  if (stderr_tail) item.append(Object.assign(element("pre", "", stderr_tail), { tabIndex: 0 }));
+  item.append(...lastWords(stderr_tail));
   return item;
 }
 
-export async function followOutput(model) {
-  following?.abort();
-  const { signal } = (following = new AbortController());
+export async function refreshOutput(model) {
   const box = byId("output");
-  box.replaceChildren();
-  while (!signal.aborted) {
-    try {
-      const response = await call(`admin/logs?${new URLSearchParams({ model, follow: true })}`, undefined, signal);
-      box.replaceChildren(); // each connection starts from the oldest line
-      for await (const lines of linesOf(response)) {
-        appendAndFollow(box, ...lines.slice(-KEPT_LINES).map((line) => describeLine(JSON.parse(line))));
-        while (box.childNodes.length > KEPT_LINES) box.firstChild.remove();
-      }
-    } catch {
-      // The header says when the server cannot be reached.
-    }
-    await pause(2);
+  if (output.model !== model) {
+    output = { model, after: 0 };
+    box.replaceChildren();
   }
+  const asked = output;
+  const lines = [];
+  try {
+    const response = await call(`admin/logs?${new URLSearchParams(asked)}`);
+    for await (const some of linesOf(response)) lines.push(...some.map((line) => JSON.parse(line)));
+  } catch {
+    return; // the page says when the server cannot be reached
+  }
+  const fresh = lines.filter((line) => line.time > asked.after); // another call may have brought them
+  if (asked !== output || !fresh.length) return;
+  asked.after = fresh.at(-1).time;
+  const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+  box.append(...fresh.map(describeLine));
+  while (box.childNodes.length > KEPT_LINES) box.firstChild.remove();
+  if (atEnd) box.scrollTop = box.scrollHeight;
 }
 
 function describeLine({ time, backend, text }) {
-  const clock = new Date(time * 1000).toLocaleTimeString(undefined, { hour12: false });
-  return element("div", "", element("span", "quiet", `${clock} ${backend} `), text);
+  return element("div", "", element("span", "quiet", `${formatClock(time * 1000)} ${backend} `), text);
 }

@@ -1,118 +1,104 @@
-// The table of models, kept current, and the form for the API key.
+// Chooses the view, keeps it current, and says when the server needs a key or does not answer.
 
-import { ApiError, call, pause, setKey } from "./api.js";
-import { followOutput, showReport } from "./details.js";
-import { byId, element, setText } from "./dom.js";
-import { promptModel } from "./prompt.js";
+import { ApiError, call, fetchJson, keepKey, pause } from "./api.js";
+import { currentAddress, openChat, showChatModels } from "./chat.js";
+import { byId, formatClock, markCurrent, setText } from "./dom.js";
+import { markOld, refreshModels } from "./models.js";
+import { placePullForm, whenPulled } from "./pull.js";
 
-// Rows are changed in place, since making them again would take the keyboard's focus away.
-const rows = new Map();
-let chosen;
+const PATIENCE_SECONDS = 3;
+const VIEWS = {
+  chat: { node: byId("chat"), path: "v1/models", refresh: refreshChat, seconds: 3 },
+  models: { node: byId("models-view"), path: "admin/models", refresh: refreshModels, seconds: 1 },
+};
+let view;
+let lastHeard = Date.now();
+let wrongKeys = 0;
 
-const isUp = ({ state }) => state !== "stopped" && state !== "failed";
-
-function formatBytes(bytes) {
-  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`;
+async function refreshChat() {
+  showChatModels((await fetchJson("v1/models")).data);
 }
 
-function makeRow(name) {
-  const title = element("button", "", name);
-  const action = element("button", "");
-  const cells = ["", "", "", "number", "number", "number", "number"].map((kind) => element("td", kind));
-  const heading = Object.assign(element("th", "", title), { scope: "row" });
-  const row = { title, action, cells, node: element("tr", "", heading, ...cells, element("td", "", action)) };
-  title.addEventListener("click", () => choose(name));
-  action.addEventListener("click", () => act(name, isUp(row.model) ? "unload" : "load"));
-  rows.set(name, row);
-  return row;
-}
-
-function fillRow(row, model) {
-  const { name, error, prefills: [prefill] } = (row.model = model);
-  const progress = prefill ? { stage: "reading a prompt", fraction: prefill.done / prefill.tokens } : model.progress;
-  const state = model.state === "stopped" && error ? "invalid" : model.state;
-  const percent = progress?.fraction === undefined ? "" : ` ${Math.round(100 * progress.fraction)}%`;
-  const fellBack = model.report?.attempts.some((each) => each.outcome === "failed" && each.backend !== model.backend);
-  const [stateCell, ...cells] = row.cells;
-  setText(stateCell, progress?.stage ? progress.stage + percent : state, state);
-  [
-    model.backend && model.backend + (fellBack ? " (fallback)" : ""),
-    model.loaded?.placement ?? "",
-    model.pid ? formatBytes(model.memory_bytes) : "",
-    model.tokens_per_second ? model.tokens_per_second.toFixed(1) : "",
-    isUp(model) ? model.active_requests : "",
-    isUp(model) ? model.queued_requests : "",
-  ].forEach((text, position) => setText(cells[position], text));
-  setText(row.action, isUp(model) ? "Unload" : "Load");
-  row.action.ariaLabel = `${row.action.textContent} ${name}`;
-  row.title.ariaPressed = name === chosen;
-}
-
-function showModels(models) {
-  const names = new Set(models.map((model) => model.name));
-  for (const [name, row] of rows) {
-    if (!names.has(name) && rows.delete(name)) row.node.remove();
-  }
-  models.forEach((model, position) => {
-    const row = rows.get(model.name) ?? makeRow(model.name);
-    const there = byId("models").children[position];
-    if (there !== row.node) byId("models").insertBefore(row.node, there ?? null);
-    fillRow(row, model);
-  });
-  byId("no-models").hidden = models.length > 0;
-  byId("details").hidden = !models.length;
-  if (names.has(chosen)) showReport(rows.get(chosen).model);
-  else if (models.length) choose((models.find(isUp) ?? models[0]).name);
-}
-
-function choose(name) {
-  if (name === chosen) return;
-  chosen = name;
-  for (const [each, row] of rows) row.title.ariaPressed = each === name;
-  setText(document.querySelector(".chosen"), name);
-  setText(byId("action-error"), "");
-  showReport(rows.get(name).model);
-  promptModel(name);
-  followOutput(name);
-}
-
-async function act(name, verb) {
-  choose(name);
-  setText(byId("action-error"), "");
-  try {
-    await call(`admin/${verb}`, { model: name });
-  } catch (error) {
-    setText(byId("action-error"), error.message.split("\n")[0]); // the report has the rest
-  }
+async function route() {
+  const [name, id] = location.hash.slice(1).split("/");
+  const previous = view;
+  view = name === "models" ? VIEWS.models : VIEWS.chat;
+  const inChat = view === VIEWS.chat;
+  markCurrent(byId("to-chat"), inChat);
+  markCurrent(byId("to-models"), !inChat);
+  byId("show-chats").hidden = !inChat;
+  placePullForm(byId(inChat ? "first-pull" : "models-pull"));
+  if (view !== previous) show(view.node);
+  if (inChat) await openChat(id);
+  byId("to-chat").href = currentAddress();
   await refresh();
 }
 
+function show(node) {
+  for (const each of [VIEWS.chat.node, VIEWS.models.node, byId("key-form")]) each.hidden = each !== node;
+}
+
 async function refresh() {
+  const asked = view;
   try {
-    showModels((await (await call("admin/models")).json()).models);
-    setText(byId("connection"), "");
-    byId("key-form").hidden = true;
-    byId("overview").hidden = false;
+    await asked.refresh();
+    if (asked === view) show(asked.node);
   } catch (error) {
-    const locked = error.code === "unauthenticated" || error.code === "forbidden";
-    const message = error instanceof ApiError ? error.message : "The server does not answer. Trying again…";
-    setText(byId("connection"), locked ? message.split(" Send it")[0] : message);
-    if (locked && byId("key-form").hidden) {
-      byId("key-form").hidden = false;
-      byId("overview").hidden = byId("details").hidden = true;
-      byId("key").focus();
-    }
+    if (error.needsKey && asked === view) askForKey(error);
   }
 }
 
-byId("key-form").addEventListener("submit", (event) => {
+function askForKey(error) {
+  if (!byId("key-form").hidden) return;
+  const forAdmin = view === VIEWS.models;
+  setText(byId("key-label"), forAdmin ? "Admin key" : "API key");
+  setText(byId("key-reason"), error.code === "forbidden" ? error.message : "This server needs a key.");
+  setText(byId("key-reply"), "");
+  wrongKeys = 0;
+  show(byId("key-form"));
+  byId("key").focus();
+}
+
+// A key is kept only once it has worked, so a mistyped admin key does not end the chat.
+byId("key-form").addEventListener("submit", async (event) => {
   event.preventDefault();
-  setKey(byId("key").value.trim());
+  const key = byId("key").value.trim();
   byId("key").value = "";
-  refresh();
+  setText(byId("key-reply"), "");
+  try {
+    await call(view.path, { key, signal: AbortSignal.timeout(30_000) });
+    keepKey(key, byId("remember-key").checked);
+    await refresh();
+    if (view === VIEWS.chat) byId("prompt").focus();
+  } catch (error) {
+    const problem = error instanceof ApiError ? error.message.split(" Send it")[0] : "The server does not answer.";
+    setText(byId("key-reply"), `Try ${++wrongKeys}: ${problem}`);
+  }
 });
 
-for (;;) {
-  if (!document.hidden) await refresh();
-  await pause(1);
+// Apart from the views' own calls, which may rightly be slow.
+async function checkHealth() {
+  try {
+    await call("healthz", { signal: AbortSignal.timeout(PATIENCE_SECONDS * 1000) });
+    lastHeard = Date.now();
+    setText(byId("connection"), "");
+  } catch {
+    const since = formatClock(lastHeard);
+    setText(byId("connection"), `The server has not answered since ${since}. What is shown is from then. Trying again…`);
+    markOld();
+  }
 }
+
+async function keepDoing(work, getSeconds) {
+  for (;;) {
+    await pause(getSeconds());
+    if (!document.hidden) await work();
+  }
+}
+
+addEventListener("hashchange", route);
+document.addEventListener("visibilitychange", () => document.hidden || (checkHealth(), refresh()));
+whenPulled(refresh);
+route();
+keepDoing(checkHealth, () => 1.5);
+keepDoing(refresh, () => view.seconds);
