@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 from hostler.catalog.models.config import ModelConfig
 from hostler.supervisor.instance import Instance
@@ -113,11 +114,14 @@ def fit(
     for layer in (defaults, *layers):
         fitted.MergeFrom(layer)
     fitted.ClearField("n")  # the backend is asked for each answer apart
-    fitted.truncate |= config.truncate
-    if fitted.HasField("chat"):
-        add_system_prompt(fitted.chat, config)
+    apply_preset(fitted, config)
 
 
-def add_system_prompt(chat: pb.Chat, config: ModelConfig) -> None:
-    if config.system_prompt and chat.messages[0].role != "system":
-        chat.messages.insert(0, pb.Message(role="system", content=config.system_prompt))
+def apply_preset(request: Any, config: ModelConfig) -> None:
+    """Give a request of any task the config's `truncate` and system prompt, where it takes them."""
+    if config.truncate and hasattr(request, "truncate"):
+        request.truncate = True
+    if config.system_prompt and hasattr(request, "chat") and request.HasField("chat"):
+        messages = request.chat.messages
+        if messages[0].role != "system":
+            messages.insert(0, pb.Message(role="system", content=config.system_prompt))

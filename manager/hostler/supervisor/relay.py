@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from hostler.offloading import off_the_loop_if_large
-from hostler.supervisor.fitting import add_system_prompt, fit_pictures, require_any, require_chat
+from hostler.supervisor.fitting import apply_preset, fit_pictures, require_any, require_chat
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.loading import Load
 from hostler.supervisor.retries import death_of
@@ -46,8 +46,7 @@ class Relay:
 
     def _message_for(self, instance: Instance) -> bytes:
         request = self._work.request
-        if self._work.entry.config.truncate and hasattr(request, "truncate"):
-            request.truncate = True
+        apply_preset(request, self._work.entry.config)
         message: bytes = request.SerializeToString()
         return message
 
@@ -56,6 +55,5 @@ class TokenizeRelay(Relay):
     def _message_for(self, instance: Instance) -> bytes:
         if self._work.request.HasField("chat"):
             require_chat(instance, self._work.request.chat)
-            add_system_prompt(self._work.request.chat, self._work.entry.config)
             fit_pictures(instance, self._work.request.chat, self._work.trace)
         return super()._message_for(instance)
