@@ -17,6 +17,7 @@ _MAKERS_WHEELS = "https://abetlen.github.io/llama-cpp-python/whl"
 _CUDA_WHEELS = ("11.8", "12.1", "12.2", "12.3", "12.4", "12.5", "13.0", "13.2")
 _ROCM_WHEELS = ("7.2",)
 _OLDEST_VULKAN_HEADERS = 272  # of 1.3; Debian 12 has 239
+_NO_NVCC = "the CUDA toolkit's nvcc is missing"
 _VULKAN_REMEDY = (
     "For Vulkan on Debian 13 or Ubuntu 24.04: apt install glslc libvulkan-dev spirv-headers. "
     "On older systems, also set VULKAN_SDK to a folder with newer headers."
@@ -33,14 +34,19 @@ def gpu_builds(hardware: Hardware, root: Path = Path("/")) -> list[Build] | Skip
         return [*_wheel("Metal", "metal"), _source("Metal", "-DGGML_METAL=ON")]
     makers = {*hardware.unlisted_gpus, *("NVIDIA" for gpu in hardware.gpus if gpu.kind == "cuda")}
     vulkan_obstacle = _why_not_vulkan(root)
+    cuda = list(_cuda(root)) if "NVIDIA" in makers else []
     builds = [
-        *(_cuda(root) if "NVIDIA" in makers else ()),
+        *cuda,
         *(_rocm(root) if (root / "dev/kfd").exists() else ()),  # AMD's compute driver
         *(_wheel("Vulkan", "vulkan") if makers or not vulkan_obstacle else ()),
         *(() if vulkan_obstacle else [_source("Vulkan", "-DGGML_VULKAN=ON")]),
     ]
+    lacks_cuda = "NVIDIA" in makers and not cuda
     if not builds:
-        return Skip(f"there is no CUDA or ROCm toolkit, and {vulkan_obstacle}", _VULKAN_REMEDY)
+        why = _NO_NVCC if lacks_cuda else "no GPU was found for CUDA or ROCm"
+        return Skip(f"{why}, and {vulkan_obstacle}", _VULKAN_REMEDY)
+    if lacks_cuda:
+        builds[0] = replace(builds[0], name=f"{builds[0].name} ({_NO_NVCC})")
     if vulkan_obstacle:
         remedy = f"Vulkan could not be built either, since {vulkan_obstacle}. {_VULKAN_REMEDY}"
         builds[-1] = replace(builds[-1], remedy=remedy)

@@ -16,6 +16,7 @@ from hostler_llama_cpp.convert.support import (
 from hostler_llama_cpp.offloading import Offload, layer_count, memory
 from hostler_sdk import Attempt, Backend, Build, Gpu, Hardware, ModelFacts, PlanRequest, Skip
 
+_LEAD_OVER_ONNX = 3
 _GPU_COMMAND = "hostler backends install llama-cpp --gpu"
 _GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 _REPACKED = ("Q2_K", "Q3_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
@@ -115,6 +116,8 @@ def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt] | S
         choices = [choice for choice in choices if offloading.fits(request, *choice)]
     unused = _unused_gpu(machine, gpu_build=gpu_build)
     priority = _priority(request.model, leaves_gpu_idle=bool(machine.gpus) and not gpus)
+    if not machine.gpus and options.keys() - {"quantization"}:
+        priority += _LEAD_OVER_ONNX  # which has no use for these settings
     return [
         replace(
             _attempt(request, offload, context),

@@ -132,6 +132,8 @@ def test_options_reach_their_backend_with_their_types(tmp_path):
             "flash_attention": True,
             "quantization": "q4_k_m",
         },
+        "llama-server": {"flash_attention": True},
+        "onnx": {"quantization": "q4_k_m"},
         "exllamav2": {"gpu_split": [9]},
     }
 

@@ -65,7 +65,8 @@ def test_a_build_counts_only_if_it_lists_a_device_and_a_failure_keeps_the_last(
     place = tmp_path / ".backends/.environments/carded"
     working = place.resolve()
     assert json.loads((place / "hostler.json").read_text())["gpu"] is True
-    assert "Copied only the code" in install("absent", "Arc").stderr
+    assert "Copied only the code" in install("absent good", "Arc").stderr
+    assert "Could not install absent" in install("absent", "Arc").stderr  # other choices now
 
     second = install("good", "")
     assert (second.returncode, "the engine finds no GPU" in second.stderr) == (1, True)

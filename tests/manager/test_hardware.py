@@ -120,6 +120,7 @@ def says(text):
             {"bin/glslc": "", "usr/local/cuda/bin/nvcc": says("release 13.0")},
             ["the Vulkan wheel", "a Vulkan build from source"],
         ),
+        ("NVIDIA", {}, ["the Vulkan wheel (the CUDA toolkit's nvcc is missing)"]),
         ("", {}, "glslc, is missing"),
         (
             "",

@@ -34,7 +34,7 @@ def anyio_backend():
 class FakeInstance:
     backend, failure, failed_by_fault = "fake", "", False
     answered = had_abandoned_call = False
-    child = SimpleNamespace(pid=1, tail="")
+    child = SimpleNamespace(pid=1, tail="", returncode=None)
 
     def __init__(self, concurrency):
         self.loaded = backend_pb2.Loaded(concurrency=concurrency)
@@ -142,7 +142,7 @@ class Machine:
     def __init__(self):
         self.tenants = []
 
-    def __call__(self):
+    def __call__(self, epoch, fresh):
         used = 20 + sum(each.vram for each in self.tenants if each.is_settled)
         gpu = Gpu(name="", kind="cuda", total_bytes=100, free_bytes=100 - used)
         return Hardware(threads=1, total_ram_bytes=100, free_ram_bytes=100, gpus=(gpu,))

@@ -96,7 +96,8 @@ def test_the_context_grows_as_far_as_memory_allows(open_bench):
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.weights", "embeddings.npy", "network.json"])
-def test_a_damaged_conversion_is_made_again_and_a_whole_one_is_not(tmp_path, name):
+@pytest.mark.parametrize("filling", [b"", b"\1" * 9], ids=["cut", "overwritten"])
+def test_a_damaged_conversion_is_made_again_and_a_whole_one_is_not(tmp_path, name, filling):
     notes = []
     spec = load_spec(random_gguf.write(tmp_path / "m.gguf", "plain"), tmp_path / "cache")
     spec, tokens = replace(spec, note=notes.append), list(range(5, 50))
@@ -104,6 +105,30 @@ def test_a_damaged_conversion_is_made_again_and_a_whole_one_is_not(tmp_path, nam
     open_engine(spec)
     assert "made again" not in " ".join(notes)
     (file,) = tmp_path.glob(f"cache/*/{name}")
-    file.write_bytes(file.read_bytes()[:-9])
+    file.write_bytes(file.read_bytes()[:-9] + filling)
     assert np.array_equal(logits_from(open_engine(spec), tokens, 3), expected)
     assert "made again" in notes[-2]
+
+
+def test_another_processor_gets_a_conversion_of_its_own(tmp_path):
+    notes = []
+    spec = load_spec(random_gguf.write(tmp_path / "m.gguf", "plain"), tmp_path / "cache")
+    for processor in ("one", "other"):
+        assert "made again" not in " ".join(notes)
+        open_engine(replace(spec, note=notes.append, settings={"processor": processor}))
+    assert "made again" in " ".join(notes)
+
+
+@pytest.mark.parametrize(("limit", "overlaps"), [(0, False), (2048, True)])
+def test_a_prefix_with_no_room_for_a_copy_grows_the_pool_or_waits_alone(
+    open_bench, limit, overlaps
+):
+    bench = open_bench(pool=512, max_context_size=limit)
+    prefix = bench.text(300)
+    first, sharing = (Turn(prefix + bench.text(5), bench.text(count)) for count in (60, 2))
+    short = Turn(bench.text(5), bench.text(2))
+    for turn in (first, sharing, short):
+        bench.engine.add(turn)
+    for _ in range(20):
+        bench.engine.step()
+    assert (first.finished, sharing.finished, short.finished) == (False, overlaps, True)

@@ -60,6 +60,11 @@ def test_it_goes_first_where_it_wins_and_otherwise_says_why_not(changes, reason)
         assert (names[0], reason in result.skipped["onnx"].reason) == ("llama-cpp", True)
 
 
+def test_settings_for_llama_cpp_keep_a_model_there():
+    result = plan(options={"llama-cpp": {"cache_type_k": "q8_0"}})
+    assert [each.backend.name for each in result.candidates][:2] == ["llama-cpp", "onnx"]
+
+
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, gguf):
     folder = tmp_path_factory.mktemp("onnx")

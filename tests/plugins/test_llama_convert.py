@@ -148,4 +148,4 @@ def test_the_real_model_matches_transformers(server, smol):
 def test_the_load_report_states_the_default_quantisation(server):
     attempt = server.admin("load", "smol-folder").json()["report"]["attempts"][0]
     assert (attempt["backend"], attempt["outcome"]) == ("llama-cpp", "loaded")
-    assert "Q8_0" in attempt["notes"][0]
+    assert "Q8_0" in " ".join(attempt["notes"])

@@ -8,6 +8,7 @@ import pytest
 
 from hostler.backends.manifests import read_manifest
 from hostler.yaml_reader import ConfigError
+from hostler_sdk._runtime.relaying.manifest import filled
 from tests.support import models
 from tests.support.programs import code_blocks
 from tests.support.server import error_of, text_of, wait_until_gone
@@ -25,6 +26,7 @@ worker = subprocess.Popen(["sleep", "1000"], start_new_session=True)
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
 
     def do_POST(self):
@@ -38,10 +40,31 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 http.server.HTTPServer((options.host, int(options.port)), Handler).serve_forever()
 """
+# It sends the last message's text as its answer's body, and dies the first time that it reads "die".
+ECHO = """
+import http.server, json, os, pathlib, sys
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(404 if self.path == "/missing" else 200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+
+    def do_POST(self):
+        text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]["content"]
+        self.do_GET()
+        died = pathlib.Path(sys.argv[2] + ".died")
+        if "die" in text and not died.exists():
+            died.touch()
+            os._exit(3)
+        self.wfile.write(text.encode())
+
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+"""
 
 
 def register(folder, **keys):
-    (home := folder / ".backends/other").mkdir(parents=True)
+    (home := folder / ".backends/other").mkdir(parents=True, exist_ok=True)
     (home / "backend.yaml").write_text(json.dumps({"name": "other", "protocol": "openai", **keys}))
     return home / "backend.yaml"
 
@@ -50,7 +73,7 @@ def test_any_server_serves_on_a_loopback_port(tmp_path, gguf, llama_server, star
     flags = ["-m", "{model}", "--port", "{port}", "--api-key", "{key}", "-c", "{context_size}"]
     register(
         tmp_path,
-        command=[llama_server, *flags, "--seed={lot}"],
+        command=[llama_server, *flags, "--seed", "{lot}"],
         formats=["GGUF"],
         priority=99,
         options={"lot": "integer"},
@@ -86,11 +109,63 @@ def test_the_manuals_example_works_and_its_whole_tree_ends(tmp_path, start):
     wait_until_gone([each.pid for each in tree])
 
 
+def serve_echo(folder, start, **keys):
+    (folder / "echo.py").write_text(ECHO)
+    (folder / "m.echo").write_text("weights")
+    command = [sys.executable, str(folder / "echo.py"), "{port}", "{model}"]
+    register(folder, suffixes=[".echo"], **{"command": command} | keys)
+    return start()
+
+
+def event(text, reason=None):
+    choice = {"delta": {"content": text}, "finish_reason": reason}
+    return f"data: {json.dumps({'choices': [choice]}, ensure_ascii=False)}\n\n"
+
+
+def test_streams_as_servers_really_write_them(tmp_path, start):
+    server = serve_echo(tmp_path, start)
+    assert text_of(server.chat("m", event("a\u2028b\x85c", "stop"))) == "a\u2028b\x85c"
+    assert text_of(server.chat("m", "data:\n\n" + event("a", "eos_token"))) == "a"
+    assert text_of(server.chat("m", event("a") + "data: [DONE]\n\n")) == "a"
+    assert text_of(server.chat("m", event("die", "stop"))) == "die"
+    assert (tmp_path / "m.echo.died").exists()
+    assert "without a reason" in error_of(server.chat("m", event("a")), 500, "internal")["message"]
+    garbled = error_of(server.chat("m", "data: {\n\n"), 500, "internal")
+    assert "other did not stream its answer" in garbled["message"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"health": "/missing"}, "answers 404 at /missing"),
+        (
+            {"command": ["sh", "-c", "echo no such $0 >&2; exit 2", "flag", "{port}"]},
+            "no such flag",
+        ),
+        ({"command": ["./crlf.sh", "{port}"]}, "not CRLF"),
+    ],
+)
+def test_a_server_that_cannot_start_says_why(tmp_path, start, keys, cause):
+    (script := tmp_path / ".backends/other/crlf.sh").parent.mkdir(parents=True)
+    script.write_bytes(b"#!/bin/sh\r\nexit\r\n")
+    script.chmod(0o755)
+    server = serve_echo(tmp_path, start, **keys)
+    assert cause in error_of(server.chat("m"), 503, "model_load_failed")["message"]
+
+
+def test_an_unset_option_takes_its_flag_with_it():
+    words = ["x", "-v", "--a={a}", "--b", "{b}", "--c", "{c}", "{b}"]
+    assert filled(words, {"c": True}) == ["x", "-v", "--c", "true"]
+
+
 @pytest.mark.parametrize(
     ("keys", "problem"),
     [
         ({"command": ["x"]}, 'either "{port}" or "{socket}"'),
         ({"command": ["x", "{prot}"]}, "{prot} is not one of model"),
+        ({"command": ["x", "{port}", "{context-size}"]}, "{context-size} is not one of"),
+        ({"command": ["x", "{port}", "$HOSTLER_BACKEND_KEY"]}, 'Write "{key}"'),
+        ({"command": ["x", "{port}"], "protocol": "hostler"}, "{port} needs protocol: openai"),
         ({"command": ["{model}", "{port}"]}, "must name the program"),
         ({"command": ["x", "{port}"], "options": {"a": "string"}}, "a would do nothing"),
         ({"command": ["x", {"port": None}]}, 'in "quotes"'),

@@ -56,8 +56,13 @@ def install(
         python = python or known.get("python")
         requirements = requirements_for(backend, more)
         wanted: dict[str, object] = {"requirements": requirements, "with": more, "python": python}
-        if gpu := gpu or bool(known.get("gpu")):
-            wanted["gpu"] = True
+        asked_for_gpu, gpu = gpu, gpu or bool(known.get("gpu"))
+        builds = backend.builds(hardware.probe(), gpu=gpu)
+        if gpu:
+            wanted |= {"gpu": True, "choices": known.get("choices")}
+        if asked_for_gpu and not isinstance(builds, Skip):
+            # A toolkit that has been installed since, or other flags, call for a new build.
+            wanted["choices"] = [[each.name, each.variables.get("CMAKE_ARGS")] for each in builds]
         record = json.dumps({"format": 1, "fingerprint": current.fingerprint, **wanted})
         same_packages = wanted.items() <= known.items()
         # After a change of driver or card, the same command must be able to build again.
@@ -66,7 +71,6 @@ def install(
             # Written last, so that an interrupted copy still shows as stale.
             (current.folder / RECORD).write_text(record)
             return False
-        builds = backend.builds(hardware.probe(), gpu=gpu)
         if isinstance(builds, Skip):
             what = f"{backend.name} for a GPU" if gpu else backend.name
             message = f"Cannot install {what}: {builds.reason}. {builds.remedy}"

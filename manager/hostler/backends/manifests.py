@@ -1,6 +1,8 @@
 """backend.yaml: a descriptor for a backend that is any command, for authors who write no Python."""
 
+import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 from typing import Annotated, Literal
@@ -18,6 +20,7 @@ _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
 _Task = Literal["generate", "embed", "rerank", "transcribe", "speak"]
 _RELAY = "hostler_sdk._runtime.relaying.manifest:ManifestRelay"
 _PLACEHOLDERS = ("model", "name", "context_size", "threads", "port", "socket", "key")
+_KEY_AS_A_VARIABLE = re.compile(r"(-\S+=)?\$\{?HOSTLER_BACKEND_KEY\}?")
 _SERVER_KEYS = ("health", "concurrency", "capabilities", "sampling", "gpu")
 
 
@@ -61,10 +64,12 @@ def read_manifest(path: Path) -> Backend:
 
 def _protocol_problem(manifest: _Manifest) -> tuple[str, str] | None:
     """The key at fault, and what is wrong with it."""
+    used = {name for word in manifest.command for name in PLACEHOLDER.findall(word)}
     if manifest.protocol != "openai":
+        if "port" in used:
+            return "command", "{port} needs protocol: openai"
         misplaced = [key for key in _SERVER_KEYS if key in manifest.model_fields_set]
         return (misplaced[0], "it needs protocol: openai") if misplaced else None
-    used = {name for word in manifest.command for name in PLACEHOLDER.findall(word)}
     known = [*_PLACEHOLDERS, *manifest.options]
     if manifest.tasks != ("generate",):
         return "tasks", "protocol: openai can only generate"
@@ -74,6 +79,8 @@ def _protocol_problem(manifest: _Manifest) -> tuple[str, str] | None:
         return "command", f"{{{unknown[0]}}} is not one of {', '.join(known)}"
     if PLACEHOLDER.search(manifest.command[0]):
         return "command", "its first word must name the program, and cannot have a placeholder"
+    if any(_KEY_AS_A_VARIABLE.fullmatch(word) for word in manifest.command):
+        return "command", 'no shell runs it, so a $ stays as it is. Write "{key}"'
     if len(used & {"port", "socket"}) != 1:
         return "command", 'it must have either "{port}" or "{socket}", for the server to listen on'
     if unused := sorted(manifest.options.keys() - used):
@@ -101,6 +108,7 @@ def _config_error(path: Path, document: Located, error: pydantic.ValidationError
 
 def _describe(manifest: _Manifest, folder: Path) -> Backend:
     words = [str(folder / word) if word.startswith("./") else word for word in manifest.command]
+    words[0] = os.path.expanduser(words[0])  # noqa: PTH111 (a Path would rewrite the rest)
     is_relayed = manifest.protocol == "openai"
     server = {"command": words, **manifest.model_dump(mode="json", include={"name", *_SERVER_KEYS})}
 
@@ -123,10 +131,10 @@ def _describe(manifest: _Manifest, folder: Path) -> Backend:
         def check(self, hardware: Hardware) -> Skip | None:
             if shutil.which(words[0]):
                 return None
-            return Skip(
-                f"{words[0]} is not an executable",
-                f"Install it, or change {folder / MANIFEST}.",
-            )
+            remedy = f"Install it, or change {folder / MANIFEST}."
+            if "/" in words[0] and Path(words[0]).is_file():
+                remedy = f"chmod +x {shlex.quote(words[0])}"
+            return Skip(f"{words[0]} is not an executable", remedy)
 
         def plan(self, request: PlanRequest) -> list[Attempt]:
             size = request.model.size_bytes

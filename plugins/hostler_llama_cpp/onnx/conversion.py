@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 import numpy as np
 import onnxruntime
 
@@ -28,31 +27,34 @@ def session_options(threads: int) -> Any:
     return options
 
 
-def _stamp(folder: Path) -> dict[str, Any]:
+def _stamp(spec: LoadSpec, folder: Path, network: Any) -> dict[str, Any]:
     """ONNX Runtime trusts packed weights, whose layout depends on its version and the processor."""
+    large_files = [(folder / name).stat() for name in (_WEIGHTS, EMBEDDINGS)]
     return {
         "format": _FORMAT,
         "runtime": onnxruntime.__version__,
-        "processor": llama_cpp.llama_print_system_info().decode(),
+        "processor": spec.settings.get("processor"),
         "graph": hashlib.sha256((folder / GRAPH).read_bytes()).hexdigest(),
-        "sizes": [(folder / name).stat().st_size for name in (_WEIGHTS, EMBEDDINGS)],
+        "network": hashlib.sha256(json.dumps(network).encode()).hexdigest(),
+        # Reading them would take longer than the rest of the load.
+        "files": [[each.st_size, each.st_mtime_ns] for each in large_files],
     }
 
 
-def read_network(folder: Path) -> dict[str, Any]:
+def read_network(spec: LoadSpec, folder: Path) -> dict[str, Any]:
     """Raises LoadError unless the conversion is whole, and was made for this runtime."""
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["stamp"] == _stamp(folder):
+        if manifest["stamp"] == _stamp(spec, folder, manifest["network"]):
             return dict(manifest["network"])
     except (OSError, ValueError, LookupError, TypeError):
         pass
     raise LoadError(f"the conversion in {folder} is damaged")
 
 
-def is_whole(folder: Path) -> bool:
+def is_whole(spec: LoadSpec, folder: Path) -> bool:
     try:
-        read_network(folder)
+        read_network(spec, folder)
     except LoadError:
         return False
     return True
@@ -92,7 +94,8 @@ def convert(spec: LoadSpec, tokenizer: HuggingFaceTokenizer | None, scratch: Pat
     np.save(result / EMBEDDINGS, embeddings.data)
     spec.progress("packing the weights", None)
     _pack(plain, result, spec.threads)
-    (result / _MANIFEST).write_text(json.dumps({"stamp": _stamp(result), "network": network}))
+    manifest = {"stamp": _stamp(spec, result, network), "network": network}
+    (result / _MANIFEST).write_text(json.dumps(manifest))
     return result
 
 
@@ -125,4 +128,9 @@ def _pack(plain: Path, result: Path, threads: int) -> None:
         ("save_external_prepacked_constant_initializers", "1"),
     ):
         options.add_session_config_entry(f"session.{key}", value)
-    onnxruntime.InferenceSession(plain, options, providers=["CPUExecutionProvider"])
+    try:
+        onnxruntime.InferenceSession(plain, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no base class of their own
+        if "Failed to write" in str(error):
+            raise OSError("the packed weights did not fit") from error
+        raise

@@ -1,6 +1,8 @@
 """When ONNX Runtime should take a model from llama.cpp. Imports no engine."""
 
+import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from hostler_llama_cpp import builds, growth, sizes
@@ -12,6 +14,8 @@ from hostler_sdk import Attempt, Backend, Build, Hardware, ModelFacts, PlanReque
 _BITS_PER_WEIGHT = {"q8_0": 10, "q4_0": 6.5, "none": 32}
 _RUNTIME_BYTES = 60 * sizes.MIB
 _GROWTH_SHARE = 0.9  # of free memory
+_AMPLE_CONTEXT = 32768  # what a coding agent needs
+_VECTOR_FLAGS = ("avx", "amx", "asimd", "i8mm", "sve", "sme")
 _INSIST = "backend: onnx in its config uses it all the same."
 
 
@@ -30,7 +34,9 @@ class OnnxBackend(Backend):
         return None
 
     def builds(self, hardware: Hardware, *, gpu: bool) -> list[Build] | Skip:
-        return Skip("it runs on the CPU", "Leave out --gpu.") if gpu else builds.cpu_builds()
+        if gpu:
+            return Skip("it runs on the CPU", "Leave out --gpu.")
+        return [replace(each, name="llama.cpp, for its tokenizer") for each in builds.cpu_builds()]
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
         model, asked = request.model, request.options.get("quantization")
@@ -47,9 +53,16 @@ class OnnxBackend(Backend):
         if not request.requested and (reason := _why_no_faster(request.hardware, held)):
             return Skip(reason, _INSIST)
         settings = {"quantization": held} if requantises or model.format != "GGUF" else {}
+        settings["processor"] = _instructions_digest(request.hardware)
         if not request.requested:
             settings["chosen_because"] = "it is faster than llama-cpp with AVX-512 VNNI and no GPU"
         return [_attempt(request, held, settings, size) for size in request.context_sizes]
+
+
+def _instructions_digest(hardware: Hardware) -> str:
+    """Only those that choose kernels: the other flags change with the kernel's version."""
+    flags = sorted(each for each in hardware.cpu_features if each.startswith(_VECTOR_FLAGS))
+    return hashlib.sha256(" ".join(flags).encode()).hexdigest()[:8]
 
 
 def _held_as(model: ModelFacts, asked: str | None) -> str:
@@ -75,23 +88,31 @@ def _why_no_faster(hardware: Hardware, held: str) -> str | None:
 def _attempt(request: PlanRequest, held: str, settings: dict[str, Any], size: int) -> Attempt:
     model = request.model
     per_token = 4 * model.shape.kv_values_per_token
+    rope_per_token = 4 * model.shape.head_size  # these tables are made for the whole limit
     weights = int(model.parameters * _BITS_PER_WEIGHT[held] / 8)
     activations = sizes.compute_bytes(request, 0)
     fixed = weights + activations + sizes.process_bytes(model) + _RUNTIME_BYTES
 
     def fits(limit: int) -> bool:
-        return fixed + per_token * limit <= request.hardware.free_ram_bytes * _GROWTH_SHARE
+        needed = fixed + (per_token + rope_per_token) * limit
+        return needed <= request.hardware.free_ram_bytes * _GROWTH_SHARE
 
     ceiling = growth_ceiling(model, size, request.max_context_size)
     limit = growth.largest_limit(size, ceiling, fits) if size == request.context_sizes[0] else 0
     # Where memory is short, llama-cpp's larger context is worth more than speed.
-    is_roomy = size == request.context_sizes[0]
+    longest = limit or size
+    is_roomy = size == request.context_sizes[0] and longest >= min(ceiling, _AMPLE_CONTEXT)
+    warning = (
+        f"With onnx, the free memory holds {longest} tokens of context. "
+        "With backend: llama-cpp in its config, a token takes half as much."
+    )
     return Attempt(
         context_size=size,
         max_context_size=limit,
         settings=settings,
         priority=(82 if model.format == "GGUF" else 62) if is_roomy else 35,
-        ram_bytes=fixed + per_token * size,
+        ram_bytes=fixed + per_token * size + rope_per_token * longest,
+        warnings=(warning,) if longest < ceiling else (),
         kv_cache_bytes=per_token * size,
-        prompt_cache_bytes=2 * sizes.parked_bytes(model, limit or size, {}),
+        prompt_cache_bytes=2 * sizes.parked_bytes(model, longest, {}),
     )

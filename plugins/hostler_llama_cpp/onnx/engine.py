@@ -24,7 +24,7 @@ def open_engine(spec: LoadSpec) -> "OnnxEngine":
         spec.settings.get("quantization", "exact"),
         lambda scratch: conversion.convert(spec, tokenizer, scratch),
         lambda folder: OnnxEngine(spec, folder, tokenizer),
-        conversion.is_whole,
+        lambda folder: conversion.is_whole(spec, folder),
     )
 
 
@@ -37,7 +37,7 @@ class OnnxEngine(ScheduledEngine):
     ) -> None:
         super().__init__(spec)
         identity = Identity(spec, [folder / conversion.GRAPH])
-        network = conversion.read_network(folder)
+        network = conversion.read_network(spec, folder)
         spec.progress("loading weights", None)
         with ThreadPoolExecutor(1) as beside:
             vocabulary = beside.submit(lambda: tokenizer or _vocabulary_of(spec.path))

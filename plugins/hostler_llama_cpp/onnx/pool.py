@@ -7,6 +7,8 @@ import sys
 import numpy as np
 from numpy.typing import NDArray
 
+from hostler_sdk import LoadError
+
 _NORESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which Python 3.11 lacks
 
 
@@ -21,7 +23,12 @@ class Pool:
         self.positions = math.ceil(limit / unit) * unit
         shape = caches, slots, heads, self.positions, head_size
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NORESERVE
-        self._memory = mmap.mmap(-1, 4 * math.prod(shape), flags=flags)
+        size = 4 * math.prod(shape)
+        try:
+            self._memory = mmap.mmap(-1, size, flags=flags)
+        except OSError:
+            message = f"{size / 2**30:.1f} GiB of address space was refused. Check ulimit -v"
+            raise LoadError(message) from None
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # or each head's first token would take 2 MiB
             self._memory.madvise(mmap.MADV_NOHUGEPAGE)
         self.cells: NDArray[np.float32] = np.frombuffer(self._memory, np.float32).reshape(shape)

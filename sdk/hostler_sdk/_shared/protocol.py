@@ -11,7 +11,7 @@ REQUEST_ID_KEY = "x-request-id"
 # keeps it.
 RECEIPT = "received request "
 # In the command of a backend.yaml. A shell's ${NAME} is not one.
-PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+PLACEHOLDER = re.compile(r"(?<!\$)\{([\w-]+)\}")
 
 # The supervisor limits what comes in, so the private channel needs no limit of its own.
 UNLIMITED_MESSAGES = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))

@@ -12,6 +12,7 @@ from hostler_sdk.v1 import backend_pb2 as pb
 
 _TOO_LONG = ("exceed_context_size_error", "context_length_exceeded", "maximum context length")
 _BLAMES_THE_REQUEST = (400, 413, 422, 501)
+_NATURAL_ENDS = ("stop", "tool_calls", "eos", "eos_token", "stop_sequence")
 _LONGEST_MESSAGE = 1000
 
 
@@ -32,6 +33,14 @@ class Answer:
     @property
     def met_a_stop(self) -> bool:
         return self._stops.matched is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.met_a_stop or bool(self._reason)
+
+    def end(self) -> None:
+        """The server says that the answer is whole, though it may have given no reason."""
+        self._reason = self._reason or "stop"
 
     def read(self, event: dict[str, Any]) -> pb.GenerateChunk | pb.Prefill | None:
         self._note_usage(event)
@@ -100,7 +109,7 @@ class Answer:
             return pb.FINISH_REASON_STOP
         if self._reason == "length":
             return pb.FINISH_REASON_LENGTH
-        if self._reason not in ("stop", "tool_calls"):
+        if self._reason not in _NATURAL_ENDS:
             how = f"with the reason {self._reason!r}" if self._reason else "without a reason"
             raise HostlerError("internal", f"{self._server} ended the answer {how}.")
         if self._calls:

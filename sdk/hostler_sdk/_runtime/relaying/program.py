@@ -19,7 +19,11 @@ import psutil
 
 from hostler_sdk._shared.errors import LoadError
 
-_START_POLL_SECONDS = 0.02
+_SHORTEST_POLL_SECONDS = 0.02
+_POLL_SHARE = 0.02  # of the time so far: a slow load is asked less often
+# A server that is still loading answers 503. These mean that waiting will not help.
+_WRONG_QUESTION = (401, 403, 404, 405)
+_WRONG_QUESTION_SECONDS = 5.0
 _HEALTH_SECONDS = 2.0
 _FAILED_CHECKS = 3  # in a row
 _BUSY_SHARE = 0.05  # of a core; less is only the answering of health checks
@@ -30,6 +34,7 @@ class Program:
 
     def __init__(self, name: str, client: httpx2.AsyncClient, health_path: str) -> None:
         self._name, self._client, self._health_path = name, client, health_path
+        self._status = 0  # of the last health check, if it was answered
         self._watchers: list[asyncio.Task[None]] = []
 
     async def start(
@@ -45,16 +50,30 @@ class Program:
                 *command, env=os.environ | dict(variables), cwd=folder
             )
         except OSError as error:
-            raise LoadError(f"{command[0]} could not be started: {error.strerror}") from None
+            message = f"{command[0]} could not be started: {error.strerror}"
+            if isinstance(error, FileNotFoundError) and Path(command[0]).is_file():
+                message += ". Check its #! line, and that its lines end in LF and not CRLF"
+            raise LoadError(message) from None
         showing_life = asyncio.create_task(self._while_busy(show_life))
         try:
-            while await self._sickness():
-                if self._process.returncode is not None:
-                    raise LoadError(f"{self._name} {self._ending()}")
-                await asyncio.sleep(_START_POLL_SECONDS)
+            await self._await_health()
         finally:
             showing_life.cancel()
         self._watchers = [asyncio.create_task(each) for each in (self._mourn(), self._examine())]
+
+    async def _await_health(self) -> None:
+        began = since = time.monotonic()
+        earlier = ""
+        while sickness := await self._sickness():
+            now = time.monotonic()
+            if self._process.returncode is not None:
+                await self._mourn()  # the report of a death quotes the last output
+            if sickness != earlier:  # the last of these tells why a load hung
+                print(f"Waiting for {self._name}, which {sickness}", file=sys.stderr, flush=True)
+                earlier, since = sickness, now
+            if self._status in _WRONG_QUESTION and now - since > _WRONG_QUESTION_SECONDS:
+                raise LoadError(f"{self._name} {sickness}. Check its health path and its key")
+            await asyncio.sleep(max(_SHORTEST_POLL_SECONDS, (now - began) * _POLL_SHARE))
 
     async def _while_busy(self, show_life: Callable[[], None]) -> None:
         """A program may load for minutes in silence. One that is idle as well has hung."""
@@ -75,11 +94,13 @@ class Program:
 
     async def _sickness(self) -> str:
         """Empty if it is healthy. A slow reply is waited for: the supervisor times the work."""
+        self._status = 0
         try:
             response = await self._client.get(self._health_path)
         except httpx2.TransportError as error:
-            return f"cannot be reached: {error}"
-        return "" if response.is_success else f"answers {response.status_code} to a health check"
+            return f"cannot be reached where it was told to listen: {error}"
+        self._status = response.status_code
+        return "" if response.is_success else f"answers {self._status} at {self._health_path}"
 
     async def _examine(self) -> None:
         failures = 0

@@ -133,22 +133,31 @@ class OpenAIRelay(RequestEngine):
         body = await asyncio.to_thread(self._body_of, request)  # pictures take a while
         try:
             async with contextlib.aclosing(await self._post(body)) as response:
-                async for line in response.aiter_lines():
-                    field, _, data = line.partition(":")
-                    if field != "data" or data.strip() == "[DONE]":
-                        continue
-                    event = json.loads(data)
-                    if event.get("error"):
-                        raise error_of(self.server_name, 500, event, self.context_size)
-                    if (piece := answer.read(event)) is not None:
+                async for sent in httpx2.EventSource(response):
+                    if (piece := self._read(sent.data.strip(), answer)) is not None:
                         yield piece
                     if answer.met_a_stop:
                         break  # the server stops when the connection closes
+        except (httpx2.SSEError, json.JSONDecodeError) as error:
+            message = f"{self.server_name} did not stream its answer as OpenAI's API does: {error}"
+            raise HostlerError("internal", message) from None
         except httpx2.TransportError as error:
             await self._program.await_death()
             message = f"{self.server_name} dropped the connection: {error}"
             raise HostlerError("internal", message) from None
+        if not answer.has_ended:  # where a closed connection ends the body, a death looks clean
+            await self._program.await_death()
         yield answer.finish()
+
+    def _read(self, data: str, answer: Answer) -> pb.GenerateChunk | pb.Prefill | None:
+        if data == "[DONE]":
+            answer.end()
+        elif data:
+            event = json.loads(data)
+            if event.get("error"):
+                raise error_of(self.server_name, 500, event, self.context_size)
+            return answer.read(event)
+        return None
 
     def _body_of(self, request: pb.GenerateRequest) -> dict[str, Any]:
         body = body_of(request, self.model_name)

@@ -95,10 +95,16 @@ class Scheduler:
             if reuses and self._await_prefix(sequence, match.length):
                 self._awaiting_prefix.add(sequence)
                 continue
-            if not self._cache.make_room(match):
-                return
-            self._waiting.remove(sequence)
-            self._start(sequence, match)
+            # One that has no room for its prefix takes over that slot when it is idle.
+            if self._make_room(match):
+                self._waiting.remove(sequence)
+                self._start(sequence, match)
+
+    def _make_room(self, match: Match) -> bool:
+        while not self._cache.make_room(match):
+            if self._growth_failed or not self._grow(self._model.size + 1):
+                return False
+        return True
 
     def _await_prefix(self, sequence: Sequence, cached: int) -> bool:
         """Whether a running sequence is about to compute enough more of this prompt to wait for."""

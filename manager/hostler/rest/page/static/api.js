@@ -3,7 +3,9 @@
 // A browser has six connections to a server for all its tabs together. So only an answer or a pull
 // holds one, and everything else is polled.
 
-const KEY = "hostler-key";
+const [CHAT_KEY, ADMIN_KEY] = ["hostler-key", "hostler-admin-key"];
+const kept = (name) => sessionStorage.getItem(name) ?? localStorage.getItem(name);
+const keyNameFor = (path) => (path.startsWith("admin/") ? ADMIN_KEY : CHAT_KEY);
 
 export class ApiError extends Error {
   constructor({ message, code }) {
@@ -16,14 +18,23 @@ export class ApiError extends Error {
   }
 }
 
-export function keepKey(key, forGood) {
-  sessionStorage.setItem(KEY, key);
-  if (forGood) localStorage.setItem(KEY, key);
-  else localStorage.removeItem(KEY);
+export function keepKey(path, key, forGood) {
+  const name = keyNameFor(path);
+  sessionStorage.setItem(name, key);
+  if (forGood) localStorage.setItem(name, key);
+  else localStorage.removeItem(name);
+}
+
+export const anyKey = () => kept(CHAT_KEY) ?? kept(ADMIN_KEY);
+
+export function forgetKeys() {
+  for (const storage of [sessionStorage, localStorage]) {
+    for (const name of [CHAT_KEY, ADMIN_KEY]) storage.removeItem(name);
+  }
 }
 
 export async function call(path, { body, signal, headers, key } = {}) {
-  key ??= sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY);
+  key ??= kept(keyNameFor(path)) ?? anyKey();
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
     headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }), ...headers },

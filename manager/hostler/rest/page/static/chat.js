@@ -13,7 +13,7 @@ const TITLE_LENGTH = 60;
 const SAVE_SECONDS = 2;
 // By conversation. An answer goes on while another conversation or view is shown.
 const running = new Map();
-const composer = new Composer({ send, stop: () => running.get(current.id)?.stopper.abort() });
+const composer = new Composer({ send, stop });
 let current = blank();
 let models;
 let lastAnswer; // the view of the open conversation's last message, if that is an answer
@@ -44,8 +44,23 @@ function complain(error) {
 
 async function save(conversation) {
   if (!conversation.messages.length || conversation.deleted) return;
-  await store.save(conversation).catch(complain);
+  const { id } = conversation;
+  const isStale = (await store.save(conversation).catch(complain)) === false;
+  if (isStale && id === conversation.id) await saveAsCopy(conversation);
   drawList();
+}
+
+// Another tab has gone on with it, and neither may write over the other.
+function saveAsCopy(conversation) {
+  const run = running.get(conversation.id);
+  running.delete(conversation.id);
+  Object.assign(conversation, { id: newId(), title: `${conversation.title} (copy)` });
+  if (run) running.set(conversation.id, run);
+  if (conversation === current) {
+    showAddress();
+    composer.note("Another tab changed this conversation, so it goes on here as a copy.");
+  }
+  return save(conversation);
 }
 
 // Drawing.
@@ -54,17 +69,25 @@ function draw() {
   const busy = running.has(current.id);
   lastAnswer = undefined;
   const nodes = current.messages.map((message, position) => {
-    if (message.role === "user") return questionView(message, busy ? null : (text) => edit(position, text));
+    if (message.role === "user") return questionView(message, busy ? null : editingOf(position));
     const isLast = position === current.messages.length - 1;
     const view = answerView(message, isLast && !busy ? retry : null);
     view.update(isLast && running.get(current.id)?.activity);
     if (isLast) lastAnswer = view;
     return view.node;
   });
+  const wasEditing = document.activeElement?.closest(".editor");
   byId("messages").replaceChildren(...nodes);
+  if (wasEditing) byId("messages").querySelector(".editor textarea")?.focus();
   byId("open-manage").disabled = !nodes.length;
   composer.setBusy(busy);
   drawModels();
+}
+
+// An edit is kept like a draft, so that no redraw or reload loses it.
+function editingOf(position) {
+  const name = `edit-${current.id}-${position}`;
+  return { draft: store.recall(name), keep: (text) => store.remember(name, text), resend: (text) => edit(position, text) };
 }
 
 async function drawList() {
@@ -105,6 +128,9 @@ function drawModels() {
   }
   select.value = chosen?.id ?? "";
   select.disabled = !chosen;
+  if (chosen && current.messages.length && chosen.id !== current.model) {
+    composer.note(`${current.model} cannot chat now, so ${chosen.id} is chosen.`);
+  }
   composer.setSees(Boolean(chosen?.capabilities.includes("images")));
   byId("first-model").hidden = Boolean(chosen);
   byId("greeting").hidden = !chosen || current.messages.length > 0;
@@ -127,13 +153,13 @@ function send(content, pictures) {
 
 function retry() {
   if (!chosenModel()) return;
-  current.messages.pop();
-  answer();
+  answer(current.messages.pop());
 }
 
 // Later questions would be lost, so then the edit starts a copy of the conversation.
 function edit(position, content) {
   if (!chosenModel()) return;
+  editingOf(position).keep(null);
   const messages = [...current.messages.slice(0, position), { ...current.messages[position], content }];
   const hasLaterQuestions = current.messages.slice(position + 1).some((each) => each.role === "user");
   if (hasLaterQuestions) current = { ...current, id: newId(), title: `${current.title} (edited)` };
@@ -141,10 +167,12 @@ function edit(position, content) {
   answer();
 }
 
-async function answer() {
+// `replaced` comes back if this answer ends with no text.
+async function answer(replaced) {
   const conversation = Object.assign(current, { model: byId("model").value, changed: Date.now() });
   const earlier = [...conversation.messages];
   const message = { role: "assistant", model: conversation.model, content: "", reasoning: "", ending: "interrupted" };
+  composer.note("");
   const run = { conversation, stopper: new AbortController(), activity: { text: "Waiting…" } };
   conversation.messages.push(message);
   running.set(conversation.id, run);
@@ -161,6 +189,10 @@ async function answer() {
   });
   clearInterval(saving);
   running.delete(conversation.id);
+  if (replaced?.content && !message.content) {
+    conversation.messages = [...earlier, replaced];
+    if (conversation === current) composer.note(message.error ?? "");
+  }
   if (conversation === current) {
     draw();
     announce(message.error ?? `${message.model}: ${message.content}`);
@@ -169,7 +201,7 @@ async function answer() {
 }
 
 function showAddress() {
-  history.replaceState(null, "", currentAddress());
+  if (!byId("chat").hidden) history.replaceState(null, "", currentAddress());
   byId("to-chat").href = currentAddress();
   composer.rename(current.id);
 }
@@ -192,13 +224,28 @@ function startAnew() {
 byId("new-chat").addEventListener("click", startAnew);
 byId("show-chats").addEventListener("click", () => showList(!byId("chat").classList.contains("listing")));
 
+addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || document.querySelector("dialog[open]") || byId("chat").hidden) return;
+  if (byId("chat").classList.contains("listing")) showList(false);
+  else stop();
+});
+
+function stop() {
+  running.get(current.id)?.stopper.abort();
+}
+
+function abandon(conversation) {
+  conversation.deleted = true;
+  running.get(conversation.id)?.stopper.abort();
+  store.remember(`draft-${conversation.id}`, null);
+  conversation.messages.forEach((_, position) => store.remember(`edit-${conversation.id}-${position}`, null));
+}
+
 setUpDialogs({
   getConversation: () => current,
   save: () => save(current),
   async remove() {
-    current.deleted = true;
-    running.get(current.id)?.stopper.abort();
-    store.remember(`draft-${current.id}`, null);
+    abandon(current);
     await store.remove(current.id).catch(complain);
     startAnew();
   },
@@ -206,10 +253,16 @@ setUpDialogs({
 
 store.whenChangedElsewhere(async (id) => {
   drawList();
-  const isEditing = byId("messages").querySelector(".editor");
-  if (id !== current.id || running.has(id) || isEditing) return;
-  const stored = await store.load(id);
-  if (stored && id === current.id && !running.has(id)) {
+  const open = () => running.get(id)?.conversation ?? (id === current.id && current);
+  const stored = open() && (await store.load(id));
+  if (!open()) return;
+  if (!stored) {
+    abandon(open());
+    if (id !== current.id) return;
+    await openChat();
+    if (!byId("chat").hidden) startAnew();
+    composer.note("That conversation was deleted in another tab.");
+  } else if (!running.has(id) && stored.revision > (current.revision ?? 0)) {
     current = stored;
     draw();
   }

@@ -31,8 +31,9 @@ export class Composer {
       if (this.#busy) stop();
       else submit();
     });
+    // A double click's second half would land on Stop.
+    byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
     box.addEventListener("keydown", (event) => {
-      if (event.key === "Escape") stop();
       if (event.key !== "Enter" || event.shiftKey || event.isComposing || !hasKeyboard) return;
       event.preventDefault();
       submit();

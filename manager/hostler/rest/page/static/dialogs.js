@@ -15,10 +15,12 @@ export function setUpDialogs({ getConversation, save, remove }) {
     byId("settings").showModal();
   });
   // At each key, so that nothing is lost however the dialog closes.
-  byId("settings").addEventListener("input", () => {
-    const given = fields.filter((field) => field.validity.valid && (field.type === "checkbox" ? field.checked : field.value));
-    const settings = Object.fromEntries(given.map((field) => [field.name, valueOf(field)]));
+  byId("settings").addEventListener("input", ({ target: field }) => {
+    if (!field.validity.valid) return; // the last valid value stands
+    const settings = { ...getConversation().settings, [field.name]: valueOf(field) };
+    if (!(field.type === "checkbox" ? field.checked : field.value)) delete settings[field.name];
     remember("settings", (getConversation().settings = settings));
+    save();
   });
 
   byId("open-manage").addEventListener("click", () => {
@@ -28,8 +30,8 @@ export function setUpDialogs({ getConversation, save, remove }) {
   byId("title").addEventListener("input", () => {
     const conversation = getConversation();
     conversation.title = byId("title").value.trim() || conversation.title;
+    save();
   });
-  for (const dialog of [byId("settings"), byId("manage")]) dialog.addEventListener("close", save);
 
   byId("export-markdown").addEventListener("click", () => download(getConversation(), "md", asMarkdown));
   byId("export-json").addEventListener("click", () => download(getConversation(), "json", asRequest));

@@ -3,11 +3,18 @@
 // While an answer grows, only its last blocks are sent and drawn again. Until the server has
 // answered, and whenever it does not, the text is shown as it is.
 
-import { fetchJson, pause } from "./api.js";
+import { ApiError, fetchJson, pause } from "./api.js";
 import { copyButton, element } from "./dom.js";
 
 const SHORTEST_PAUSE_SECONDS = 0.1;
 const PATIENCE_MS = 1500;
+const missed = new Set(); // redraws that failed for want of the server or of a key
+
+export function drawMissedMarkdown() {
+  const redraws = [...missed];
+  missed.clear();
+  for (const redraw of redraws) redraw();
+}
 
 export class Markdown {
   #blocks = element("div", "markdown");
@@ -20,6 +27,7 @@ export class Markdown {
   #settled = { length: 0, blocks: 0 }; // what more text cannot change
   #working = false;
   #late = false;
+  #redraw = () => this.#working || this.#work();
 
   show(text, complete) {
     if (text === this.#text && complete === this.#complete) return;
@@ -27,7 +35,7 @@ export class Markdown {
     this.#text = text;
     this.#complete = complete;
     if (this.#late || isFromHistory) this.#showRest();
-    if (text && !this.#working) this.#work();
+    if (text) this.#redraw();
   }
 
   #showRest() {
@@ -57,7 +65,8 @@ export class Markdown {
       this.#settled = { length: from.length + settled.length, blocks: from.blocks + settled.blocks };
       [this.#drawn, this.#late] = [text.length, false];
       this.#verbatim.textContent = "";
-    } catch {
+    } catch (error) {
+      if (!(error instanceof ApiError) || error.needsKey) missed.add(this.#redraw);
       this.#beLate();
     }
     clearTimeout(impatience);

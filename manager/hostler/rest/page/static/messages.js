@@ -13,26 +13,32 @@ export function picture(src, alt) {
   return Object.assign(element("img", ""), { src, alt });
 }
 
-// Without `resend`, it cannot be edited now.
-export function questionView({ content, pictures = [] }, resend) {
+// `editing` is { draft, keep, resend }. Without it, the question cannot be edited now.
+export function questionView({ content, pictures = [] }, editing) {
   const said = element("div", "said", content);
   const shown = element("div", "pictures", ...pictures.map((url, n) => picture(url, `Picture ${n + 1}`)));
   const footer = element("footer", "", copyButton("Copy the question", () => content));
   const node = element("article", "user", heading("You"), shown, said, footer);
-  if (resend) footer.append(button("Edit", (event) => startEditing(event.target)));
+  const opener = button("Edit", () => startEditing(content).focus());
+  if (editing) footer.append(opener);
+  if (editing?.draft) startEditing(editing.draft);
 
-  function startEditing(opener) {
-    const box = Object.assign(element("textarea", ""), { value: content, rows: 4, ariaLabel: "Edited message" });
+  function startEditing(value) {
+    const box = Object.assign(element("textarea", ""), { value, rows: 4, ariaLabel: "Edited message" });
+    box.oninput = () => editing.keep(box.value);
+    box.onkeydown = (event) => event.key === "Escape" && !event.isComposing ? cancel() : undefined;
+    editing.keep(value);
     const cancel = () => {
+      editing.keep(null);
       editor.remove();
       said.hidden = footer.hidden = false;
       opener.focus();
     };
-    const submit = () => (box.value.trim() || pictures.length) && resend(box.value);
+    const submit = () => (box.value.trim() || pictures.length) && editing.resend(box.value);
     const buttons = element("div", "row ends", button("Cancel", cancel, ""), button("Send again", submit, "primary"));
     const editor = node.appendChild(element("div", "editor", box, buttons));
     said.hidden = footer.hidden = true;
-    box.focus();
+    return box;
   }
 
   return node;

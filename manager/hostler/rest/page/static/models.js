@@ -33,7 +33,7 @@ function makeRow(name) {
 function fillRow(row, model) {
   const { name, error, prefills: [prefill] } = (row.model = model);
   const progress = prefill ? { stage: "reading a prompt", fraction: prefill.done / prefill.tokens } : model.progress;
-  const state = model.state === "stopped" && error ? "invalid" : model.state;
+  const state = (row.lastState = model.state === "stopped" && error ? "invalid" : model.state);
   const fellBack = model.report?.attempts.some((each) => each.outcome === "failed" && each.backend !== model.backend);
   setText(row.state, progress?.stage ? progress.stage + percent(progress.fraction) : state, state);
   setText(row.crash, describeCrash(model));
@@ -71,7 +71,7 @@ export async function refreshModels() {
 
 export function markOld() {
   byId("table").classList.add("old");
-  for (const { state, model } of rows.values()) setText(state, `unknown (was ${model.state})`, "unknown");
+  for (const { state, lastState } of rows.values()) setText(state, `unknown (was ${lastState})`, "unknown");
 }
 
 function choose(name) {

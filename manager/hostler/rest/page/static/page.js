@@ -1,8 +1,9 @@
 // Chooses the view, keeps it current, and says when the server needs a key or does not answer.
 
-import { ApiError, call, fetchJson, keepKey, pause } from "./api.js";
+import { ApiError, anyKey, call, fetchJson, forgetKeys, keepKey, pause } from "./api.js";
 import { currentAddress, openChat, showChatModels } from "./chat.js";
 import { byId, formatClock, markCurrent, setText } from "./dom.js";
+import { drawMissedMarkdown } from "./markdown.js";
 import { markOld, refreshModels } from "./models.js";
 import { placePullForm, whenPulled } from "./pull.js";
 
@@ -17,6 +18,7 @@ let wrongKeys = 0;
 
 async function refreshChat() {
   showChatModels((await fetchJson("v1/models")).data);
+  drawMissedMarkdown();
 }
 
 async function route() {
@@ -40,6 +42,7 @@ function show(node) {
 
 async function refresh() {
   const asked = view;
+  byId("forget-key").hidden = !anyKey();
   try {
     await asked.refresh();
     if (asked === view) show(asked.node);
@@ -54,6 +57,7 @@ function askForKey(error) {
   setText(byId("key-label"), forAdmin ? "Admin key" : "API key");
   setText(byId("key-reason"), error.code === "forbidden" ? error.message : "This server needs a key.");
   setText(byId("key-reply"), "");
+  byId("remember-key").checked = false;
   wrongKeys = 0;
   show(byId("key-form"));
   byId("key").focus();
@@ -67,13 +71,18 @@ byId("key-form").addEventListener("submit", async (event) => {
   setText(byId("key-reply"), "");
   try {
     await call(view.path, { key, signal: AbortSignal.timeout(30_000) });
-    keepKey(key, byId("remember-key").checked);
+    keepKey(view.path, key, byId("remember-key").checked);
     await refresh();
     if (view === VIEWS.chat) byId("prompt").focus();
   } catch (error) {
     const problem = error instanceof ApiError ? error.message.split(" Send it")[0] : "The server does not answer.";
     setText(byId("key-reply"), `Try ${++wrongKeys}: ${problem}`);
   }
+});
+
+byId("forget-key").addEventListener("click", () => {
+  forgetKeys();
+  refresh();
 });
 
 // Apart from the views' own calls, which may rightly be slow.

@@ -1,7 +1,7 @@
 // Conversations, in the browser's own database. Other tabs are told of each change.
 //
-// A conversation is { id, title, changed, model, settings, messages }. Users keep these across
-// releases, so a field may be added but never given another meaning.
+// A conversation is { id, title, changed, revision, model, settings, messages }. Users keep these
+// across releases, so a field may be added but never given another meaning.
 
 const channel = new BroadcastChannel("hostler-conversations");
 const database = new Promise((resolve, reject) => {
@@ -30,13 +30,24 @@ export async function listTitles() {
   return titles.sort((one, other) => other.changed - one.changed);
 }
 
+// Writes nothing, and returns false, if another tab has saved it since this one read it.
 export async function save(conversation) {
-  const { id, title, changed } = conversation;
+  let isCurrent;
   await transact("readwrite", (conversations, titles) => {
-    titles.put({ id, title, changed });
-    return conversations.put(conversation);
+    const asked = conversation.id;
+    const reading = titles.get(asked);
+    reading.onsuccess = () => {
+      const { id, title, changed, revision = 0 } = conversation;
+      isCurrent = id !== asked || (reading.result?.revision ?? 0) <= revision;
+      if (!isCurrent || conversation.deleted) return;
+      conversation.revision = revision + 1;
+      titles.put({ id, title, changed, revision: conversation.revision });
+      conversations.put(conversation);
+    };
+    return reading;
   });
-  channel.postMessage(id);
+  if (isCurrent) channel.postMessage(conversation.id);
+  return isCurrent;
 }
 
 export async function remove(id) {

@@ -30,6 +30,9 @@ class Pool:
         del self.held[slot][length:], self.states[slot][length:]
         return True
 
+    def can_share(self, length):
+        return True
+
     def share(self, source, target, length):
         assert not self.held[target]
         self.held[target] = self.held[source][:length]
