@@ -34,7 +34,7 @@ def anyio_backend():
 class FakeInstance:
     backend, failure, failed_by_fault = "fake", "", False
     answered = had_abandoned_call = False
-    child = SimpleNamespace(pid=1, tail="", returncode=None)
+    child = SimpleNamespace(pid=1, tail="", ended_by_itself=False)
 
     def __init__(self, concurrency):
         self.loaded = backend_pb2.Loaded(concurrency=concurrency)
