@@ -1,6 +1,6 @@
 """Turns the speed benchmark's figures into a table and a chart.
 
-python -m tests.benchmarks.report FIGURES.json... [--chart CHART.svg]
+python -m tests.benchmarks.report FIGURES.json... [--servers OURS PEER...] [--chart CHART.svg]
 """
 
 import argparse
@@ -41,6 +41,15 @@ def pooled(runs):
             for label, rounds in figures.items():
                 known[label] += rounds
     return merged
+
+
+def only(labels, run):
+    """Those servers' figures, in the workloads that all of them ran."""
+    return {
+        name: {label: figures[label] for label in labels}
+        for name, figures in run.items()
+        if figures.keys() >= set(labels)
+    }
 
 
 def table(results):
@@ -96,9 +105,11 @@ if __name__ == "__main__":
     parser.add_argument(
         "figures", type=Path, nargs="+", help="what speed --json wrote, for one model"
     )
+    parser.add_argument("--servers", nargs="+", help="compare the first of these with the others")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    merged = pooled(json.loads(path.read_text()) for path in options.figures)
+    runs = [json.loads(path.read_text()) for path in options.figures]
+    merged = pooled(only(options.servers, run) if options.servers else run for run in runs)
     print(table(merged))
     if options.chart:
         options.chart.write_text(chart(merged))

@@ -69,8 +69,10 @@ def _comes_up(process, url):
     return False
 
 
-def hostler(python, gguf, *, cold):
+def hostler(python, gguf, *, cold, backend=None):
     def command(folder, port):
+        if backend:
+            Path(folder, f"{MODEL}.yaml").write_text(f"backend: {backend}\nfallback: false\n")
         flags = ["--models", folder, "--cache", f"{folder}/.cache"]
         flags += ["--http", f"127.0.0.1:{port}", "--grpc", "127.0.0.1:0"]
         return [str(python), "-m", "hostler", "serve", *flags, *([] if cold else [MODEL])]

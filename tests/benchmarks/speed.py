@@ -32,6 +32,9 @@ def parse_arguments(arguments=None):
     )
     parser.add_argument("--llama-server", type=Path, help="its binary; run stock and tuned")
     parser.add_argument("--no-tuned", action="store_true", help="run only stock")
+    parser.add_argument(
+        "--backend", action="append", default=[], help="also run hostler held to this backend"
+    )
     parser.add_argument("--baseline", type=Path, help="a Python that has another hostler version")
     parser.add_argument(
         "--server", action="append", default=[], metavar="LABEL=URL,MODEL", help="a running server"
@@ -43,7 +46,7 @@ def parse_arguments(arguments=None):
     )
     parser.add_argument("--json", type=Path, help="also write every round's figures here")
     options = parser.parse_args(arguments)
-    starts_a_peer = options.llama_server or options.baseline
+    starts_a_peer = options.llama_server or options.baseline or options.backend
     if not options.gguf and (starts_a_peer or not options.server):
         parser.error("give --gguf, or only --server")
     return options
@@ -53,6 +56,8 @@ def starters(options):
     found = {}
     if options.gguf:
         found["hostler"] = partial(servers.hostler, sys.executable, options.gguf)
+    for name in options.backend:
+        found[name] = partial(servers.hostler, sys.executable, options.gguf, backend=name)
     if options.baseline:
         found["baseline"] = partial(servers.hostler, options.baseline, options.gguf)
     if options.llama_server:
