@@ -29,6 +29,15 @@ def serve(devices, start, variables, tmp_path, gguf):
     return lambda **more: start("--stall-timeout", 600, **variables, **more)
 
 
+@pytest.fixture
+def quick_model(devices, gguf, tmp_path):
+    """The software device takes seconds for each of the real model's tokens."""
+    if "llvmpipe" in devices[0]:
+        return random_gguf.write(tmp_path / "quick.gguf", "plain")
+    models.link(gguf, tmp_path / "quick.gguf")
+    return tmp_path / "quick.gguf"
+
+
 def configure(folder, name, model="smol.gguf", **keys):
     (folder / f"{name}.yaml").write_text(json.dumps({"parameters": {"model": model}, **keys}))
     return name
@@ -98,13 +107,13 @@ def test_experts_can_stay_on_the_cpu(serve, tmp_path, record_property):
     record_property("placement", server.status(name)["loaded"]["placement"])
 
 
-def test_a_chat_comes_back_from_the_disk(serve):
+def test_a_chat_comes_back_from_the_disk(serve, quick_model):
     question = f"{PROMPT} lamp. " * 20
     for least_cached in (0, 256):
         server = serve(HOSTLER_PROMPT_CACHE="1G")
-        usage = server.chat("smol", question, max_tokens=2).json()["usage"]
+        usage = server.complete("quick", question, max_tokens=2).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] >= least_cached
-        server.admin("unload", "smol")
+        server.admin("unload", "quick")
 
 
 def test_a_device_that_fails_is_stepped_down_from(serve, devices, record_property):
@@ -113,21 +122,21 @@ def test_a_device_that_fails_is_stepped_down_from(serve, devices, record_propert
     server = serve(GGML_VK_FORCE_MAX_BUFFER_SIZE=2**16)
     assert text_of(server.chat("smol"))
     status = server.status("smol")
-    *failed, loaded = (each for each in status["report"]["attempts"] if each["settings"])
+    *failed, loaded = (each for each in status["report"]["attempts"] if each.get("settings"))
     assert [each["settings"]["gpu_layers"] for each in (failed[0], loaded)] == [-1, 0]
     assert "The GPU could not take the model" in " ".join(status["report"]["warnings"])
     record_property("steps", f"{len(failed)} attempts failed, then {status['loaded']['placement']}")
 
 
-def test_llama_cpp_passes_the_kit(devices, variables, tmp_path, gguf):
-    arguments = "llama-cpp", "--model", gguf, "--patience", 120, "--stall-timeout", 600
+def test_llama_cpp_passes_the_kit(variables, tmp_path, quick_model):
+    arguments = "llama-cpp", "--model", quick_model, "--patience", 120, "--stall-timeout", 600
     result = run_cli(tmp_path, "plugin", "check", *arguments, timeout=HOURS, **variables)
     assert result.returncode == 0, result.stdout
 
 
-def test_llama_server(serve, variables, tmp_path, record_property):
-    if not variables["HOSTLER_LLAMA_SERVER"]:
-        pytest.skip("llama-server is not on the PATH")
+def test_llama_server(serve, devices, variables, tmp_path, record_property):
+    if not variables["HOSTLER_LLAMA_SERVER"] or "llvmpipe" in devices[0]:
+        pytest.skip("it needs llama-server on the PATH, and a real GPU")
     name = configure(tmp_path, "relayed", backend="llama-server", fallback=False)
     record_property("speed", speed(serve(), name))
 
