@@ -41,7 +41,7 @@ def frame_times(browser, folder, tokens):
         ask(page, "Go")
         page.evaluate(_TIME_FRAMES)
         # Not through the page: a locator that polls would take frames of its own.
-        server.wait_for(event="request", containing="Generate")
+        server.wait_for(event="request", call="generate")
         times = page.evaluate("frameTimes")
         page.close()
     return times
