@@ -22,7 +22,7 @@ class VllmBackend(Backend):
     engine = "hostler_vllm.engine:Vllm"
     formats = ("safetensors", "AWQ", "GPTQ")
     # vLLM pins llguidance, which the relay does not use.
-    requirements = ("httpx2>=2", "llguidance", "psutil>=6", "vllm>=0.36,<0.37")
+    requirements = ("httpx2>=2.12", "llguidance", "psutil>=6", "vllm>=0.36,<0.37")
     options: ClassVar[Mapping[str, Any]] = {
         "dtype": Literal["float32", "float16", "bfloat16"],
         "tensor_parallel_size": int,

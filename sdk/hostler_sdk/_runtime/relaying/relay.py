@@ -28,7 +28,7 @@ Pieces = AsyncGenerator[pb.GenerateChunk | pb.Prefill, None]
 class OpenAIRelay(RequestEngine):
     """Runs a server program, and relays requests to it. The backend lives while that is healthy.
 
-    The engine must depend on httpx2 and psutil, and on Pillow if it `sees`.
+    The engine must depend on httpx2 2.12 or later and psutil, and on Pillow if it `sees`.
     """
 
     server_name: str  # for messages
