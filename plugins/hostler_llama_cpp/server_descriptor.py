@@ -15,7 +15,6 @@ from hostler_sdk import Attempt, Backend, Build, Gpu, Hardware, PlanRequest, Ski
 _DEVICE = re.compile(r"^ +(\w+): (.+) \((\d+) MiB, (\d+) MiB free\)$", re.MULTILINE)
 _LISTING_SECONDS = 60
 # Its context cannot grow, so it starts with enough for a coding agent where that costs little.
-_ROOMY_CONTEXT = 32768
 _ROOMY_SHARE = 0.25  # of the memory that is free
 
 
@@ -84,7 +83,7 @@ def _program() -> str | None:
 
 
 def _contexts(request: PlanRequest) -> tuple[int, ...]:
-    hardware, roomy = request.hardware, min(_ROOMY_CONTEXT, request.max_context_size)
+    hardware, roomy = request.hardware, min(sizes.AGENT_CONTEXT, request.max_context_size)
     free = sum(gpu.free_bytes for gpu in hardware.gpus) or hardware.free_ram_bytes
     spare = free - request.model.size_bytes
     if roomy and sizes.pool_bytes(request, roomy) <= spare * _ROOMY_SHARE:

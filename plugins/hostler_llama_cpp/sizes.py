@@ -14,6 +14,7 @@ CHECKPOINTED_SLOTS = 8  # fewer, since each holds a whole state or window, used 
 MAX_CHECKPOINTS = 16
 MAX_CHECKPOINT_BYTES = 1024 * MIB  # of all together, unless two take more
 MAX_SPAN_TOKENS = 4096  # in one entry of the RAM or disk tier
+AGENT_CONTEXT = 32768  # what a coding agent needs
 BATCH_TOKENS = 512
 MAX_OUTPUTS = 64  # rows of logits in one batch
 ENCODED_PICTURE_BYTES = 128 * MIB

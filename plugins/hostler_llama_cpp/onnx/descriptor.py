@@ -14,7 +14,6 @@ from hostler_sdk import Attempt, Backend, Build, Hardware, ModelFacts, PlanReque
 _BITS_PER_WEIGHT = {"q8_0": 10, "q4_0": 6.5, "none": 32}
 _RUNTIME_BYTES = 60 * sizes.MIB
 _GROWTH_SHARE = 0.9  # of free memory
-_AMPLE_CONTEXT = 32768  # what a coding agent needs
 _VECTOR_FLAGS = ("avx", "amx", "asimd", "i8mm", "sve", "sme")
 _INSIST = "backend: onnx in its config uses it all the same."
 
@@ -101,7 +100,7 @@ def _attempt(request: PlanRequest, held: str, settings: dict[str, Any], size: in
     limit = growth.largest_limit(size, ceiling, fits) if size == request.context_sizes[0] else 0
     # Where memory is short, llama-cpp's larger context is worth more than speed.
     longest = limit or size
-    is_roomy = size == request.context_sizes[0] and longest >= min(ceiling, _AMPLE_CONTEXT)
+    is_roomy = size == request.context_sizes[0] and longest >= min(ceiling, sizes.AGENT_CONTEXT)
     warning = (
         f"With onnx, the free memory holds {longest} tokens of context. "
         "With backend: llama-cpp in its config, a token takes half as much."
