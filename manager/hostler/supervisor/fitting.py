@@ -1,12 +1,10 @@
 """Fits a request to a model's config and backend. What the backend lacks is refused."""
 
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from hostler.catalog.models.config import ModelConfig
 from hostler.supervisor.instance import Instance
-from hostler.supervisor.trace import Trace
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -17,7 +15,6 @@ _USES = {
     pb.CAPABILITY_TRANSCRIBE: "transcribes speech",
     pb.CAPABILITY_SPEAK: "speaks",
 }
-_NO_PICTURE = "[image left out: this model takes text only]"
 # Many clients always send these. They change nothing, so a backend without the field can take them.
 _NEUTRAL = {
     "top_k": 0,
@@ -47,26 +44,6 @@ def require_chat(instance: Instance, chat: pb.Chat) -> None:
     used_tools = any(message.tool_calls or message.role == "tool" for message in chat.messages)
     if offers_tools or used_tools:
         require_any(instance, [pb.CAPABILITY_TOOLS], "tools", "tools")
-
-
-def fit_pictures(instance: Instance, chat: pb.Chat, trace: Trace) -> None:
-    """A refusal of a picture in a tool's result would end an agent's session for good."""
-    loaded = instance.loaded
-    if pb.CAPABILITY_IMAGES in loaded.capabilities:
-        return
-    for message in chat.messages:
-        if not message.images:
-            continue
-        if message.role != "tool":
-            reason = f"This model takes text only, on the {instance.backend} backend."
-            raise HostlerError("unsupported", loaded.no_images_reason or reason, param="images")
-        cuts = sorted(image.position for image in message.images)
-        content = message.content
-        first, *others = (content[a:b] for a, b in itertools.pairwise([0, *cuts, len(content)]))
-        lines = [first, *(line for text in others for line in (_NO_PICTURE, text))]
-        message.content = "\n".join(filter(None, lines))
-        del message.images[:]
-        trace.ignored = "images"
 
 
 def require_features(request: pb.GenerateRequest, instance: Instance) -> None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from hostler.limits import MAX_ANSWERS, check_count
 from hostler.offloading import off_the_loop_if_large
-from hostler.supervisor.fitting import fit, fit_pictures, require_features
+from hostler.supervisor.attachments import fit_attachments
+from hostler.supervisor.fitting import fit, require_features
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.loading import Load
 from hostler.supervisor.relay import Relay
@@ -74,7 +75,7 @@ class GenerationRelay(Relay):
         work, wrapped = self._work, pb.BackendGenerateRequest()
         fit(wrapped.request, [work.request, self._variant], work.entry.config, instance)
         require_features(wrapped.request, instance)
-        fit_pictures(instance, wrapped.request.chat, work.trace)
+        fit_attachments(instance, wrapped.request.chat, work.trace)
         if wrapped.request.sampling.HasField("seed"):
             wrapped.request.sampling.seed ^= self._number  # or all n answers would be the same
         return wrapped.SerializeToString()
@@ -100,6 +101,9 @@ class GenerationRelay(Relay):
         is_first, is_last = self._delivered_by is None, chunk.HasField("finish")
         self._delivered_by = instance
         chunk.index = self.index
+        trace = self._work.trace
+        trace.note_ignored(chunk.ignored)
+        chunk.ignored[:] = trace.ignored if is_first else []
         if is_last:
             chunk.finish.timings.queue_seconds = self._queue_seconds
         self._work.deliver(chunk)

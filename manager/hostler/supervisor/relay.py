@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from hostler.offloading import off_the_loop_if_large
-from hostler.supervisor.fitting import apply_preset, fit_pictures, require_any, require_chat
+from hostler.supervisor.attachments import fit_attachments
+from hostler.supervisor.fitting import apply_preset, require_any, require_chat
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.loading import Load
 from hostler.supervisor.retries import death_of
@@ -55,5 +56,5 @@ class TokenizeRelay(Relay):
     def _message_for(self, instance: Instance) -> bytes:
         if self._work.request.HasField("chat"):
             require_chat(instance, self._work.request.chat)
-            fit_pictures(instance, self._work.request.chat, self._work.trace)
+            fit_attachments(instance, self._work.request.chat, self._work.trace)
         return super()._message_for(instance)

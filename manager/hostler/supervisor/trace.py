@@ -5,7 +5,7 @@ import contextlib
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 import grpc
@@ -26,13 +26,16 @@ class Trace:
     model = ""  # as the catalog names it
     backend = ""
     fallback_from = ""
-    ignored = ""  # the part of the request that the model could not take
     outcome = ""  # "ok", "cancelled" or an error's code
     _recorded = False
 
     def __init__(self, offered_id: str = "") -> None:
         self.id = offered_id if _USABLE_ID.fullmatch(offered_id) else secrets.token_hex(8)
         self._arrived = time.monotonic()
+        self.ignored: list[str] = []  # the parts of the request that the model did not get
+
+    def note_ignored(self, parts: Iterable[str]) -> None:
+        self.ignored = list(dict.fromkeys([*self.ignored, *parts]))
 
     def headers(self) -> dict[str, str]:
         headers = {"X-Request-Id": self.id}
@@ -41,7 +44,7 @@ class Trace:
         if self.fallback_from:
             headers["X-Hostler-Fallback-From"] = quote(self.fallback_from, safe=", ")
         if self.ignored:
-            headers["X-Hostler-Ignored"] = self.ignored
+            headers["X-Hostler-Ignored"] = quote(", ".join(self.ignored), safe=", []:")
         return headers
 
     @contextlib.contextmanager

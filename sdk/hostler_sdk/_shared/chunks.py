@@ -24,6 +24,7 @@ def join_chunks(chunks: Iterable[GenerateChunk]) -> GenerateChunk:
             arguments[call.index].append(call.arguments)
         whole.index = chunk.index
         whole.logprobs.extend(chunk.logprobs)
+        whole.ignored.extend(chunk.ignored)
         if chunk.HasField("prompt"):
             whole.prompt.MergeFrom(chunk.prompt)
         if chunk.HasField("finish"):

@@ -394,6 +394,7 @@ class Loaded(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     NO_CHAT_REASON_FIELD_NUMBER: builtins.int
     NO_IMAGES_REASON_FIELD_NUMBER: builtins.int
+    VOICES_FIELD_NUMBER: builtins.int
     context_size: builtins.int
     """The real limit on one request's tokens."""
     concurrency: builtins.int
@@ -418,6 +419,10 @@ class Loaded(google.protobuf.message.Message):
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Things that the user probably wants to fix."""
 
+    @property
+    def voices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With CAPABILITY_SPEAK: the names that `SpeakRequest.voice` takes, the default first."""
+
     def __init__(
         self,
         *,
@@ -430,8 +435,9 @@ class Loaded(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         no_chat_reason: builtins.str = ...,
         no_images_reason: builtins.str = ...,
+        voices: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "concurrency", b"concurrency", "context_size", b"context_size", "no_chat_reason", b"no_chat_reason", "no_images_reason", b"no_images_reason", "notes", b"notes", "placement", b"placement", "sampling_fields", b"sampling_fields", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "concurrency", b"concurrency", "context_size", b"context_size", "no_chat_reason", b"no_chat_reason", "no_images_reason", b"no_images_reason", "notes", b"notes", "placement", b"placement", "sampling_fields", b"sampling_fields", "voices", b"voices", "warnings", b"warnings"]) -> None: ...
 
 Global___Loaded: typing_extensions.TypeAlias = Loaded
 
@@ -448,6 +454,7 @@ class Message(google.protobuf.message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant" or "tool"."""
     content: builtins.str
@@ -468,6 +475,10 @@ class Message(google.protobuf.message.Message):
         result, where it reads a note in their place.
         """
 
+    @property
+    def documents(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Document]:
+        """In the order of their positions. The model reads the text of each in its place."""
+
     def __init__(
         self,
         *,
@@ -478,10 +489,37 @@ class Message(google.protobuf.message.Message):
         tool_call_id: builtins.str = ...,
         reasoning: builtins.str = ...,
         images: collections.abc.Iterable[Global___Image] | None = ...,
+        documents: collections.abc.Iterable[Global___Document] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "images", b"images", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "documents", b"documents", "images", b"images", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 Global___Message: typing_extensions.TypeAlias = Message
+
+@typing.final
+class Document(google.protobuf.message.Message):
+    """A file in a message."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """A PDF, or text in UTF-8."""
+    position: builtins.int
+    """How many characters (code points) of the message's content come before it."""
+    name: builtins.str
+    """Its file name or title, which the model reads too."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        position: builtins.int = ...,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "name", b"name", "position", b"position"]) -> None: ...
+
+Global___Document: typing_extensions.TypeAlias = Document
 
 @typing.final
 class Image(google.protobuf.message.Message):
@@ -576,6 +614,7 @@ class Chat(google.protobuf.message.Message):
     TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
     ANSWER_PREFIX_FIELD_NUMBER: builtins.int
     REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: builtins.int
     tool_choice: Global___ToolChoice.ValueType
     required_tool: builtins.str
     """If set, the answer is one call of this tool."""
@@ -589,6 +628,8 @@ class Chat(google.protobuf.message.Message):
     """How much a model that can think should: "none", "minimal", "low", "medium", "high", "xhigh" or
     "max". Empty: as its template has it. `template_variables` win over this.
     """
+    thinking_budget: builtins.int
+    """Thinking is ended after this many tokens, and the answer follows."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @property
@@ -604,8 +645,11 @@ class Chat(google.protobuf.message.Message):
         template_variables: builtins.str = ...,
         answer_prefix: builtins.str = ...,
         reasoning_effort: builtins.str = ...,
+        thinking_budget: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answer_prefix", b"answer_prefix", "messages", b"messages", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "single_tool_call", b"single_tool_call", "template_variables", b"template_variables", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_thinking_budget", b"_thinking_budget", "thinking_budget", b"thinking_budget"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_thinking_budget", b"_thinking_budget", "answer_prefix", b"answer_prefix", "messages", b"messages", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "single_tool_call", b"single_tool_call", "template_variables", b"template_variables", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_thinking_budget", b"_thinking_budget"]) -> typing.Literal["thinking_budget"] | None: ...
 
 Global___Chat: typing_extensions.TypeAlias = Chat
 
@@ -969,6 +1013,7 @@ class GenerateChunk(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
+    IGNORED_FIELD_NUMBER: builtins.int
     text: builtins.str
     """New text, in whole characters. It may span several tokens, or be empty."""
     index: builtins.int
@@ -989,6 +1034,12 @@ class GenerateChunk(google.protobuf.message.Message):
     def prompt(self) -> Global___Prompt:
         """May be set on an answer's first chunk, and is with `echo`."""
 
+    @property
+    def ignored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Parts of the request that were left out or not enforced, as in X-Hostler-Ignored. Set only on
+        an answer's first chunk.
+        """
+
     def __init__(
         self,
         *,
@@ -999,9 +1050,10 @@ class GenerateChunk(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[Global___ToolCall] | None = ...,
         logprobs: collections.abc.Iterable[Global___TokenLogprob] | None = ...,
         prompt: Global___Prompt | None = ...,
+        ignored: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finish", b"finish", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "index", b"index", "logprobs", b"logprobs", "prompt", b"prompt", "reasoning", b"reasoning", "text", b"text", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "ignored", b"ignored", "index", b"index", "logprobs", b"logprobs", "prompt", b"prompt", "reasoning", b"reasoning", "text", b"text", "tool_calls", b"tool_calls"]) -> None: ...
 
 Global___GenerateChunk: typing_extensions.TypeAlias = GenerateChunk
 
@@ -1167,6 +1219,7 @@ class EmbedRequest(google.protobuf.message.Message):
     DIMENSIONS_FIELD_NUMBER: builtins.int
     KEEP_ALIVE_SECONDS_FIELD_NUMBER: builtins.int
     TRUNCATE_FIELD_NUMBER: builtins.int
+    NORMALIZE_FIELD_NUMBER: builtins.int
     model: builtins.str
     dimensions: builtins.int
     """Keep only this many values of each vector. A vector of length 1 is scaled to length 1 again."""
@@ -1174,6 +1227,8 @@ class EmbedRequest(google.protobuf.message.Message):
     """As in LoadModelRequest. Backends ignore it."""
     truncate: builtins.bool
     """Cut a text that is too long, instead of failing with context_length_exceeded."""
+    normalize: builtins.bool
+    """Scale each vector to length 1, whatever the model's own setting."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -1184,9 +1239,10 @@ class EmbedRequest(google.protobuf.message.Message):
         dimensions: builtins.int | None = ...,
         keep_alive_seconds: builtins.float | None = ...,
         truncate: builtins.bool = ...,
+        normalize: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "_keep_alive_seconds", b"_keep_alive_seconds", "dimensions", b"dimensions", "keep_alive_seconds", b"keep_alive_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "_keep_alive_seconds", b"_keep_alive_seconds", "dimensions", b"dimensions", "inputs", b"inputs", "keep_alive_seconds", b"keep_alive_seconds", "model", b"model", "truncate", b"truncate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "_keep_alive_seconds", b"_keep_alive_seconds", "dimensions", b"dimensions", "inputs", b"inputs", "keep_alive_seconds", b"keep_alive_seconds", "model", b"model", "normalize", b"normalize", "truncate", b"truncate"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_dimensions", b"_dimensions"]) -> typing.Literal["dimensions"] | None: ...
     @typing.overload
@@ -1220,18 +1276,24 @@ class EmbedResponse(google.protobuf.message.Message):
 
     EMBEDDINGS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
     @property
     def embeddings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Embedding]: ...
     @property
     def usage(self) -> Global___Usage: ...
+    @property
+    def truncated(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The positions of the inputs that were cut."""
+
     def __init__(
         self,
         *,
         embeddings: collections.abc.Iterable[Global___Embedding] | None = ...,
         usage: Global___Usage | None = ...,
+        truncated: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "truncated", b"truncated", "usage", b"usage"]) -> None: ...
 
 Global___EmbedResponse: typing_extensions.TypeAlias = EmbedResponse
 
@@ -1271,18 +1333,24 @@ class RerankResponse(google.protobuf.message.Message):
 
     SCORES_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
     @property
     def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def usage(self) -> Global___Usage: ...
+    @property
+    def truncated(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The positions of the documents that were cut."""
+
     def __init__(
         self,
         *,
         scores: collections.abc.Iterable[builtins.float] | None = ...,
         usage: Global___Usage | None = ...,
+        truncated: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["scores", b"scores", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["scores", b"scores", "truncated", b"truncated", "usage", b"usage"]) -> None: ...
 
 Global___RerankResponse: typing_extensions.TypeAlias = RerankResponse
 
@@ -1482,6 +1550,7 @@ class TokenizeRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
+    CONSTRAINT_FIELD_NUMBER: builtins.int
     model: builtins.str
     text: builtins.str
     @property
@@ -1490,15 +1559,20 @@ class TokenizeRequest(google.protobuf.message.Message):
         token of a picture is given as 0.
         """
 
+    @property
+    def constraint(self) -> Global___Constraint:
+        """With `chat`: as in GenerateRequest, since the model is shown a schema."""
+
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         text: builtins.str = ...,
         chat: Global___Chat | None = ...,
+        constraint: Global___Constraint | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chat", b"chat"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chat", b"chat", "model", b"model", "text", b"text"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["chat", b"chat", "constraint", b"constraint"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chat", b"chat", "constraint", b"constraint", "model", b"model", "text", b"text"]) -> None: ...
 
 Global___TokenizeRequest: typing_extensions.TypeAlias = TokenizeRequest
 

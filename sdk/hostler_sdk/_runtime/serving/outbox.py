@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from hostler_sdk._shared.chunks import join_chunks
@@ -70,6 +70,7 @@ class Stream:
         self._outbox = outbox
         self._chunks: list[pb.GenerateChunk] = []
         self._tokens: list[int] = []
+        self._ignored: list[str] = []
         self._prefill: pb.Prefill | None = None
         self._next_prefill = 0.0  # when to report one again
         self._error: HostlerError | None = None
@@ -85,6 +86,10 @@ class Stream:
             if finished or chunk.text or chunk.reasoning or chunk.tool_calls:
                 self._outbox.mark(self, urgent=finished or not self._has_sent_text)
                 self._has_sent_text = True
+
+    def note_ignored(self, parts: Iterable[str]) -> None:
+        """Parts of the request that were left out or not enforced. They go with the first chunk."""
+        self._ignored += parts
 
     def note_prefill(self, prefill: pb.Prefill) -> None:
         if (now := time.monotonic()) >= self._next_prefill:
@@ -114,6 +119,8 @@ class Stream:
                 if prefill is not None:
                     yield pb.BackendGenerateChunk(prefill=prefill)
                 continue
+            chunks[0].ignored.extend(self._ignored)
+            self._ignored.clear()
             yield pb.BackendGenerateChunk(chunk=join_chunks(chunks), tokens=tokens)
             if chunks[-1].HasField("finish"):
                 return
