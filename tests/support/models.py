@@ -41,11 +41,15 @@ SPM_TEMPLATE = (
 
 @functools.cache
 def download(repository=SMOL):
-    from huggingface_hub import snapshot_download
+    """File by file: snapshot_download lists a commit's tree, which not every mirror serves."""
+    import huggingface_hub as hub
 
-    return Path(
-        snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    )
+    if hub.constants.HF_HUB_OFFLINE:
+        return Path(hub.hf_hub_download(repository, "config.json")).parent
+    wanted = ("*.json", "*.txt", "*.jinja", "model*.safetensors")
+    names = hub.utils.filter_repo_objects(hub.list_repo_files(repository), allow_patterns=wanted)
+    paths = {name: Path(hub.hf_hub_download(repository, name)) for name in names}
+    return paths["config.json"].parent
 
 
 def copy_with_config(source, target, **changes):
