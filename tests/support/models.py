@@ -42,13 +42,14 @@ SPM_TEMPLATE = (
 @functools.cache
 def download(repository=SMOL):
     """File by file: snapshot_download lists a commit's tree, which not every mirror serves."""
-    import huggingface_hub as hub
+    from huggingface_hub import constants, hf_hub_download, list_repo_files
+    from huggingface_hub.utils import filter_repo_objects
 
-    if hub.constants.HF_HUB_OFFLINE:
-        return Path(hub.hf_hub_download(repository, "config.json")).parent
+    if constants.HF_HUB_OFFLINE:
+        return Path(hf_hub_download(repository, "config.json")).parent
     wanted = ("*.json", "*.txt", "*.jinja", "model*.safetensors")
-    names = hub.utils.filter_repo_objects(hub.list_repo_files(repository), allow_patterns=wanted)
-    paths = {name: Path(hub.hf_hub_download(repository, name)) for name in names}
+    names = filter_repo_objects(list_repo_files(repository), allow_patterns=wanted)
+    paths = {name: Path(hf_hub_download(repository, name)) for name in names}
     return paths["config.json"].parent
 
 
