@@ -229,7 +229,10 @@ class BatchEngine(Engine, ABC):
 
     @abstractmethod
     def cancel(self, sequence: Sequence) -> None:
-        """Let go of a sequence. Called once for each, between steps, whether it finished or not."""
+        """Let go of a sequence. Called once for each `add`, between steps, finished or not.
+
+        One that has not finished may be added again, with other tokens at its end.
+        """
 
     @abstractmethod
     def step(self) -> None:

@@ -100,7 +100,7 @@ def test_what_cannot_be_enforced_is_left_to_the_model(qwen, schema, value, choic
 
 
 def test_a_strict_tool_that_cannot_be_enforced_is_refused(qwen):
-    schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": "^(?!-)"}}}
+    schema = {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}
     with pytest.raises(HostlerError, match="parameters of f cannot be enforced"):
         qwen.answer("", chat=chat_with(schema, strict=True))
 
@@ -167,10 +167,6 @@ def tagged(value):
     return f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
 
 
-def generic(value):
-    return json.dumps({"tool_calls": [{"name": "f", "arguments": {"a": value}}]})
-
-
 QUOTE = '<|"|>'
 
 
@@ -194,21 +190,21 @@ QUOTE = '<|"|>'
         ),
         ("Qwen3-Coder", False, {"allOf": [TEXT, {"minLength": 1}]}, tagged("123"), "123"),
         ("Qwen3-Coder", False, {}, tagged("[TODO]"), "[TODO]"),
-        # What only JSON can hold to its schema is asked for in the generic format.
-        ("Qwen3-Coder", True, {"type": "string", "maxLength": 100}, generic("x"), "x"),
-        ("Qwen3-Coder", True, {"type": "string", "format": "email"}, generic("a@b.org"), "a@b.org"),
+        # What cannot be enforced in a model's own format is left to the check of the answer.
+        ("Qwen3-Coder", True, {"type": "string", "maxLength": 100}, tagged("x"), "x"),
+        ("Qwen3-Coder", True, {"type": "string", "format": "email"}, tagged("a@b.org"), "a@b.org"),
         (
             "Qwen3-Coder",
             True,
             {"anyOf": [TEXT, {"type": "integer", "minimum": 10}]},
-            generic("5"),
-            "5",
+            tagged("five"),
+            "five",
         ),
         (
             "google-gemma-4-31B-it",
             True,
             {"type": "string", "minLength": 1},
-            generic("a\nb"),
+            f"<|tool_call>call:f{{a:{QUOTE}a\nb{QUOTE}}}<tool_call|>",
             "a\nb",
         ),
         (

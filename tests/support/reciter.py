@@ -43,6 +43,13 @@ class ByteTokenizer(Tokenizer):
         return bytes([token]) if token < 256 else self._spellings[token - 256].encode()
 
 
+def _advance(job, logits):
+    job.advance(logits)
+    if job.must_rewind:
+        job.rewind()
+    return job.tokens
+
+
 class Reciter:
     def __init__(self, template, more_text="", words=()):
         self.tokenizer = ByteTokenizer(template, more_text, words)
@@ -58,27 +65,30 @@ class Reciter:
         """The whole answer as one chunk."""
         job, chunks = self._start({"max_tokens": len(text.encode()) + 200} | request)
         wanted = self.tokenizer.encode(text + EOS, control=True)
-        self.steered = None
+        self.steered, prompt_length = None, len(job.tokens)
         while not job.finished:
-            token = wanted[min(job.generated, len(wanted) - 1)]
+            count = len(job.tokens) - prompt_length
+            token = wanted[min(count, len(wanted) - 1)]
             logits = np.zeros(self.tokenizer.vocab_size, np.float32)
-            logits[list(b'"}]')], logits[token] = 1, 9  # once steered, it tries to come to an end
-            if job.advance(logits) != token and self.steered is None:
-                self.steered = b"".join(map(self.tokenizer.piece, wanted[: job.generated]))
+            logits[[*b'"}]', wanted[-1]]], logits[token] = 1, 9  # once steered, it tries to end
+            if _advance(job, logits)[prompt_length + count :] != [token] and self.steered is None:
+                self.steered = b"".join(map(self.tokenizer.piece, wanted[:count]))
         return join_chunks(chunks)
 
     def babble(self, rng, **request):
         """The answer of a model whose logits are noise."""
         job, chunks = self._start({"max_tokens": 5000} | request)
         while not job.finished:
-            job.advance(rng.random(self.tokenizer.vocab_size, np.float32))
+            _advance(job, rng.random(self.tokenizer.vocab_size, np.float32))
         return join_chunks(chunks)
 
     def _start(self, request):
         def fail(error):
             raise error
 
-        chunks = []
-        stream = SimpleNamespace(write=lambda chunk, _: chunks.append(chunk), fail=fail)
+        chunks, self.ignored = [], []
+        stream = SimpleNamespace(
+            write=lambda chunk, _: chunks.append(chunk), fail=fail, note_ignored=self.ignored.extend
+        )
         wrapped = pb.BackendGenerateRequest(request={"sampling": {"temperature": 0}} | request)
         return self.driver.prepare(wrapped, stream), chunks

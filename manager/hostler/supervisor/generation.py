@@ -16,6 +16,7 @@ from hostler.supervisor.instance import Instance
 from hostler.supervisor.loading import Load
 from hostler.supervisor.relay import Relay
 from hostler.supervisor.retries import death_of
+from hostler.supervisor.schemas import AnswerCheck, show_schema
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -36,6 +37,8 @@ class GenerationRelay(Relay):
         self._tokens = array("I")
         self._resumed_at = 0
         self._counted: dict[str, int] = {}
+        self._check = AnswerCheck(pb.GenerateRequest())
+        self._last_chunk = pb.GenerateChunk()
 
     @classmethod
     def parts_of(cls, work: Work, variants: Sequence[pb.GenerateRequest]) -> Sequence[Relay]:
@@ -70,12 +73,17 @@ class GenerationRelay(Relay):
         if not finished:
             message = f"{instance.backend} ended an answer without saying why it finished."
             raise HostlerError("backend_failed", message)
+        if self._check.is_needed:
+            await self._check.verify(self._last_chunk.finish)
+            self._deliver(self._last_chunk, instance)
 
     def _message_for(self, instance: Instance) -> bytes:
         work, wrapped = self._work, pb.BackendGenerateRequest()
         fit(wrapped.request, [work.request, self._variant], work.entry.config, instance)
         require_features(wrapped.request, instance)
         fit_attachments(instance, wrapped.request.chat, work.trace)
+        show_schema(wrapped.request.chat, wrapped.request.constraint)
+        self._check = AnswerCheck(wrapped.request)
         if wrapped.request.sampling.HasField("seed"):
             wrapped.request.sampling.seed ^= self._number  # or all n answers would be the same
         return wrapped.SerializeToString()
@@ -98,6 +106,15 @@ class GenerationRelay(Relay):
         chunk = wrapped.chunk
         if not chunk.ListFields():
             return False
+        self._check.add(chunk)
+        is_last = chunk.HasField("finish")
+        if is_last and self._check.is_needed:
+            self._last_chunk = chunk  # it says that all went well, so it waits for the check
+        else:
+            self._deliver(chunk, instance)
+        return is_last
+
+    def _deliver(self, chunk: pb.GenerateChunk, instance: Instance) -> None:
         is_first, is_last = self._delivered_by is None, chunk.HasField("finish")
         self._delivered_by = instance
         chunk.index = self.index
@@ -111,7 +128,6 @@ class GenerationRelay(Relay):
             self._work.part_finished(self.index)
         # Behind the front's wake-up, so that the client does not wait for the metrics.
         asyncio.get_running_loop().call_soon(self._measure, chunk, is_first)
-        return is_last
 
     def _note_prefill(self, wrapped: pb.BackendGenerateChunk) -> None:
         prefills = self._work.runner.prefills

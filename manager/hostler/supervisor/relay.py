@@ -11,6 +11,7 @@ from hostler.supervisor.fitting import apply_preset, require_any, require_chat
 from hostler.supervisor.instance import Instance
 from hostler.supervisor.loading import Load
 from hostler.supervisor.retries import death_of
+from hostler.supervisor.schemas import show_schema
 
 if TYPE_CHECKING:
     from hostler.supervisor.work import Work
@@ -57,4 +58,5 @@ class TokenizeRelay(Relay):
         if self._work.request.HasField("chat"):
             require_chat(instance, self._work.request.chat)
             fit_attachments(instance, self._work.request.chat, self._work.trace)
+            show_schema(self._work.request.chat, self._work.request.constraint)
         return super()._message_for(instance)

@@ -25,6 +25,7 @@ STATUSES = {
     "model_invalid": Statuses(422, "FAILED_PRECONDITION"),
     "overloaded": Statuses(429, "RESOURCE_EXHAUSTED"),
     "internal": Statuses(500, "INTERNAL"),
+    "invalid_answer": Statuses(502, "ABORTED"),
     "backend_failed": Statuses(502, "UNAVAILABLE"),
     "model_load_failed": Statuses(503, "UNAVAILABLE"),
     "shutting_down": Statuses(503, "UNAVAILABLE"),

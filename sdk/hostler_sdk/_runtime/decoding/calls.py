@@ -1,28 +1,20 @@
 """The grammar of an answer's tool calls."""
 
+import contextlib
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from hostler_sdk._runtime.decoding import limits
 from hostler_sdk._runtime.decoding.bare_arguments import keyword_arguments, tagged_arguments
-from hostler_sdk._runtime.decoding.keywords import (
-    Schema,
-    is_plain_object,
-)
-from hostler_sdk._runtime.decoding.lark import Rules, either, literal
-from hostler_sdk._runtime.decoding.schemas import (
-    SchemaRules,
-    TooIntricateError,
-    grammar_problem,
-    json_rule,
-    rule_problem,
-)
-from hostler_sdk._runtime.parsing.formats import Calls, NeedsJsonError, Notation, Tags
+from hostler_sdk._runtime.decoding.lark import Rules, either, grammar_problem, literal
+from hostler_sdk._runtime.decoding.schemas import SchemaRules
+from hostler_sdk._runtime.decoding.shapes import Schema, UnenforceableError
+from hostler_sdk._runtime.parsing.formats import Calls, Notation, Tags
 from hostler_sdk._runtime.parsing.markers import NAME
-from hostler_sdk._runtime.parsing.schema_types import top_level
 from hostler_sdk._runtime.prompting.messages import must_call, parameters_of
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
+
+_ANY_OBJECT = {"type": "object"}
 
 
 class CallGrammar:
@@ -39,36 +31,37 @@ class CallGrammar:
         self._tools = [tool for tool in chat.tools if chat.required_tool in ("", tool.name)]
         self._many = not chat.single_tool_call and not chat.required_tool
         self.text_may_follow = form.before_text is not None and self._many and not must_call(chat)
+        self.unenforced: set[str] = set()  # the names of tools that take any arguments
 
     def build(self) -> str:
-        """Refuses only what a strict tool cannot have enforced."""
-        strict = [tool for tool in self._tools if tool.strict]
-        limits.check_schemas([tool.parameters for tool in strict], "tools")
-        for tool in strict:
-            if problem := rule_problem(json_rule(_closed(parameters_of(tool)))):
-                raise _unenforceable(tool, problem)
+        """A tool whose schema cannot be enforced is refused if it is strict, or else unenforced."""
+        limits.check_schemas([tool.parameters for tool in self._tools if tool.strict], "tools")
+        loose = {tool.name for tool in self._tools if not tool.strict}
         try:
             limits.check_schemas([tool.parameters for tool in self._tools], "tools")
         except HostlerError:
-            return self._grammar(loose=self._tools)
-        grammar = self._grammar(loose=[])
-        if not grammar_problem(grammar):
-            return grammar
-        return self._grammar(loose=[tool for tool in self._tools if self._has_problem(tool)])
-
-    def _has_problem(self, tool: pb.Tool) -> bool:
-        rules = Rules(self._control_tokens)
-        arguments = self._arguments(rules, tool, parameters_of(tool))
-        return bool(grammar_problem(rules.grammar(arguments)))
-
-    def _grammar(self, loose: list[pb.Tool]) -> str:
-        """The tools in `loose` take any arguments, unless they are strict."""
-        form, rules = self._form, Rules(self._control_tokens)
-        loose_names = {tool.name for tool in loose if not tool.strict}
-        arguments = {}
+            self.unenforced = loose
+        with contextlib.suppress(UnenforceableError):
+            if not grammar_problem(grammar := self._grammar()):
+                return grammar
         for tool in self._tools:
-            schema = {"additionalProperties": True} if tool.name in loose_names else None
-            arguments[tool.name] = self._arguments(rules, tool, schema or parameters_of(tool))
+            if tool.name not in self.unenforced and (problem := self._problem_of(tool)):
+                if tool.strict:
+                    message = f"The parameters of {tool.name} cannot be enforced: {problem}"
+                    raise HostlerError("invalid_request", message, param="tools")
+                self.unenforced.add(tool.name)
+        return self._grammar()
+
+    def _problem_of(self, tool: pb.Tool) -> str:
+        rules = Rules(self._control_tokens)
+        try:
+            return grammar_problem(rules.grammar(self._arguments(rules, tool)))
+        except UnenforceableError as error:
+            return str(error)
+
+    def _grammar(self) -> str:
+        form, rules = self._form, Rules(self._control_tokens)
+        arguments = {tool.name: self._arguments(rules, tool) for tool in self._tools}
 
         def calls(headings: Collection[str]) -> str:
             return rules.rule(either(self._call(rules, each, arguments) for each in headings))
@@ -105,43 +98,27 @@ class CallGrammar:
             rest = f"{rules.rule(f'{symbol} {rest}')}?"
         return f"{rules.space} {rest}"
 
-    def _arguments(self, rules: Rules, tool: pb.Tool, root: Schema) -> str:
-        syntax, schema = self._form.arguments, _closed(top_level(root))
+    def _arguments(self, rules: Rules, tool: pb.Tool) -> str:
+        root = _ANY_OBJECT if tool.name in self.unenforced else _closed(parameters_of(tool))
+        syntax, schemas = self._form.arguments, (root, _ANY_OBJECT)
         # A value between tags may be JSON or Python's repr.
         notation = Notation(python=True) if isinstance(syntax, Tags) else syntax
-        takes_json = isinstance(syntax, Tags) or syntax.is_json
-        values = SchemaRules(rules, root, notation, strict=tool.strict, takes_json=takes_json)
-        try:
-            if not is_plain_object(schema):
-                if tool.strict:
-                    raise TooIntricateError
-                schema = {"properties": schema.get("properties")}
-            if isinstance(syntax, Tags):
-                symbols = tagged_arguments(rules, values, syntax, schema, root, strict=tool.strict)
-            elif syntax.python:
-                symbols = keyword_arguments(rules, values, schema, root, strict=tool.strict)
-            else:
-                symbols = f"{rules.space} {values.object(schema)}"
-        except TooIntricateError:
-            if isinstance(syntax, Tags) or not syntax.is_json:
-                raise NeedsJsonError from None
-            # The rules made so far may be incomplete, but nothing refers to them.
-            symbols = f"{rules.space} {rules.rule(json_rule(_closed(root)))}"
-        return rules.rule(symbols or '""')
+        values = SchemaRules(rules, root, notation, strict=tool.strict)
+        shapes = [shape for shape in values.shapes.of(schemas) if "object" in shape.types]
+        if not shapes:
+            raise UnenforceableError("no object meets them.")
+        if isinstance(syntax, Tags):
+            alternatives = [tagged_arguments(rules, values, shape, syntax) for shape in shapes]
+        elif syntax.python:
+            alternatives = [keyword_arguments(rules, values, shape) for shape in shapes]
+        else:
+            alternatives = [f"{rules.space} {values.one_of_shapes(shapes)}"]
+        values.define_containers()
+        return rules.rule(either(each or '""' for each in alternatives))
 
 
-def _closed(schema: Schema) -> dict[str, Any]:
-    """A function has no use for arguments that it does not name."""
-    schema = {"type": "object", **schema}
-    named, required = schema.get("properties"), schema.get("required")
-    required = required if isinstance(required, list) else []
-    if not isinstance(named, dict) or not is_plain_object(schema):
-        return schema
-    if all(isinstance(key, str) and key in named for key in required):
-        schema.setdefault("additionalProperties", False)
-    return schema
-
-
-def _unenforceable(tool: pb.Tool, problem: str) -> HostlerError:
-    message = f"The parameters of {tool.name} cannot be enforced: {problem}"
-    return HostlerError("invalid_request", message, param="tools")
+def _closed(parameters: Schema) -> Schema:
+    """Empty `properties` mean any object elsewhere, but here a function with no arguments."""
+    takes_none = parameters.get("properties") == {} and not parameters.get("required")
+    is_plain = parameters.keys().isdisjoint(["$ref", "allOf", "anyOf", "oneOf"])
+    return {"additionalProperties": False, **parameters} if takes_none and is_plain else parameters

@@ -1,6 +1,5 @@
 """The grammar of a request's constraint. Refuses what cannot be enforced."""
 
-import contextlib
 import json
 import re
 from typing import Any
@@ -9,14 +8,9 @@ from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from hostler_sdk._runtime.decoding import limits
-from hostler_sdk._runtime.decoding.lark import Rules
-from hostler_sdk._runtime.decoding.schemas import (
-    SchemaRules,
-    TooIntricateError,
-    grammar_problem,
-    json_rule,
-    rule_problem,
-)
+from hostler_sdk._runtime.decoding.lark import Rules, grammar_problem
+from hostler_sdk._runtime.decoding.schemas import SchemaRules
+from hostler_sdk._runtime.decoding.shapes import UnenforceableError
 from hostler_sdk._runtime.parsing.formats import Notation
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -25,13 +19,15 @@ _GBNF_ROOT = re.compile(r"(?m)^[^\S\n]*root\s*::=")
 
 
 def answer_grammar(constraint: pb.Constraint) -> str:
-    """Raises invalid_request, with llguidance's reason, which names the keyword or the place."""
+    """Raises invalid_request, with a reason that names the keyword or the place."""
     if constraint.HasField("json_schema"):
         param = "json_schema"
         limits.check_schemas([constraint.json_schema], param)
-        schema = json.loads(constraint.json_schema)
-        problem = rule_problem(json_rule(schema))
-        grammar = "" if problem else _schema_grammar(schema)
+        try:
+            grammar = _schema_grammar(json.loads(constraint.json_schema))
+            problem = grammar_problem(grammar)
+        except UnenforceableError as error:
+            problem = str(error)
     elif constraint.HasField("regex"):
         param = "regex"
         limits.check_regex(constraint.regex, param)
@@ -54,11 +50,9 @@ def answer_grammar(constraint: pb.Constraint) -> str:
 
 
 def _schema_grammar(schema: dict[str, Any]) -> str:
-    """Ours, which leaves the model more freedom; or llguidance's, which can enforce more."""
     rules = Rules({})
     values = SchemaRules(rules, schema, Notation(), strict=True, for_answer=True)
-    with contextlib.suppress(TooIntricateError):
-        grammar = rules.grammar(values.value(schema))
-        if not grammar_problem(grammar):
-            return grammar
-    return f"start: {json_rule(schema)}"
+    if not (start := values.value((schema,))):
+        raise UnenforceableError("no value meets it.")
+    values.define_containers()
+    return rules.grammar(start)

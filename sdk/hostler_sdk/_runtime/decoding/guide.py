@@ -12,7 +12,8 @@ from hostler_sdk._engine import Tokenizer
 from hostler_sdk._runtime.decoding.calls import CallGrammar
 from hostler_sdk._runtime.decoding.grammars import answer_grammar
 from hostler_sdk._runtime.decoding.lark import Rules, either
-from hostler_sdk._runtime.decoding.vocabulary import vocabulary_of
+from hostler_sdk._runtime.decoding.spellings import OpenValue, Trial
+from hostler_sdk._runtime.decoding.vocabulary import number_tokens, vocabulary_of
 from hostler_sdk._runtime.parsing.formats import AnswerFormat
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
 from hostler_sdk._runtime.parsing.token_roles import TokenRoles
@@ -21,6 +22,7 @@ from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _SPACES_AFTER_A_MARKER = 2  # tokens
+_LONGEST_INTEGER = 40
 
 
 class Guide:
@@ -39,6 +41,7 @@ class Guide:
         chat = request.chat
         self._answer = self._calls = None
         self._text_may_follow = False
+        self.ignored: list[str] = []  # the parts of the request that are not enforced
         if request.constraint.WhichOneof("form"):
             answer = self._compile(answer_grammar(request.constraint))
             self._answer = None if must_call(chat) else answer
@@ -46,6 +49,11 @@ class Guide:
             grammar = CallGrammar(form.calls, chat, roles.markup, self._end_tokens)
             self._calls = self._compile(grammar.build())
             self._text_may_follow = grammar.text_may_follow and self._answer is None
+            self.ignored = [
+                f"tools[{position}].parameters"
+                for position, tool in enumerate(chat.tools)
+                if tool.name in grammar.unenforced
+            ]
         # Otherwise the text is free, and only a call that the model itself begins is held.
         self._required = self._answer is not None or must_call(chat)
 
@@ -53,35 +61,50 @@ class Guide:
         self._prelude: LLMatcher | None = None  # the markers that may come before the answer
         self._markers_seen = 0
         self._spaces_left = 0
+        # A client's own grammar is about the text, and not about what the text means.
+        self._holds_values = request.constraint.WhichOneof("form") in (None, "json_schema")
+        self._open_value = OpenValue()
+        self._number_has_ended = False
         if self._required:
             self._start_over("")
 
     def restrict(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        end_tokens = [token for token in self._end_tokens if token < len(logits)]
         if not self._live:
             if self._required:  # still thinking, and the answer is yet to come
+                end_tokens = [token for token in self._end_tokens if token < len(logits)]
                 logits = logits.copy()
                 logits[[each for each in end_tokens if each not in self._thinking_ends]] = -np.inf
             return logits
-        allowed = None
-        for matcher in self._live:
+        allowed = self._mask(self._live, len(logits), ends_number=self._number_has_ended)
+        return np.where(allowed, logits, np.float32(-np.inf))
+
+    def _mask(self, matchers: list[LLMatcher], size: int, *, ends_number: bool) -> NDArray[np.bool]:
+        allowed = np.zeros(size, bool)
+        for matcher in matchers:
             bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
             _check(matcher)
-            mask = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+            mask = np.unpackbits(bits, count=size, bitorder="little").view(bool)
             if matcher is self._prelude:
-                mask[end_tokens] = False
-            allowed = mask if allowed is None else allowed | mask
-        assert allowed is not None
-        return np.where(allowed, logits, np.float32(-np.inf))
+                mask[[token for token in self._end_tokens if token < size]] = False
+            allowed |= mask
+        if ends_number:
+            longer = number_tokens(self._tokenizer)
+            allowed[longer[longer < size]] = False
+        return allowed
+
+    def forbids(self, token: int) -> bool:
+        return bool(self._live) and not any(each.validate_tokens([token]) for each in self._live)
 
     def accept(self, token: int) -> None:
         """Called once the parser has seen the token's text."""
-        parser = self._parser
+        parser, self._number_has_ended = self._parser, False
         if len(self._live) == 1:
             self._live[0].consume_token(token)
             _check(self._live[0])
         else:
             self._live = [each for each in self._live if each.try_consume_tokens([token])]
+        if self._live:
+            self._open_value.add(self._tokenizer.piece(token))
 
         if self._required:
             self._follow_markers(token)
@@ -92,6 +115,42 @@ class Guide:
 
     def forced_tokens(self) -> list[int]:
         return self._live[0].compute_ff_tokens() if len(self._live) == 1 else []
+
+    # Spellings that the grammar lacks.
+
+    def trial_of(self, token: int) -> Trial | None:
+        """For a token that the mask forbids."""
+        if not (self._holds_values and self._live) or self._number_has_ended:
+            return None
+        piece = self._tokenizer.piece(token)
+        return self._open_value.trial_of(piece, lambda text: bool(self._respelled(text)))
+
+    def accept_trial(self, trial: Trial) -> bool:
+        """Go on after a trial that is over, if its plain spelling is allowed."""
+        if (plain := trial.plain()) is None:
+            return False
+        number, rest = plain
+        text, ends_number = number + rest, bool(number) and not rest
+        live = self._respelled(text)
+        if not self._mask(live, self._tokenizer.vocab_size, ends_number=ends_number).any():
+            return False
+        # JSON Schema takes 3.0 and 1e3 for integers, and typed clients do not.
+        sent = self._open_value.text
+        is_integer = 0 < len(number) <= _LONGEST_INTEGER and b"." not in number
+        if is_integer and number.startswith(sent) and not self._respelled(number + b"."):
+            trial.replacement = (number + rest)[len(sent) :].decode(errors="replace")
+        self._live, self._number_has_ended, self._spaces_left = live, ends_number, 0
+        self._open_value.respell(text, len(self._vocabulary.tokenize_bytes(text)))
+        return True
+
+    def _respelled(self, text: bytes) -> list[LLMatcher]:
+        """Copies of the matchers that allow `text` in place of the open value, after it."""
+        tokens = self._vocabulary.tokenize_bytes(text)
+        copies = (each.deep_copy() for each in self._live if each is not self._prelude)
+        earlier = (each for each in copies if each.rollback(self._open_value.tokens))
+        return [each for each in earlier if each.try_consume_tokens(tokens) == len(tokens)]
+
+    # Markers.
 
     def _follow_markers(self, token: int) -> None:
         parser = self._parser
@@ -133,6 +192,7 @@ class Guide:
 
     def _replayed(self, matchers: list[LLMatcher | None], text: str) -> list[LLMatcher]:
         """Fresh copies of those that allow `text`, after it."""
+        self._open_value = OpenValue()
         tokens = []
         for part in Rules(self._markup).split_at_control_tokens(text):
             is_control = part in self._markup

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 
+from llguidance import LLMatcher
+
 from hostler_sdk._runtime.parsing.markers import TAG, WILDCARDS, pieces_of
 
 # Bounded, or a model could pad an answer for ever.
@@ -13,7 +15,7 @@ ANY_TEXT = "/(?s:.*)/"
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def regex(pattern: str) -> str:
@@ -23,6 +25,10 @@ def regex(pattern: str) -> str:
 
 def either(alternatives: Iterable[str]) -> str:
     return "(" + " | ".join(dict.fromkeys(alternatives)) + ")"
+
+
+def grammar_problem(grammar: str) -> str:
+    return " ".join(LLMatcher.validate_grammar(grammar).split())[:400]
 
 
 def _stands_apart(piece: str) -> bool:

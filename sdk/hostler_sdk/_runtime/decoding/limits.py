@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hostler_sdk._shared.errors import HostlerError
+from hostler_sdk._shared.schemas import subschemas
 
 # An object takes time quadratic in its properties. llguidance gives up on an answer that reaches
 # more than 500 optional ones in a row, but one that never enters that object is served.
@@ -25,9 +26,7 @@ MAX_GRAMMAR_PARTS = 50_000
 # The GBNF reader can go over all rules once for each rule.
 MAX_GBNF_RULES = 10_000
 
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _LITERALS = ("const", "enum")
-_ANNOTATIONS = ("default", "examples")
 
 
 def check_regex(text: str, param: str) -> None:
@@ -90,22 +89,6 @@ def _check_properties(schemas: Iterable[Any], param: str) -> None:
     _check(param, pattern_pairs, MAX_PATTERN_PAIRS, what, "Join patterns with |.")
 
 
-def subschemas(value: Any) -> Iterator[dict[str, Any]]:
-    """Also those under unknown keywords, since a $ref can point anywhere."""
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, list):
-            pending += value
-        elif isinstance(value, dict):
-            yield value
-            for keyword, item in value.items():
-                if keyword in _NAMED_SCHEMAS:
-                    pending += _of_type(dict, item).values()
-                elif keyword not in _LITERALS + _ANNOTATIONS:
-                    pending.append(item)
-
-
 def _keys_in(literal: Any) -> int:
     """An object in `const` or `enum` is compiled as one whose properties are all required."""
     keys, pending = 0, [literal]
@@ -128,7 +111,7 @@ def _longest_optional_run(names: Iterable[str], required: set[str]) -> int:
 
 
 def _of_type(kind: type, value: Any) -> Any:
-    """A keyword of the wrong type counts as empty. llguidance reports it."""
+    """A keyword of the wrong type counts as empty."""
     return value if isinstance(value, kind) else kind()
 
 

@@ -44,6 +44,11 @@ class Sampler:
         noise = _gumbel_noise(self._seed, len(tokens) - self._prompt_length, candidates)
         return int(candidates[(scores + noise).argmax()])
 
+    def forget(self) -> None:
+        """For when tokens that it has counted are taken back."""
+        self._answer_counts.clear()
+        self._counted = self._prompt_length
+
     def _adjusted(self, logits: NDArray[np.float32], tokens: list[int]) -> NDArray[np.float32]:
         settings = self._settings
         counts_matter = settings.frequency_penalty or settings.presence_penalty

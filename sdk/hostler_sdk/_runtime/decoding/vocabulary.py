@@ -1,12 +1,16 @@
 """A model's tokens, as llguidance needs them."""
 
+import functools
 import threading
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from hostler_sdk._engine import Tokenizer
+from hostler_sdk._runtime.decoding.spellings import goes_on_with_a_number
 from hostler_sdk._runtime.parsing.text import encode_continuation
 from hostler_sdk._shared.errors import HostlerError
 
@@ -31,6 +35,13 @@ class _Adapter:
         if not isinstance(text, str):
             raise TypeError("only text")  # how llguidance learns not to send bytes
         return encode_continuation(self._tokenizer, text)
+
+
+@functools.lru_cache(maxsize=1)
+def number_tokens(tokenizer: Tokenizer) -> NDArray[np.intp]:
+    """Those that would make a number longer."""
+    pieces = map(tokenizer.piece, range(tokenizer.vocab_size))
+    return np.flatnonzero(list(map(goes_on_with_a_number, pieces)))
 
 
 def vocabulary_of(tokenizer: Tokenizer, end_tokens: frozenset[int]) -> LLTokenizer:

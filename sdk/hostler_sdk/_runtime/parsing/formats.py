@@ -6,10 +6,6 @@ from hostler_sdk._plugin import ToolFormat
 from hostler_sdk._runtime.parsing.markers import NAME, TAG, squeeze
 
 
-class NeedsJsonError(Exception):
-    """A strict tool's schema can be enforced, but only on arguments that are written as JSON."""
-
-
 @dataclass(frozen=True)
 class Thinking:
     opening: str

@@ -55,7 +55,7 @@ class AnswerParser:
 
         self._form, self._tools, self._verbatim = form, tools, verbatim
         self._calls = form.calls if tools else None
-        self._thinking = thinking
+        self.thinking = thinking
         usual = () if verbatim else USUAL_THINKING
         self._thinkings = {each.opening: each for each in (*usual, form.thinking) if each}
         self._markers: dict[object, Markers] = {}
@@ -105,7 +105,7 @@ class AnswerParser:
     # The markers that can end each stage.
 
     def _exits(self) -> Markers:
-        key = self.stage, self._thinking, self.has_thought
+        key = self.stage, self.thinking, self.has_thought
         if key not in self._markers:
             self._markers[key] = Markers(self._exit_list(), self._tools)
         return self._markers[key]
@@ -113,7 +113,7 @@ class AnswerParser:
     def _exit_list(self) -> list[str]:
         form, calls = self._form, self._calls
         if self.stage is Stage.THINKING:
-            return [self._thinking.closing] if self._thinking else []
+            return [self.thinking.closing] if self.thinking else []
         if self.stage is Stage.AFTER_CALL:
             return list(calls.next_headings) if calls else []
         if self.stage is Stage.TEXT and self._verbatim:
@@ -193,7 +193,7 @@ class AnswerParser:
             return
         self.markers_passed += 1
         if self.stage is Stage.START and reading.marker in self._thinkings:
-            self.stage, self._thinking = Stage.THINKING, self._thinkings[reading.marker]
+            self.stage, self.thinking = Stage.THINKING, self._thinkings[reading.marker]
             self.has_thought = True
         elif self.stage is Stage.START and reading.marker in self._form.text_openings:
             self.stage = Stage.TEXT

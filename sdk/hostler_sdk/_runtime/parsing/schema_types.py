@@ -18,6 +18,11 @@ _DEEPEST = 8
 _MOST_BRANCHES = 48
 
 
+def type_of(value: Any) -> str:
+    is_whole = isinstance(value, float) and value.is_integer()
+    return "integer" if is_whole else _TYPES_OF_VALUES[type(value)]
+
+
 def resolve(reference: Any, root: Mapping[str, Any]) -> Any:
     """The schema that a local $ref names, or None."""
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
@@ -25,6 +30,8 @@ def resolve(reference: Any, root: Mapping[str, Any]) -> Any:
     schema: Any = root
     for step in reference.split("/")[1:]:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
+        if isinstance(schema, list):
+            schema = {str(place): item for place, item in enumerate(schema)}
         schema = schema.get(key) if isinstance(schema, Mapping) else None
     return schema
 
@@ -56,7 +63,7 @@ def types_of(schema: Any, root: Mapping[str, Any], depth: int = 0) -> frozenset[
         return frozenset(map(str, names))
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if isinstance(values, list):
-        return frozenset(_TYPES_OF_VALUES[type(value)] for value in values)
+        return frozenset(map(type_of, values))
     if "$ref" in schema:
         return types_of(resolve(schema["$ref"], root), root, depth + 1)
     # Each level of branches counts thrice, so that a recursive schema cannot take long.

@@ -1,6 +1,5 @@
 """From a chat to its prompt, and the format in which the answer will come."""
 
-import copy
 import functools
 import json
 from collections.abc import Iterable, Mapping
@@ -60,13 +59,6 @@ class ChatRenderer:
         if style := next(filter(self._uses, self._plugin_formats), None):
             return replace(form, calls=calls_in(style, f"a plugin's format {style.name}"))
         return form if form.calls else replace(form, calls=GENERIC)
-
-    @functools.cached_property
-    def generic(self) -> "ChatRenderer":
-        """The same, but it teaches the generic format in place of the model's own."""
-        twin = copy.copy(self)
-        twin.format = replace(self.format, calls=GENERIC)
-        return twin
 
     @functools.cached_property
     def _format_without_tools(self) -> AnswerFormat:

@@ -43,8 +43,8 @@ class Infill:
         inside = (f"(?<={re.escape(text[0])})(?={re.escape(text[1:])})" for text in self._ids)
         self._inside_a_token = re.compile("|".join(inside))
 
-    def prompt(self, request: pb.GenerateRequest, limit: int | None) -> list[int]:
-        """To come within `limit`, it drops the other files, then what is far from the gap."""
+    def prompt(self, request: pb.GenerateRequest, limit: int | None) -> tuple[list[int], list[str]]:
+        """Also what it cut to come within `limit`: other files, then text far from the gap."""
         before, after = self._encode(request.prompt), self._encode(request.suffix)
         files = [
             token
@@ -54,6 +54,7 @@ class Infill:
         if files:
             files += self._separator + self._encode("\n")
         form, start = self._form, self._tokenizer.start_tokens
+        lengths = len(files), len(before), len(after)
         if limit is not None:
             room = max(0, limit - len(start) - 3)
             del after[max(room // 4, room - len(before)) :]
@@ -63,7 +64,14 @@ class Infill:
         if form.suffix_first:
             first, second = second, first
         middle = [self._ids[form.middle]] if form.middle else []
-        return [*start, *files, *first, *second, *middle]
+        dropped = {
+            f"files[:{lengths[0] - len(files)}]": len(files) < lengths[0],
+            f"prompt[:{lengths[1] - len(before)}]": len(before) < lengths[1],
+            f"suffix[{len(after)}:]": len(after) < lengths[2],
+        }
+        return [*start, *files, *first, *second, *middle], [
+            part for part in dropped if dropped[part]
+        ]
 
     def _encode(self, text: str) -> list[int]:
         parts = filter(None, self._inside_a_token.split(text))

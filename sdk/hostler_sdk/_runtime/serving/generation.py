@@ -14,7 +14,6 @@ from hostler_sdk._engine import (
     TextRequest,
 )
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
-from hostler_sdk._runtime.parsing.formats import NeedsJsonError
 from hostler_sdk._runtime.parsing.text import decode
 from hostler_sdk._runtime.parsing.token_roles import token_roles
 from hostler_sdk._runtime.prompting.chats import TEMPLATE_ERRORS, ChatRenderer, tool_formats_of
@@ -32,7 +31,7 @@ from hostler_sdk._runtime.prompting.templates import TEMPLATE_REMEDY
 from hostler_sdk._runtime.serving.driver import Driver, unsupported
 from hostler_sdk._runtime.serving.jobs import Job, TextJob
 from hostler_sdk._runtime.serving.outbox import Stream
-from hostler_sdk._runtime.serving.reading import guide_for, parser_for
+from hostler_sdk._runtime.serving.reading import budget_for, guide_for, parser_for
 from hostler_sdk._runtime.serving.token_job import TokenJob
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -80,7 +79,9 @@ class _GeneratingDriver(Driver):
             raise HostlerError("unsupported", self._no_chat_reason, param="messages")
         return self._renderer
 
-    def _chat(self, request: pb.GenerateRequest, length: Callable[[pb.Chat], int]) -> pb.Chat:
+    def _chat(
+        self, request: pb.GenerateRequest, length: Callable[[pb.Chat], int], stream: Stream
+    ) -> pb.Chat:
         """The request's chat, without its oldest turns if it is too long and asks for that."""
         if not request.truncate:
             return request.chat
@@ -97,7 +98,10 @@ class _GeneratingDriver(Driver):
         def fits(messages: list[pb.Message]) -> bool:
             return length(with_messages(messages)) <= limit
 
-        return with_messages(drop_old_turns(list(request.chat.messages), fits))
+        kept = drop_old_turns(list(request.chat.messages), fits)
+        if dropped := len(request.chat.messages) - len(kept):
+            stream.note_ignored([f"messages[:{dropped}]"])
+        return with_messages(kept)
 
     def _truncated_length(self, request: pb.GenerateRequest) -> int:
         """How long a prompt may stay when it is cut, so that the answer fits too."""
@@ -127,6 +131,7 @@ class BatchDriver(_GeneratingDriver):
         self._encoder = PromptEncoder(tokenizer, engine.context_size, tags)
         self._control_ids = frozenset(tokenizer.control_tokens.values())
         self._infill = infill_for(tokenizer)
+        self._jobs: list[TokenJob] = []  # those that the engine has
 
     def describe(self, loaded: pb.Loaded) -> None:
         super().describe(loaded)
@@ -152,44 +157,28 @@ class BatchDriver(_GeneratingDriver):
         loaded.sampling_fields.extend(SAMPLING_FIELDS)
 
     def prepare(self, wrapped: pb.BackendGenerateRequest, stream: Stream) -> Job:
-        chats = self._chats if wrapped.request.HasField("chat") else None
-        pictures = self._pictures_of(wrapped.request.chat)
-        try:
-            return self._job(wrapped, stream, chats, pictures)
-        except NeedsJsonError:
-            return self._job(wrapped, stream, self._chats.generic, pictures)
-
-    def _pictures_of(self, chat: pb.Chat) -> ChatPictures:
-        if not self.engine.sees and any(message.images for message in chat.messages):
-            raise unsupported("pictures")
-        pictures = ChatPictures(self.engine)
-        pictures.take_from(chat)
-        return pictures
-
-    def _job(
-        self,
-        wrapped: pb.BackendGenerateRequest,
-        stream: Stream,
-        chats: ChatRenderer | None,
-        pictures: ChatPictures,
-    ) -> Job:
         request = wrapped.request
+        is_chat = request.HasField("chat")
+        form = self._chats.format_of(request.chat) if is_chat else None
+        pictures = self._pictures_of(request.chat)
         self._check_ids(request.sampling.logit_bias, "logit_bias")
-        prompt = (
-            self._chat_prompt(request, chats, pictures) if chats else self._plain_prompt(request)
-        )
+        if is_chat:
+            prompt = self._chat_prompt(request, pictures, stream)
+        else:
+            prompt = self._plain_prompt(request, stream)
         if not prompt:
             raise HostlerError(
                 "invalid_request", "The prompt is empty. Send some text.", param="prompt"
             )
         max_tokens = self._max_tokens(request, len(prompt))
         # Text too can give such ids, where tokens were added to the tokenizer but not to the model.
-        self._check_ids(prompt, "messages" if request.HasField("chat") else "prompt")
-        form = chats.format_of(request.chat) if chats else None
+        self._check_ids(prompt, "messages" if is_chat else "prompt")
         parser = parser_for(request, form, decode(self._tokenizer, prompt[-_TAIL_TOKENS:]))
         roles = token_roles(self._tokenizer, form)
         if self._infill is not None and request.HasField("suffix"):
             roles = roles.also_ending_at(self._infill.ends)
+        guide = guide_for(request, form, parser, self._tokenizer)
+        stream.note_ignored(guide.ignored if guide is not None else ())
         job = TokenJob(
             stream,
             request,
@@ -199,30 +188,39 @@ class BatchDriver(_GeneratingDriver):
             sampling=_sampling(request, self._tokenizer.sampling_defaults),
             parser=parser,
             roles=roles,
-            guide=guide_for(request, form, parser, self._tokenizer),
+            guide=guide,
+            budget=budget_for(request.chat, form, parser, self._tokenizer),
             lookup=PromptLookup(self._is_boundary),
         )
         job.pictures = pictures.by_key
         job.resume(wrapped.resume_tokens)
         return job
 
+    def _pictures_of(self, chat: pb.Chat) -> ChatPictures:
+        if not self.engine.sees and any(message.images for message in chat.messages):
+            raise unsupported("pictures")
+        pictures = ChatPictures(self.engine)
+        pictures.take_from(chat)
+        return pictures
+
     def _is_boundary(self, token: int) -> bool:
         return token in self._control_ids or b"```" in self._tokenizer.piece(token)
 
-    def _encode(self, chat: pb.Chat, chats: ChatRenderer, pictures: ChatPictures) -> list[int]:
+    def _encode(self, chat: pb.Chat, pictures: ChatPictures) -> list[int]:
+        chats = self._chats
         return self._encoder.showing(pictures).chat(chats.render, chats.conversation(chat))
 
     def _chat_prompt(
-        self, request: pb.GenerateRequest, chats: ChatRenderer, pictures: ChatPictures
+        self, request: pb.GenerateRequest, pictures: ChatPictures, stream: Stream
     ) -> list[int]:
-        chat = self._chat(request, lambda each: len(self._encode(each, chats, pictures)))
-        prompt = self._encode(chat, chats, pictures)
+        chat = self._chat(request, lambda each: len(self._encode(each, pictures)), stream)
+        prompt = self._encode(chat, pictures)
         pictures.check_shown(chat)
         return prompt
 
-    def _plain_prompt(self, request: pb.GenerateRequest) -> list[int]:
+    def _plain_prompt(self, request: pb.GenerateRequest, stream: Stream) -> list[int]:
         if request.HasField("suffix"):
-            return self._gap_prompt(request)
+            return self._gap_prompt(request, stream)
         if request.HasField("prompt_tokens"):
             tokens = list(request.prompt_tokens.ids)
             self._check_ids(tokens, "prompt")
@@ -233,16 +231,18 @@ class BatchDriver(_GeneratingDriver):
             kept = len(self._tokenizer.start_tokens)
             excess = len(tokens) - limit
             del tokens[kept : kept + excess]
+            stream.note_ignored([f"prompt[:{excess}]"])
         return tokens
 
-    def _gap_prompt(self, request: pb.GenerateRequest) -> list[int]:
+    def _gap_prompt(self, request: pb.GenerateRequest, stream: Stream) -> list[int]:
         if self._infill is None:
             raise unsupported("filling in the middle")
         if (size := request.ByteSize()) > max_characters(self.engine.context_size):
             raise too_long(f"{size} bytes", self.engine.context_size)
-        return self._infill.prompt(
-            request, self._truncated_length(request) if request.truncate else None
-        )
+        limit = self._truncated_length(request) if request.truncate else None
+        prompt, cut = self._infill.prompt(request, limit)
+        stream.note_ignored(cut)
+        return prompt
 
     def _check_ids(self, tokens: Iterable[int], param: str) -> None:
         size = self._tokenizer.vocab_size
@@ -254,17 +254,27 @@ class BatchDriver(_GeneratingDriver):
             raise HostlerError("invalid_request", message, param=param)
 
     def add(self, job: TokenJob) -> None:
+        self._jobs.append(job)
         self.engine.add(job)
 
     def remove(self, job: TokenJob) -> None:
-        self.engine.cancel(job)
+        if job in self._jobs:  # or it ended as it was rewound
+            self._jobs.remove(job)
+            self.engine.cancel(job)
 
     def step(self) -> None:
         self.engine.step()
+        for job in [job for job in self._jobs if job.must_rewind and not job.finished]:
+            # An engine takes it for a new sequence, and finds nearly all of that in its cache.
+            self.remove(job)
+            with job.isolated():
+                job.rewind()
+            if not job.finished:
+                self.add(job)
 
     def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
         if request.HasField("chat"):
-            prompt = self._encode(request.chat, self._chats, self._pictures_of(request.chat))
+            prompt = self._encode(request.chat, self._pictures_of(request.chat))
             return [max(0, token) for token in prompt]
         return self._tokenizer.encode(request.text, control=True)
 
@@ -290,13 +300,17 @@ class TextDriver(_GeneratingDriver):
             raise unsupported("token ids")
         prompt, messages = request.prompt, []
         if request.HasField("chat"):
-            chat = self._chat(request, lambda chat: count(self._render(chat)))
+            chat = self._chat(request, lambda chat: count(self._render(chat)), stream)
+            if chat.HasField("thinking_budget") and self._chats.format_of(chat).thinking:
+                stream.note_ignored(["thinking_budget"])  # such an engine chooses its own tokens
             prompt, messages = self._render(chat), calls_as_text(plain_messages(chat))
         elif request.truncate:
             limit = self._truncated_length(request)
             while prompt and (length := count(prompt)) > limit:
                 excess_characters = len(prompt) * (length - limit) // length
                 prompt = prompt[max(1, excess_characters) :]
+            if prompt != request.prompt:
+                stream.note_ignored([f"prompt[:{count(request.prompt) - count(prompt)}]"])
         prompt_tokens = count(prompt)
         text_request = TextRequest(
             prompt=prompt,

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from hostler_sdk._engine import TextRequest
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
@@ -45,8 +45,10 @@ class Job:
 class AnswerJob(Job):
     _stream: Stream
     cached_tokens = tokens_from_ram = tokens_from_disk = 0
+    _cached_at_first = 0  # an engine sets `cached_tokens` again when a job comes back to it
     _drafted = 0
     _drafts_accepted = 0
+    _is_resumed = False
 
     def __init__(
         self,
@@ -66,28 +68,27 @@ class AnswerJob(Job):
     def emit(
         self,
         text: str,
-        token: int | None = None,
-        logprob: pb.TokenLogprob | None = None,
+        tokens: Sequence[int] = (),
+        logprobs: Iterable[pb.TokenLogprob] = (),
         *,
         ends: bool = False,
     ) -> None:
-        """Record one generated token and its text."""
-        chunk = self._parse(text)
-        if logprob is not None:
-            chunk.logprobs.append(logprob)
+        """Record generated tokens and their text. A text with no ids counts as one token."""
+        chunk = self._parse(text, len(tokens) or 1)
+        chunk.logprobs.extend(logprobs)
         if ends or self._parser.stops.matched is not None:
-            self.finish(pb.FINISH_REASON_STOP, chunk, token)
+            self.finish(pb.FINISH_REASON_STOP, chunk, tokens)
         elif self.generated >= self._max_tokens:
-            self.finish(pb.FINISH_REASON_LENGTH, chunk, token)
+            self.finish(pb.FINISH_REASON_LENGTH, chunk, tokens)
         else:
             self._note_first_token(chunk)
-            self._stream.write(chunk, token)
+            self._stream.write(chunk, tokens)
 
     def finish(
         self,
         reason: pb.FinishReason.ValueType,
         last_chunk: pb.GenerateChunk | None = None,
-        token: int | None = None,
+        tokens: Sequence[int] = (),
     ) -> None:
         self.finished = True
         parser = self._parser
@@ -104,7 +105,7 @@ class AnswerJob(Job):
         finish.stop = parser.stops.matched or ""
         finish.usage.prompt_tokens = self._prompt_tokens
         finish.usage.completion_tokens = self.generated
-        finish.usage.cached_tokens = min(self.cached_tokens, self._prompt_tokens)
+        finish.usage.cached_tokens = self._cached_at_first
         finish.usage.reasoning_tokens = self._reasoning_tokens
         finish.usage.draft_tokens = self._drafted
         finish.usage.accepted_draft_tokens = self._drafts_accepted
@@ -112,11 +113,10 @@ class AnswerJob(Job):
         first_token = self._first_token or now
         finish.timings.prompt_seconds = first_token - self._arrived
         finish.timings.generation_seconds = now - first_token
-        self._stream.write(chunk, token)
+        self._stream.write(chunk, tokens)
 
-    def _parse(self, text: str) -> pb.GenerateChunk:
-        """Count one token, and read its text."""
-        self.generated += 1
+    def _parse(self, text: str, tokens: int) -> pb.GenerateChunk:
+        self.generated += tokens
         was_thinking = self._parser.stage is Stage.THINKING
         chunk = self._parser.feed(text)
         if was_thinking or self._parser.stage is Stage.THINKING:
@@ -126,12 +126,13 @@ class AnswerJob(Job):
     def _note_first_token(self, chunk: pb.GenerateChunk) -> None:
         if self._first_token is None:
             self._first_token = time.monotonic()
-            if self.generated <= 1:  # otherwise an earlier process has sent this
+            self._cached_at_first = min(self.cached_tokens, self._prompt_tokens)
+            if not self._is_resumed:  # otherwise an earlier process has sent this
                 self._describe_prompt(chunk.prompt)
 
     def _describe_prompt(self, prompt: pb.Prompt) -> None:
         prompt.tokens = self._prompt_tokens
-        prompt.cached_tokens = min(self.cached_tokens, self._prompt_tokens)
+        prompt.cached_tokens = self._cached_at_first
         prompt.tokens_from_disk = min(self.tokens_from_disk, prompt.cached_tokens)
         prompt.tokens_from_ram = min(
             self.tokens_from_ram, prompt.cached_tokens - prompt.tokens_from_disk

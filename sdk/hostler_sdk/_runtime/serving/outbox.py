@@ -76,12 +76,11 @@ class Stream:
         self._error: HostlerError | None = None
         self._has_sent_text = False
 
-    def write(self, chunk: pb.GenerateChunk, token: int | None = None) -> None:
+    def write(self, chunk: pb.GenerateChunk, tokens: Iterable[int] = ()) -> None:
         # A token and its text must leave in the same chunk, or a resumed answer would be wrong.
         with self._outbox.lock:
             self._chunks.append(chunk)
-            if token is not None:
-                self._tokens.append(token)
+            self._tokens += tokens
             finished = chunk.HasField("finish")
             if finished or chunk.text or chunk.reasoning or chunk.tool_calls:
                 self._outbox.mark(self, urgent=finished or not self._has_sent_text)

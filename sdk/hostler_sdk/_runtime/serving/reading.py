@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from hostler_sdk._engine import Tokenizer
+from hostler_sdk._runtime.decoding.thinking import ThinkingBudget
 from hostler_sdk._runtime.parsing.formats import AnswerFormat
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
 from hostler_sdk._runtime.parsing.token_roles import token_roles
@@ -35,6 +36,14 @@ def parser_for(request: pb.GenerateRequest, form: AnswerFormat | None, tail: str
     )
     parser.has_thought |= form.ends_thinking(tail)
     return parser
+
+
+def budget_for(
+    chat: pb.Chat, form: AnswerFormat | None, parser: AnswerParser, tokenizer: Tokenizer
+) -> ThinkingBudget | None:
+    if form is None or not chat.HasField("thinking_budget"):
+        return None
+    return ThinkingBudget(chat.thinking_budget, parser, tokenizer, "".join(form.text_openings[:1]))
 
 
 def guide_for(

@@ -10,6 +10,7 @@ import numpy as np
 from hostler_sdk._engine import Sampling, Sequence, Tokenizer
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
 from hostler_sdk._runtime.decoding.sampler import Sampler
+from hostler_sdk._runtime.decoding.thinking import ThinkingBudget
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
 from hostler_sdk._runtime.parsing.text import Detokenizer, decode
 from hostler_sdk._runtime.parsing.token_roles import TokenRoles
@@ -20,6 +21,7 @@ from hostler_sdk.v1 import backend_pb2 as pb
 if TYPE_CHECKING:
     from hostler_sdk._engine import Logits
     from hostler_sdk._runtime.decoding.guide import Guide
+    from hostler_sdk._runtime.decoding.spellings import Trial
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -37,6 +39,7 @@ class TokenJob(AnswerJob, Sequence):
         parser: AnswerParser,
         roles: TokenRoles,
         guide: Guide | None,
+        budget: ThinkingBudget | None,
         lookup: PromptLookup,
     ) -> None:
         super().__init__(stream, len(prompt), max_tokens, parser)
@@ -44,7 +47,11 @@ class TokenJob(AnswerJob, Sequence):
         self.max_length = len(prompt) + max(1, max_tokens)
         self._request = request
         self._tokenizer = tokenizer
-        self._guide = guide
+        self._guide, self._budget = guide, budget
+        self._trial: Trial | None = None
+        self._trial_logprobs: list[pb.TokenLogprob] = []
+        self._logits_before_trial: Logits | None = None
+        self.must_rewind = False  # if so, the driver takes it from the engine, and calls `rewind`
         self._sampler = Sampler(sampling, len(prompt))
         self._lookup = lookup
         self._draft: list[int] = []  # the part of the latest draft that is yet to be verified
@@ -64,11 +71,33 @@ class TokenJob(AnswerJob, Sequence):
     def resume(self, tokens: Iterable[int]) -> None:
         """Reach the state that an earlier process had after these tokens, sending nothing."""
         for token in tokens:
-            self.tokens.append(token)
-            self.wants_prompt_logits = False
-            self._parse(self._text_of(token))
-            if self._guide is not None:
-                self._guide.accept(token)
+            self._is_resumed, self.wants_prompt_logits = True, False
+            self._replay(token)
+        if self._trial is not None:  # its tokens went out together, so they are all here
+            self._replay_trial(self._trial)
+
+    def _replay(self, token: int) -> None:
+        guide = self._guide
+        if self._budget is not None:
+            self._budget.forced_token(self.generated)
+        self.tokens.append(token)
+        if self._trial is None and guide is not None and guide.forbids(token):
+            self._trial = guide.trial_of(token)
+        if (trial := self._trial) is not None:
+            is_on_trial = trial.take(token, self._tokenizer.piece(token))
+            if trial.is_over:
+                self._replay_trial(trial)
+            if is_on_trial:
+                return
+        self._parse(self._text_of(token), 1)
+        if guide is not None:
+            guide.accept(token)
+
+    def _replay_trial(self, trial: Trial) -> None:
+        assert self._guide is not None
+        self._guide.accept_trial(trial)
+        self._parse(self._text_of_trial(trial), len(trial.tokens))
+        self._trial = None
 
     def score(self, position: int, logits: Logits) -> None:
         following = position + 1
@@ -84,7 +113,7 @@ class TokenJob(AnswerJob, Sequence):
 
     def guess(self, limit: int, *, forced_only: bool = False, cost: float = 1.0) -> list[int]:
         limit = min(limit, self.max_length - len(self.tokens) - 1)
-        if limit <= 0:
+        if limit <= 0 or self._trial is not None:
             return []
         self._draft = []
         with self.isolated():
@@ -99,7 +128,7 @@ class TokenJob(AnswerJob, Sequence):
         self.wants_prompt_logits = False
         length = len(self.tokens)
         # `score` or `guess` may have failed the job since the engine put it in this batch.
-        if not self.finished:
+        if not self.finished and not self.must_rewind:
             with self.isolated():
                 if self._max_tokens:
                     self._take(logits)
@@ -110,9 +139,61 @@ class TokenJob(AnswerJob, Sequence):
         return self.tokens[-1]
 
     def _take(self, logits: Logits) -> None:
-        guide = self._guide
-        allowed = guide.restrict(logits) if guide is not None else logits
-        token = self._sampler.choose(allowed, self.tokens)
+        guide, choose = self._guide, self._sampler.choose
+        if self._trial is not None:
+            self._go_on_with_trial(self._trial, choose(logits, self.tokens), logits)
+        elif self._budget and (forced := self._budget.forced_token(self.generated)) is not None:
+            self._commit(forced, logits)
+        elif guide is None:
+            self._commit(choose(logits, self.tokens), logits)
+        else:
+            self._take_guided(guide, logits)
+
+    def _take_guided(self, guide: Guide, logits: Logits) -> None:
+        allowed = guide.restrict(logits)
+        if allowed[logits.argmax()] == -np.inf:
+            wanted = self._sampler.choose(logits, self.tokens)
+            if allowed[wanted] == -np.inf and (trial := guide.trial_of(wanted)):
+                self._trial, self._trial_logprobs, self._draft = trial, [], []
+                self._logits_before_trial = logits.copy()
+                self._go_on_with_trial(trial, wanted, logits)
+                return
+        self._commit(self._sampler.choose(allowed, self.tokens), logits)
+
+    def _go_on_with_trial(self, trial: Trial, token: int, logits: Logits) -> None:
+        """See `spellings.py`."""
+        guide, length = self._guide, len(self.tokens)
+        assert guide is not None
+        is_on_trial = trial.take(token, self._tokenizer.piece(token))
+        if is_on_trial:
+            self.tokens.append(token)
+            self._trial_logprobs += self._logprobs_of(token, logits)
+        if not trial.is_over and len(self.tokens) < self.max_length:
+            return
+        if trial.is_over and guide.accept_trial(trial):
+            self._trial = None
+            if trial.tokens:
+                self.emit(self._text_of_trial(trial), trial.tokens, self._trial_logprobs)
+            if not is_on_trial and not self.finished:
+                self._take_allowed(guide, logits)
+        elif length == self._prompt_tokens + self.generated:  # the engine has seen none of it
+            self.rewind()
+        else:
+            self.must_rewind = True
+
+    def rewind(self) -> None:
+        """Take back a trial that failed, and let the mask choose in its place."""
+        assert self._guide is not None
+        assert self._logits_before_trial is not None
+        del self.tokens[self._prompt_tokens + self.generated :]
+        self._trial, self.must_rewind = None, False
+        self._sampler.forget()
+        self._take_allowed(self._guide, self._logits_before_trial)
+
+    def _take_allowed(self, guide: Guide, logits: Logits) -> None:
+        self._commit(self._sampler.choose(guide.restrict(logits), self.tokens), logits)
+
+    def _commit(self, token: int, logits: Logits) -> None:
         self.tokens.append(token)
         if self._draft and self._draft[0] == token:
             self._draft = self._draft[1:]
@@ -121,13 +202,15 @@ class TokenJob(AnswerJob, Sequence):
             self._draft = []
         closes_thinking = token in self._thinking_ends and self._parser.stage is Stage.THINKING
         if token in self._end_tokens and not closes_thinking:
-            self.emit("", token, ends=True)
+            self.emit("", [token], ends=True)
             return
-        logprob = None if self._top is None else self._logprob(logits, token)
-        self.emit(self._text_of(token), token, logprob)
+        self.emit(self._text_of(token), [token], self._logprobs_of(token, logits))
         # After `emit`, since the guide asks the parser whether thinking or a call has begun.
-        if guide is not None and not self.finished:
-            guide.accept(token)
+        if self._guide is not None and not self.finished:
+            self._guide.accept(token)
+
+    def _logprobs_of(self, token: int, logits: Logits) -> list[pb.TokenLogprob]:
+        return [] if self._top is None else [self._logprob(logits, token)]
 
     def _entry(self, token: int, logprob: float | None = None) -> pb.TokenLogprob:
         return pb.TokenLogprob(token=token, text=self._tokenizer.piece(token), logprob=logprob)
@@ -157,6 +240,10 @@ class TokenJob(AnswerJob, Sequence):
 
     def _text_of(self, token: int) -> str:
         return "" if token in self._hidden else self._detokenizer.feed(token)
+
+    def _text_of_trial(self, trial: Trial) -> str:
+        as_written = "".join(map(self._text_of, trial.tokens))
+        return as_written if trial.replacement is None else trial.replacement
 
     def _undecoded(self) -> str:
         return self._detokenizer.flush()

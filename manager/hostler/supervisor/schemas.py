@@ -1,0 +1,60 @@
+"""What the supervisor does for an answer's schema on every backend: it shows it, and checks it."""
+
+import asyncio
+import json
+
+from hostler_sdk._shared.chunks import join_chunks
+from hostler_sdk.v1 import backend_pb2 as pb
+
+_ANY_OBJECT = {"type": "object"}
+
+
+def show_schema(chat: pb.Chat, constraint: pb.Constraint) -> None:
+    """A mask alone gives the right form with the wrong content, since the model cannot see it.
+
+    The note follows the user's last words. A system message of ours would replace the one that
+    many templates have by default, with its instructions for tools and thinking.
+    """
+    if not constraint.HasField("json_schema") or not chat.messages:
+        return
+    schema = json.loads(constraint.json_schema)
+    form = "a JSON object."
+    if schema != _ANY_OBJECT:
+        form = f"JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+    has_tools = chat.tools and chat.tool_choice != pb.TOOL_CHOICE_NONE
+    note = f"{'Give your final answer as' if has_tools else 'Answer with'} {form}"
+    users = (message for message in reversed(chat.messages) if message.role == "user")
+    if (last := next(users, None)) is not None:
+        last.content += f"\n\n{note}"
+    else:
+        chat.messages.add(role="user", content=note)
+
+
+class AnswerCheck:
+    """Gathers one answer, to check its text and the arguments of its strict tools."""
+
+    def __init__(self, request: pb.GenerateRequest) -> None:
+        self._schema = request.constraint.json_schema
+        self._strict = {tool.name: tool.parameters for tool in request.chat.tools if tool.strict}
+        self.is_needed = bool(self._strict or self._schema)
+        self._pieces: list[pb.GenerateChunk] = []
+
+    def add(self, chunk: pb.GenerateChunk) -> None:
+        if self.is_needed:
+            self._pieces.append(pb.GenerateChunk(text=chunk.text, tool_calls=chunk.tool_calls))
+
+    async def verify(self, finish: pb.Finish) -> None:
+        """An answer that was cut at its length says so itself."""
+        if finish.reason != pb.FINISH_REASON_LENGTH:
+            await asyncio.to_thread(self._verify)
+
+    def _verify(self) -> None:
+        from hostler.supervisor.answer_checks import check  # its libraries would slow every start
+
+        answer = join_chunks(self._pieces)
+        for call in answer.tool_calls:
+            if call.name in self._strict:
+                what = f"The model's call of {call.name}"
+                check(call.arguments, self._strict[call.name] or "{}", what, "tools")
+        if self._schema and not answer.tool_calls:
+            check(answer.text, self._schema, "The model's answer", "json_schema")
