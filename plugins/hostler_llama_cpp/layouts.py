@@ -9,6 +9,7 @@ from pathlib import Path
 
 import llama_cpp
 
+from hostler_llama_cpp import amx
 from hostler_llama_cpp.native import load_model
 from hostler_sdk import LoadError, LoadSpec
 
@@ -20,8 +21,7 @@ class Layouts:
             path, spec.settings, lambda fraction: spec.progress("loading weights", fraction)
         )
         # With AMX, the repacked layout is the one that its matrix units take.
-        has_amx = b"AMX" in llama_cpp.llama_print_system_info()
-        self.has_two = bool(spec.settings.get("prompt_layout")) and not has_amx
+        self.has_two = bool(spec.settings.get("prompt_layout")) and not amx.is_used()
         self._path, self._is_current = path, is_current
 
     def map(self, spare_ram: int) -> llama_cpp.llama_model_p | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 
-from hostler_llama_cpp import sizes
+from hostler_llama_cpp import amx, sizes
 from hostler_llama_cpp.native_log import LOG
 from hostler_sdk import LoadError, LoadSpec
 
@@ -47,6 +47,7 @@ def load_model(
         return True
 
     llama_cpp.llama_backend_init()
+    amx.disable_if_miscompiled()
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = vocab_only
     params.use_extra_bufts = repack
@@ -84,6 +85,8 @@ def placement(spec: LoadSpec) -> str:
             "Check the driver."
         )
     if not offloaded:
+        if amx.disable_if_miscompiled():
+            spec.note(amx.NOTE)
         return "CPU"
     experts = min(layers - 1, spec.settings.get("cpu_moe_layers", 0))
     but = f", with the experts of {experts} on CPU" if experts > 0 else ""

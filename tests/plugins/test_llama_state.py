@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hostler.catalog.models.inspection import inspect
-from hostler_llama_cpp import sizes
+from hostler_llama_cpp import amx, sizes
 from hostler_llama_cpp.context import Context
 from tests.support import random_gguf
 from tests.support.bench import TOLERANCE, Bench, Turn
@@ -191,7 +191,7 @@ def test_a_pool_that_starts_small_reaches_its_plan_before_it_evicts(files, kind)
     assert all(bench.ask(chat + bench.text(9))[0].reuse > 0.9 for chat in chats)
 
 
-@pytest.mark.skipif(b"AMX" in llama_cpp.llama_print_system_info(), reason="AMX has one layout")
+@pytest.mark.skipif(amx.is_used(), reason="AMX has one layout")
 @pytest.mark.parametrize("kind", POOLED)
 @pytest.mark.parametrize("obstacle", [None, "no RAM", "other weights"])
 def test_a_long_prompt_changes_the_layout_and_back_and_the_pool_stays(tmp_path, kind, obstacle):

@@ -11,8 +11,6 @@ from hostler_sdk._runtime.decoding.lark import Rules
 
 MOST_REMEMBERED = 54  # bits. Optional keys that get none may come twice.
 _COUNT = f"[{MOST_REMEMBERED}:64]"  # of members that are not required
-# llguidance inlines a rule that has no condition, and then loses its parameter.
-_ALWAYS = "ge([0:1], 0)"
 _LARGEST_COUNT = 1023
 _MOST_REQUIRED_IN_ANY_ORDER = 40
 
@@ -42,13 +40,15 @@ def members(
     bits = range(first_bit, min(first_bit + len(optional), MOST_REMEMBERED))
     repeating = [*optional[len(bits) :], *repeating]
     alternatives = [_once(symbols, bit, more) for bit, symbols in zip(bits, optional, strict=False)]
-    alternatives += [f"{symbols} {more}::_ %if {_ALWAYS}" for symbols in repeating]
+    alternatives += [f"{symbols} {more}::_" for symbols in repeating]
     if alternatives and (counts[1] is None or counts[1] > len(required)):
         name = _define(rules, rules.new_name(), alternatives)
         any_left = "" if repeating else f"not(is_ones([{bits.start}:{bits.stop}]))"
         first.append(f"{name}::{1 << MOST_REMEMBERED:#x}")
         update = f"incr({_COUNT})" if has_enough or has_room else "_"
-        following.append(f"{separator} {name}::{update} %if {_all(any_left, has_room)}")
+        # llguidance loses the update of a rule that stands alone in an alternative.
+        before = separator or ("" if update == "_" else rules.space)
+        following.append(f"{before} {name}::{update} %if {_all(any_left, has_room)}")
 
     if not first:
         return ""
