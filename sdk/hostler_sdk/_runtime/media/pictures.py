@@ -9,13 +9,15 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+import numpy as np
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from hostler_sdk._engine import Picture
 from hostler_sdk._shared.errors import HostlerError
 
 MAX_PIXELS = 120_000_000
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_MAX_METADATA_BYTES = 2**27  # unpacked. Photoshop leaves XMP blocks of many megabytes
 _KEPT_PIXELS = 8_000_000  # more than any model takes, so the rest would only cost time
 # Models' preprocessors round a thinner picture's short side down to nothing.
 _MAX_ASPECT, _MIN_SIDE = 50, 8
@@ -31,6 +33,7 @@ _TURNS = {  # by EXIF's orientation
 }
 
 Image.MAX_IMAGE_PIXELS = None  # the limit is ours, with a message that gives it
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_METADATA_BYTES
 # One at a time, since the largest takes a gigabyte. This also guards `_sizes`.
 _reading = threading.Lock()
 _sizes: OrderedDict[int, tuple[int, int]] = OrderedDict()  # of those that were whole, by key
@@ -51,15 +54,25 @@ def read_picture(data: bytes, param: str) -> Picture:
 
 
 def decode(data: bytes, param: str) -> Image.Image:
-    """Of an animation, the first frame."""
+    """Of an animation the first frame, and of a TIFF the first page."""
     with _explained(param):
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = _open(data)
         if image.width * image.height > MAX_PIXELS:
             problem = f"has {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}"
             raise _bad(param, f"{problem} in all. Send a smaller one.")
         image.draft(None, _usable_size(*image.size))  # a JPEG decodes faster at a half or less
         image = _opaque(_upright(image))
         return image.resize(_usable_size(*image.size), reducing_gap=2)
+
+
+def _open(data: bytes) -> Image.Image:
+    formats: tuple[str, ...] = _FORMATS
+    if data[4:8] == b"ftyp" and b"avif" not in data[8:40]:
+        from pi_heif import register_heif_opener
+
+        register_heif_opener()
+        formats += ("HEIF",)
+    return Image.open(io.BytesIO(data), formats=formats)
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -77,8 +90,8 @@ def _usable_size(width: int, height: int) -> tuple[int, int]:
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion would clip to white
-        image = image.point(lambda value: value / 257)
+    if image.mode.startswith(("I", "F")):
+        image = _shallow(image)
     if not image.has_transparency_data:
         return image.convert("RGB")
     paper = Image.new("RGB", image.size, "white")
@@ -87,14 +100,27 @@ def _opaque(image: Image.Image) -> Image.Image:
     return paper
 
 
+def _shallow(grey: Image.Image) -> Image.Image:
+    """Deep grey in 8 bits. A plain conversion would clip it to white, or round it to black."""
+    values = np.nan_to_num(np.asarray(grey, np.float32), posinf=0, neginf=0)
+    # Only 16 bits have an agreed white. Fractions mostly end at 1.
+    white = 2**16 - 1 if grey.mode.startswith("I;16") else max(1, values.max())
+    return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+
+
 @contextlib.contextmanager
 def _explained(param: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        problem = "is not a PNG, JPEG, WebP or GIF file. Convert it to one of these."
+        problem = "is not a PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF file. Convert it to one."
         raise _bad(param, problem) from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (HostlerError, MemoryError):
+        raise
+    except Exception as error:  # the decoders' errors share no other class
+        if "MAX_TEXT" in str(error):
+            problem = f"has over {_MAX_METADATA_BYTES >> 20} MiB of metadata. Save it without that."
+            raise _bad(param, problem) from None
         raise _bad(param, f"is cut short or damaged ({error}). Send the whole file.") from None
 
 

@@ -128,9 +128,11 @@ export class Composer {
     if (!files.length) return;
     this.note(this.#sees ? "" : "This model takes text only. Choose one that sees pictures.");
     for (const file of this.#sees ? files : []) {
-      const url = TYPES.includes(file.type) && (await asDataUrl(file));
+      // Not every system has a type for HEIC.
+      const isPicture = TYPES.some((type) => type === file.type || file.name.toLowerCase().endsWith(type));
+      const url = isPicture && (await asDataUrl(file));
       if (url) this.#picturesByDraft.set(this.#name, [...this.#pictures, url]);
-      else this.note(`${file.name} is not a PNG, JPEG, WebP or GIF picture that can be read.`);
+      else this.note(`${file.name} is not a PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF picture that can be read.`);
     }
     this.#draw();
   }
