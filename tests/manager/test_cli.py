@@ -57,24 +57,85 @@ def test_run_continues_the_text_when_there_is_no_template(tmp_path):
     assert (result.stdout, "no usable chat template" in result.stderr) == ("more\n", True)
 
 
-def test_chat_keeps_the_conversation(tmp_path):
-    (tmp_path / "m.script").write_text(json.dumps({"first": {"say": ["ok"]}}))
+def chat_with(folder, typed):
+    """The number of answers, the size of each prompt, and what went to stderr."""
+    (folder / "m.script").write_text(json.dumps({"first": {"say": ["ok"]}}))
     ours, theirs = pty.openpty()
     with subprocess.Popen(
         [*HOSTLER, "run", "m"],
-        env=environment(tmp_path),
+        env=environment(folder),
         stdin=theirs,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
     ) as chat:
-        os.write(ours, b"a\nb\n/clear\nc\n/bye\n")
-        output, figures = chat.communicate()
+        os.write(ours, typed + b"/bye\n")
+        output, remarks = chat.communicate()
     os.close(ours)
     os.close(theirs)
-    assert (chat.returncode, output.count("ok")) == (0, 3)
-    prompt_lines = [line for line in figures.splitlines() if line.startswith("[prompt")]
-    assert [line.split()[1] for line in prompt_lines] == ["19", "41", "19"]
+    assert chat.returncode == 0, remarks
+    sizes = [int(line.split()[1]) for line in remarks.splitlines() if line.startswith("[prompt")]
+    return output.count("ok"), sizes, remarks
+
+
+def test_chat_keeps_the_conversation(tmp_path):
+    assert chat_with(tmp_path, b"a\nb\n/clear\nc\n")[:2] == (3, [19, 41, 19])
+
+
+def test_chat_sends_no_command_and_no_garbled_line(tmp_path):
+    typed = b"/help\n/claer\n/set seed 1\ncaf\xe9\n/a/b\n/clear\n /help\n"
+    _, sizes, remarks = chat_with(tmp_path, typed)
+    assert sizes == [18 + len("/a/b"), 18 + len("/help")]
+    assert (remarks.count("Forget the conversation"), remarks.count("not a command")) == (3, 2)
+    assert "That line is not UTF-8" in remarks
+
+
+@pytest.mark.parametrize(
+    ("arguments", "piped", "complaint"),
+    [
+        (["run", "m"], b"tea\ncaf\xe9", "stdin is not UTF-8: line 2 has the byte 0xE9"),
+        (["run", "m", "Sum up"], "tea".encode("utf-16"), "iconv -f utf-16"),
+        (["say", "m", "-o", "a.wav"], "tea".encode("utf-16-le"), "zero bytes"),
+        (["say", "m", "-o", "a.wav", b"caf\xe9"], b"", "The text is not UTF-8"),
+        (["run", "m", b"caf\xe9"], b"", "The prompt is not UTF-8"),
+        (["run", "m", "Hi", "--system", b"caf\xe9"], b"", "--system is not UTF-8"),
+    ],
+)
+def test_text_that_is_not_utf8_is_refused(tmp_path, arguments, piped, complaint):
+    result = subprocess.run(
+        [*HOSTLER, *arguments], input=piped, env=environment(tmp_path), capture_output=True
+    )
+    assert (result.returncode, complaint in result.stderr.decode()) == (1, True), result.stderr
+
+
+def test_no_byte_order_mark_reaches_the_model(server):
+    model = server.script()
+    server.cli("run", model, "\ufeffthree", stdin="\ufeffone \ufefftwo")
+    server.wait_for("one two", model=model)
+    assert not server.logged("feff", model=model) + server.logged("\ufeff", model=model)
+
+
+def test_list_before_the_folder_exists(tmp_path):
+    result = run_cli(tmp_path, "list", "--json", "--models", tmp_path / "later")
+    assert (result.returncode, result.stdout) == (0, "[]\n")
+
+
+def test_serve_takes_a_host_and_a_port(tmp_path, start):
+    server = start("--http", "localhost:1", "--host", "127.0.0.1", "--port", 0)
+    address = server.http.base_url
+    assert (address.host, address.port > 1) == ("127.0.0.1", True)
+    taken = run_cli(tmp_path, "serve", "--port", address.port, "--grpc", "127.0.0.1:0")
+    assert f"Cannot listen on 127.0.0.1:{address.port}" in taken.stderr
+
+
+def test_run_says_that_the_server_went_away(start):
+    server = start()
+    model = server.script(first={"on_load": "wait_for('never')"})
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(server.cli, "run", model, "Hi")
+        server.wait_for_status(model, state="loading")
+        server.process.kill()
+    assert "broke before the reply was complete" in result.result().stderr
 
 
 def test_load_ps_logs_and_unload(server):
@@ -136,6 +197,7 @@ def test_doctor_shows_hardware_backends_the_plan_and_the_real_placement(tmp_path
         (["rm", "../x"], "no model named"),
         (["ps"], "Start one with hostler serve"),
         (["serve", "--http", "8080"], "not HOST:PORT"),
+        (["serve", "--host", "localhost:80"], "A port goes in --port"),
         (["serve", "--stall-timeout", "soon"], "not a duration"),
         (["serve", "--models", "/no/such/folder"], "does not exist"),
         (["serve", "--api-key", ""], "it is empty"),
@@ -247,7 +309,7 @@ def test_a_stream_has_no_timeout_and_closes_with_its_generator(monkeypatch):
 @pytest.mark.parametrize(
     ("ending", "complaint"),
     [
-        (b"", "Cannot reach a server"),
+        (b"", "broke before the reply was complete"),
         (chunk(b'{"error": {"code": "backend_failed", "message": "It died."}}\n'), "It died."),
     ],
 )

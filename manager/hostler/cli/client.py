@@ -23,6 +23,7 @@ class Client:
         self.url = _base_url(server)
         first_api_key = (api_key or "").split(",")[0]
         self._key = (os.environ.get("HOSTLER_ADMIN_KEY") or first_api_key).strip()
+        self._has_answered = False
 
     def call(self, path: str, body: Any = None, timeout: float | None = None) -> Any:
         with self._open(path, body, timeout) as response:
@@ -64,7 +65,7 @@ class Client:
 
         import httpx2
 
-        response, headers = None, self._headers(request_id)
+        headers = self._headers(request_id)
         sent: dict[str, Any] = {}
         if file is not None:
             sent = {"data": body, "files": {"file": ("recording", file)}}
@@ -86,11 +87,15 @@ class Client:
             ) as response:
                 if not response.is_success:
                     raise self._reported_error(self._parse(response.read()))
+                self._has_answered = True
                 yield response
-        except httpx2.RemoteProtocolError as error:
-            if response is None:  # it does not speak HTTP, as on the gRPC port
-                raise self._not_hostler() from None
-            raise self._unreachable(error) from None  # the body was cut short
+        except (httpx2.RemoteProtocolError, httpx2.ReadError, httpx2.WriteError):
+            if not self._has_answered:  # as on the gRPC port
+                raise UnreachableError(
+                    f"The server at {self.url} gave no HTTP reply. It has stopped, "
+                    "or it is not hostler: give the HTTP address with --server."
+                ) from None
+            raise self._cut_off() from None
         except (httpx2.TooManyRedirects, httpx2.DecodingError):
             raise self._not_hostler() from None
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
@@ -124,6 +129,13 @@ class Client:
             return HostlerError(code, message, param=error.get("param") or "")
         except (ValueError, LookupError, TypeError):
             return self._not_hostler()
+
+    def _cut_off(self) -> HostlerError:
+        message = (
+            f"The connection to {self.url} broke before the reply was complete. "
+            "The server or the model's backend may have stopped: see the server's log."
+        )
+        return HostlerError("backend_failed", message)
 
     def _not_hostler(self) -> UnreachableError:
         return UnreachableError(

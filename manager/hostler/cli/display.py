@@ -30,8 +30,3 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> No
     for row in cells:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         print("  ".join(padded).rstrip())
-
-
-def sendable(argument: str) -> str:
-    """One that was not valid in the terminal's encoding holds surrogates."""
-    return argument.encode(errors="replace").decode()

@@ -40,7 +40,7 @@ def list_models(models: options.Models = None, as_json: options.Json = False) ->
     from hostler.catalog.models.inspector import inspect_entry
     from hostler.cli.local import open_catalog
 
-    catalog, plugins = open_catalog(models, must_exist=True)
+    catalog, plugins = open_catalog(models)
     rows = []
     for entry in catalog.entries():
         row: dict[str, Any] = {

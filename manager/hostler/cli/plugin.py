@@ -7,6 +7,7 @@ import typer
 
 from hostler.cli import options
 from hostler.cli.display import printable
+from hostler.cli.user_text import checked_text
 from hostler_sdk import HostlerError
 
 app = typer.Typer(
@@ -68,7 +69,7 @@ def check(
         backend=plugins.get(name),
         entry=catalog.get(resolve(catalog, model)[0]),
         cache=(cache or default_cache()).absolute(),
-        prompt=prompt,
+        prompt=prompt and checked_text(prompt, "--prompt"),
         patience=patience,
         stall_timeout=stall_timeout,
     )

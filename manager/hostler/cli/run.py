@@ -2,9 +2,9 @@
 
 import contextlib
 import os
+import re
 import stat
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,8 +13,9 @@ import typer
 
 from hostler.cli import options
 from hostler.cli.client import Client
-from hostler.cli.display import printable, say, sendable
+from hostler.cli.display import printable, say
 from hostler.cli.hosts import own_settings, serves
+from hostler.cli.user_text import checked_text, piped_text
 from hostler.settings import SupervisorSettings
 from hostler_sdk import HostlerError
 
@@ -22,6 +23,13 @@ if TYPE_CHECKING:
     from hostler.cli.speakers import Pieces, Speaker
 
 Message = dict[str, Any]
+
+_COMMAND = re.compile(r"/[\w?]*(?!\S)")  # and no path, such as /etc/hosts
+_HELP = """\
+/clear   Forget the conversation
+/bye     Leave; so do /exit, /quit and Ctrl-D
+/help    Show this; so does /?
+Ctrl-C stops an answer. To send a line that looks like a command, start it with a space."""
 
 
 def run(
@@ -56,10 +64,12 @@ def run(
     """
     from hostler.cli.speakers import local_speaker, remote_speaker
 
+    prompt = prompt and checked_text(prompt, "The prompt")
+    system = system and checked_text(system, "--system")
     if prompt is None and not sys.stdin.isatty():
-        prompt = _piped_text()
+        prompt = piped_text()
     elif prompt is not None and _has_a_pipe():
-        prompt = "\n\n".join(filter(None, [_piped_text(), prompt]))
+        prompt = "\n\n".join(filter(None, [piped_text(), prompt]))
     if prompt is not None and not prompt.strip():
         raise HostlerError(
             "invalid_request", "The prompt is empty. Give one after the model's name, or on stdin."
@@ -87,17 +97,8 @@ def _has_a_pipe() -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
-def _piped_text() -> str:
-    hint = threading.Timer(3, say, ["Waiting for stdin to end. If it has nothing, add: </dev/null"])
-    hint.daemon = True
-    hint.start()
-    data = sys.stdin.buffer.read()
-    hint.cancel()
-    return data.decode("utf-8-sig", errors="replace").rstrip("\r\n")
-
-
 def _message(role: str, text: str, pictures: Sequence[bytes] = ()) -> Message:
-    return {"role": role, "content": sendable(text), "images": pictures}
+    return {"role": role, "content": text, "images": pictures}
 
 
 def _answer_once(
@@ -124,20 +125,28 @@ def _chat(
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - importing it gives input() line editing
 
-    say("Ctrl-C stops an answer. /clear forgets the conversation. /bye or Ctrl-D leaves.")
+    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
+    say("Ctrl-C stops an answer. /help lists the commands. /bye or Ctrl-D leaves.")
     turns: list[Message] = []
     while True:
         try:
-            line = input(">>> ").strip()
+            line = checked_text(input(">>> "), "That line").rstrip()
         except (EOFError, KeyboardInterrupt):
             print()
             return
+        except HostlerError as error:
+            say(f"error: {error.message}")
+            continue
         if line in ("/bye", "/exit", "/quit"):
             return
         if line == "/clear":
             turns = []
+        elif line in ("/help", "/?"):
+            say(_HELP)
+        elif _COMMAND.match(line):
+            say(f"That is not a command, and was not sent.\n{_HELP}")
         elif line:
-            question = _message("user", line, () if turns else pictures)
+            question = _message("user", line.lstrip(), () if turns else pictures)
             messages = [*history, *turns, question]
             try:
                 answer = _show(speak({"messages": messages, "truncate": True, **limits}))

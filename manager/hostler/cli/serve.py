@@ -11,6 +11,7 @@ from hostler.cli.options import duration_option, option, parse_address, split_co
 from hostler.settings import (
     DEFAULT_GRPC,
     DEFAULT_HTTP,
+    Address,
     FrontSettings,
     SupervisorSettings,
     default_cache,
@@ -31,6 +32,11 @@ def serve(
     http: Annotated[
         str, option("--http", "Where to listen for HTTP.", metavar="HOST:PORT")
     ] = DEFAULT_HTTP,
+    # These two have no variables: Kubernetes sets HOSTLER_PORT for a service of that name.
+    host: Annotated[str | None, typer.Option(help="Replaces the host of --http.")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Replaces the port of --http.")
+    ] = None,
     grpc: Annotated[
         str, option("--grpc", "Where to listen for gRPC.", metavar="HOST:PORT")
     ] = DEFAULT_GRPC,
@@ -97,12 +103,12 @@ def serve(
 
     _check_keys(api_key or [], admin_key)
     fronts = FrontSettings(
-        http=parse_address(http, "--http"),
+        http=_http_address(http, host, port),
         grpc=parse_address(grpc, "--grpc"),
         api_keys=split_commas(api_key),
         admin_key=admin_key.strip(),
         allow_unauthenticated=allow_unauthenticated,
-        allowed_hosts=tuple(host.lower() for host in split_commas(allowed_host)),
+        allowed_hosts=tuple(name.lower() for name in split_commas(allowed_host)),
         cors_origins=tuple(origin.lower().rstrip("/") for origin in split_commas(cors_origin)),
         tls_cert=tls_cert,
         tls_key=tls_key,
@@ -123,6 +129,16 @@ def serve(
     catalog, plugins = open_catalog(models, must_exist=not preload)
     names = [name for model in preload or () for name in resolve(catalog, model)]
     anyio.run(server.serve, catalog, plugins, settings, fronts, names)
+
+
+def _http_address(http: str, host: str | None, port: int | None) -> Address:
+    address = parse_address(http, "--http")
+    if host is not None and (not host or host.count(":") == 1 or "/" in host):
+        problem = f"{host!r} is not a host, as in 0.0.0.0 or ::1. A port goes in --port."
+        raise typer.BadParameter(problem, param_hint="--host")
+    return Address(
+        host.strip("[]") if host else address.host, address.port if port is None else port
+    )
 
 
 def _check_keys(api_keys: list[str], admin_key: str) -> None:

@@ -14,9 +14,10 @@ import typer
 
 from hostler.cli import options
 from hostler.cli.client import Client
-from hostler.cli.display import printable, sendable
+from hostler.cli.display import printable
 from hostler.cli.display import say as tell
 from hostler.cli.hosts import own_settings, own_supervisor, serves
+from hostler.cli.user_text import checked_text, piped_text
 from hostler.settings import SupervisorSettings
 from hostler_sdk import HostlerError
 from hostler_sdk._shared.sound import SOUND_FORMATS, UPLOAD_PART_BYTES
@@ -55,7 +56,9 @@ def transcribe(
     from hostler_sdk.v1.backend_pb2 import TranscribeRequest
 
     request = TranscribeRequest(
-        language=sendable(language), prompt=sendable(prompt), translate=translate
+        language=checked_text(language, "--language"),
+        prompt=checked_text(prompt, "--prompt"),
+        translate=translate,
     )
     client, segments = Client(server, api_key), []
     with contextlib.ExitStack() as stack:
@@ -133,8 +136,13 @@ def say(
         )
     if not output.parent.is_dir():
         raise HostlerError("invalid_request", f"--output: there is no folder {output.parent}.")
-    text = _piped_text() if text is None else sendable(text)
-    client, voice = Client(server, api_key), sendable(voice)
+    if text is None and not sys.stdin.isatty():
+        text = piped_text()
+    text = checked_text(text or "", "The text")
+    if not text.strip():
+        message = "The text is empty. Give one after the model's name, or on stdin."
+        raise HostlerError("invalid_request", message)
+    client, voice = Client(server, api_key), checked_text(voice, "--voice")
     # A failure leaves an older file of that name as it was.
     with tempfile.TemporaryFile() as sound:
         if serves(client, model, named=server is not None):
@@ -150,17 +158,6 @@ def say(
         with output.open("wb") as file:
             shutil.copyfileobj(sound, file)
     tell(f"Wrote {output}")
-
-
-def _piped_text() -> str:
-    try:
-        text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise HostlerError("invalid_request", "The text is not UTF-8. Save it as that.") from None
-    if not text.strip():
-        message = "The text is empty. Give one after the model's name, or on stdin."
-        raise HostlerError("invalid_request", message)
-    return text
 
 
 def _fill_in_sizes(wav: IO[bytes]) -> None:
