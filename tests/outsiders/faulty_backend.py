@@ -24,6 +24,7 @@ SLOW = ("buffers", "ignores_cancellation", "blocks_health", "shares_state", "non
 class Faulty(BackendServicer, health_pb2_grpc.HealthServicer):
     progress = 0
     active = 0
+    stalls = 0
     busy = threading.Lock()
 
     def Check(self, request, context):
@@ -78,12 +79,14 @@ class Faulty(BackendServicer, health_pb2_grpc.HealthServicer):
         )
         if FAULT == "blocks_health" and request.max_tokens > 50 and not self.progress:
             self.busy.acquire()
+        if FAULT == "stalls" and request.max_tokens == 24 and self.stalls < 6:
+            self.stalls += 1  # no fault: a busy machine does this to any backend
+            time.sleep(0.5)
         for _ in range(
             30 if FAULT == "ignores_max_tokens" and request.max_tokens == 2 else request.max_tokens
         ):
-            time.sleep(
-                0.02 if FAULT == "buffers" or self.busy.locked() else 0.005 if FAULT in SLOW else 0
-            )
+            is_slower = self.busy.locked() or (FAULT == "buffers" and request.max_tokens == 24)
+            time.sleep(0.025 if is_slower else 0.005 if FAULT in SLOW else 0)
             self.progress += 1
             yield f" {(self.shared if FAULT == 'shares_state' else own).randrange(10**4):04}"
 

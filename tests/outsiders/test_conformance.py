@@ -48,6 +48,12 @@ def test_the_faulty_backend_passes_without_a_fault(tmp_path):
     assert (code, {outcome for outcome, _ in results.values()}) == (0, {"ok"}), results
 
 
+def test_answers_that_a_busy_machine_delays_still_count_as_streamed(tmp_path):
+    register(tmp_path, "stalls")
+    code, results = check(tmp_path, "faulty", "model")
+    assert (code, results["streaming"][0]) == (0, "ok"), results
+
+
 @pytest.mark.parametrize(
     ("fault", "failing", "advice"),
     [

@@ -1,6 +1,15 @@
 """Checks of a single answer: its stream, limits, stops and usage."""
 
-from hostler.conformance.probe import SAMPLE_TOKENS, TOO_SHORT, NotApplicableError, Probe, expect
+import random
+
+from hostler.conformance.probe import (
+    SAMPLE_TOKENS,
+    TOO_SHORT,
+    TRIES,
+    NotApplicableError,
+    Probe,
+    expect,
+)
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _NOTICEABLE_SECONDS = 0.25
@@ -19,21 +28,30 @@ def streaming(probe: Probe) -> None:
         "`finish` has no reason.",
         "Set FINISH_REASON_STOP or FINISH_REASON_LENGTH.",
     )
-
-    def held_back() -> bool:
-        one_token = probe.answer(probe.request(1))
-        whole = probe.answer(probe.request(SAMPLE_TOKENS))
-        came_at_the_end = whole.first_text_seconds > 0.9 * whole.seconds
-        # A long prefill delays the first text too, but then a one-token answer is as slow.
-        came_late = whole.first_text_seconds > 2 * one_token.seconds + _NOTICEABLE_SECONDS
-        return came_at_the_end and came_late
-
-    # Twice, since a busy machine can delay any one answer.
     expect(
-        not (held_back() and held_back()),
+        not _holds_text_back(probe),
         "The text came all at once, at the answer's end.",
         "Send or yield each token as soon as it is made.",
     )
+
+
+def _holds_text_back(probe: Probe) -> bool:
+    """Whether every long answer began only at its end, and later than any short one had ended.
+
+    Where a backend streams, a first token is the same work in both, so a busy machine delays both
+    alike. They take turns in a random order, with which no other work can keep step.
+    """
+    slowest_token, soonest_text = 0.0, float("inf")
+    for _ in range(TRIES):
+        lengths = random.sample([1, SAMPLE_TOKENS], 2)
+        answers = {length: probe.answer(probe.request(length)) for length in lengths}
+        whole = answers[SAMPLE_TOKENS]
+        slowest_token = max(slowest_token, answers[1].seconds)
+        soonest_text = min(soonest_text, whole.first_text_seconds)
+        came_at_the_end = whole.first_text_seconds > 0.9 * whole.seconds
+        if not came_at_the_end or soonest_text < slowest_token + _NOTICEABLE_SECONDS:
+            return False
+    return True
 
 
 def limits(probe: Probe) -> None:

@@ -19,6 +19,7 @@ from hostler_sdk.v1.backend_pb2_grpc import BackendStub
 
 DEFAULT_PROMPT = "Write a long story about a railway yard. Once upon a time,"
 SAMPLE_TOKENS = 24
+TRIES = 8  # of a test that a busy machine can spoil. One that goes well ends them
 TOO_SHORT = "the answer is too short to tell. Give a --prompt that the model answers at length"
 
 

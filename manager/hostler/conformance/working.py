@@ -7,7 +7,14 @@ from functools import partial
 
 import grpc
 
-from hostler.conformance.probe import TOO_SHORT, BreachError, NotApplicableError, Probe, expect
+from hostler.conformance.probe import (
+    TOO_SHORT,
+    TRIES,
+    BreachError,
+    NotApplicableError,
+    Probe,
+    expect,
+)
 from hostler.samples import hum
 from hostler_sdk._shared.status import error_from
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -78,12 +85,12 @@ def cancellation(probe: Probe) -> None:
     started = time.monotonic()
     whole = progress_of(lambda: probe.answer(request))
     seconds = time.monotonic() - started
-    # The better of two, since on a busy machine a cancellation can arrive late.
-    cancelled = min(progress_of(leave_early) for _ in range(2))
+    # On a busy machine a cancellation can arrive late.
+    stops_early = any(progress_of(leave_early) < 0.9 * whole for _ in range(TRIES))
     probe.answer(probe.request(1))  # it must still serve
     if seconds < _LONG_ENOUGH_SECONDS or whole < 8:
         raise NotApplicableError(TOO_SHORT)
-    expect(cancelled < 0.9 * whole, "A cancelled request was computed to its end.", remedy)
+    expect(stops_early, "A cancelled request was computed to its end.", remedy)
 
 
 def concurrency(probe: Probe) -> None:
