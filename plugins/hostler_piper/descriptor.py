@@ -1,15 +1,27 @@
 """What Piper would try for a voice. Imports no engine."""
 
+import json
 from pathlib import Path
 
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
 
 _PROCESS_BYTES = 450 * 2**20  # the libraries, and the activations of the longest sentence
 _HEAD_BYTES = 2**16
+_CONFIG_BYTES = 2**22
 
 
 def config_of(voice: Path) -> Path:
     return voice.with_name(f"{voice.name}.json")
+
+
+def speakers_in(voice: Path) -> tuple[str, ...]:
+    """The default first."""
+    try:
+        with config_of(voice).open("rb") as file:
+            numbers = json.loads(file.read(_CONFIG_BYTES))["speaker_id_map"]
+        return tuple(sorted(numbers.keys(), key=numbers.get))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return ()  # the load says what is wrong with the config
 
 
 class PiperBackend(Backend):
@@ -18,7 +30,7 @@ class PiperBackend(Backend):
     engine = "hostler_piper.engine:PiperEngine"
     tasks = ("speak",)
     formats = ("Piper",)
-    requirements = ("av>=14", "piper-tts>=1.3,<2")
+    requirements = ("av>=14", "markdown-it-py>=3", "piper-tts>=1.3,<2")
 
     def recognise(self, path: Path) -> ModelFacts | None:
         """A voice is an ONNX graph, which says nothing of its use, with a config beside it."""
@@ -27,9 +39,13 @@ class PiperBackend(Backend):
         with config_of(path).open("rb") as file:
             if b'"phoneme_id_map"' not in file.read(_HEAD_BYTES):
                 return None
-        size = path.stat().st_size
         return ModelFacts(
-            path=path, format="Piper", task="speak", architecture="vits", size_bytes=size
+            path=path,
+            format="Piper",
+            task="speak",
+            architecture="vits",
+            size_bytes=path.stat().st_size,
+            metadata={"voices": speakers_in(path)},
         )
 
     def check(self, hardware: Hardware) -> Skip | None:

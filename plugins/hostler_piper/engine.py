@@ -8,11 +8,13 @@ import onnxruntime
 from numpy.typing import NDArray
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
-from hostler_piper.descriptor import config_of
+from hostler_piper.descriptor import config_of, speakers_in
+from hostler_piper.text import spoken_lines
 from hostler_sdk import LoadError, LoadSpec, SpeechEngine, SpeechRequest
 
 # A pass takes memory with the square of its length, and some text never ends a sentence.
 _MAX_PHONEMES = 400
+_PAUSE_SECONDS = 0.3
 
 
 class PiperEngine(SpeechEngine):
@@ -39,7 +41,7 @@ class PiperEngine(SpeechEngine):
             raise LoadError(f"cannot read {spec.path}: {error} Download it again.") from None
         self._voice = PiperVoice(session=session, config=config)
         self.sample_rate = config.sample_rate
-        self.voices = tuple(config.speaker_id_map)
+        self.voices = speakers_in(spec.path)
         self._voice.phonemize("a")  # a language that is missing fails the load, and no request
 
     def speak(self, request: SpeechRequest) -> Iterator[NDArray[np.float32]]:
@@ -48,9 +50,19 @@ class PiperEngine(SpeechEngine):
             speaker_id=voice.config.speaker_id_map.get(request.voice),
             length_scale=voice.config.length_scale / request.speed,
         )
-        # Piper takes [[this]] for phonemes, and eSpeak stops at a NUL.
-        text = request.text.replace("[", "(").replace("]", ")").replace("\0", " ")
-        for sentence in voice.phonemize(text):
+        pause = np.zeros(int(_PAUSE_SECONDS * self.sample_rate / request.speed), np.float32)
+        lines = list(spoken_lines(request.text.replace("\0", " ")))  # eSpeak stops at a NUL
+        if not lines:
+            yield pause
+        for number, line in enumerate(lines):
+            if number:
+                yield pause
+            yield from self._say(line, settings)
+
+    def _say(self, line: str, settings: SynthesisConfig) -> Iterator[NDArray[np.float32]]:
+        voice = self._voice
+        # Piper takes [[this]] for phonemes.
+        for sentence in voice.phonemize(line.replace("[", "(").replace("]", ")")):
             for phonemes in breaths(sentence):
                 sound = voice.phoneme_ids_to_audio(voice.phonemes_to_ids(phonemes), settings)
                 samples = np.asarray(sound, np.float32).reshape(-1)

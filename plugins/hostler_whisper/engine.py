@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 from faster_whisper import WhisperModel
+from faster_whisper.vad import VadOptions, get_speech_timestamps
+from numpy.typing import NDArray
 
 from hostler_sdk import (
     LoadError,
@@ -20,6 +22,7 @@ from hostler_sdk import (
 # Raise this only when older conversions are wrong: it makes every user convert again.
 _FORMAT_VERSION = 1
 _RISING_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)  # each is tried if the one before loops
+_LONGEST_PAUSE_MS = 3000  # inside a phrase. Each longer one costs a pass of the encoder
 
 
 class WhisperEngine(TranscriptionEngine):
@@ -75,28 +78,51 @@ class WhisperEngine(TranscriptionEngine):
                 raise LoadError(f"CUDA error: {error}") from error
 
     def transcribe(self, request: TranscriptionRequest) -> Iterator[Segment]:
-        settings = self._spec.settings
+        if not (spans := self._speech_in(request.samples)):
+            return
+        # faster-whisper's own filter joins the speech, so one phrase may span a long silence.
+        clips = [(start / self.sample_rate, end / self.sample_rate) for start, end in spans]
+        speech = [request.samples[start:end] for start, end in spans]
         segments, found = self._model.transcribe(
             request.samples,
-            language=request.language or None,
+            language=request.language or self._language_of(speech),
             task="translate" if request.translate else "transcribe",
             # A prompt is text, even where it spells one of Whisper's tokens.
             initial_prompt=request.prompt.replace("<|", "< |") or None,
             temperature=request.temperature or _RISING_TEMPERATURES,
             word_timestamps=request.word_times,
-            beam_size=max(1, settings.get("beam_size", 5)),
-            vad_filter=settings.get("vad_filter", True),  # Whisper makes up words for silence
+            beam_size=max(1, self._spec.settings.get("beam_size", 5)),
+            clip_timestamps=[moment for clip in clips for moment in clip],
         )
+        frame_rate = self._model.frames_per_second
         for each in segments:
+            # Whisper may name a time past the end of what it heard.
+            last = next(end for _, end in clips if each.seek < round(end * frame_rate))
+            words = (
+                Word(word.word, min(word.start, last), min(word.end, last))
+                for word in each.words or ()
+            )
             yield Segment(
                 each.text,
-                each.start,
-                each.end,
-                words=tuple(Word(word.word, word.start, word.end) for word in each.words or ()),
+                min(each.start, last),
+                min(each.end, last),
+                words=tuple(words),
                 language=found.language,
                 logprob=each.avg_logprob,
                 no_speech_probability=each.no_speech_prob,
             )
+
+    def _speech_in(self, samples: NDArray[np.float32]) -> list[tuple[int, int]]:
+        """Where it starts and ends. Whisper makes up words for the rest."""
+        if not self._spec.settings.get("vad_filter", True):
+            return [(0, len(samples))]
+        options = VadOptions(min_silence_duration_ms=_LONGEST_PAUSE_MS)
+        return [(each["start"], each["end"]) for each in get_speech_timestamps(samples, options)]
+
+    def _language_of(self, speech: list[NDArray[np.float32]]) -> str:
+        if not self._model.model.is_multilingual:
+            return "en"
+        return str(self._model.detect_language(np.concatenate(speech))[0])
 
 
 def _is_whole(folder: Path) -> bool:

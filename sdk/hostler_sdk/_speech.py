@@ -77,6 +77,7 @@ class SpeechEngine(Engine, ABC):
     """Turns text into speech. The runtime adds resampling, the file formats and cancellation."""
 
     sample_rate: int
+    # The default first. `ModelFacts.metadata["voices"]` lists them while the model is not loaded.
     voices: tuple[str, ...] = ()
 
     @abstractmethod

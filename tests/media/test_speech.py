@@ -9,8 +9,10 @@ import re
 import signal
 import wave
 
+import numpy as np
 import pytest
 
+from hostler.catalog.downloads.store import Store
 from hostler_sdk import Client
 from hostler_sdk.v1 import backend_pb2 as pb
 from tests.support.models import RERANKER, VOICE, WHISPER
@@ -107,10 +109,76 @@ def test_each_form_of_a_transcript(server, samples):
     assert heard(server.openai.audio.translations.create(model=WHISPER, file=("a.wav", sound)).text)
 
 
-def test_silence_has_no_words_and_a_cut_file_has_its_first(server, samples):
+@pytest.mark.parametrize("place", ["opposite phase", "channel 4", "second track"])
+def test_the_voice_is_heard_wherever_it_is(server, samples, place):
+    from tests.media.sounds import encoded
+
+    voice = np.frombuffer(samples, np.int16) / 2**15
+    hum = np.sin(np.arange(len(voice)) / 30) / 4
+    tracks = {
+        "opposite phase": [[voice, -voice]],
+        "channel 4": [[voice * (channel == 3) for channel in range(6)]],
+        "second track": [[hum], [voice], [voice]],
+    }[place]
+    text = transcribed(server, encoded(*tracks, container="matroska")).text
+    assert heard(text)
+    assert len(words(text)) < 1.5 * len(words(SENTENCE))
+
+
+def test_cues_are_where_the_speech_is(server, samples):
+    other = speech(server, "and then we all went home for dinner.", response_format="pcm")
+    sound = as_wav(samples + bytes(2 * 60 * RATE) + other)
+    subtitles = transcribed(server, sound, response_format="srt")
+    times = [60 * int(m) + int(s) for m, s in re.findall(r"00:(\d\d):(\d\d),", subtitles)]
+    length = len(samples) // 2 // RATE
+    assert times == pytest.approx([0, length, 60 + length, len(sound) // 2 // RATE], abs=1)
+    assert heard(subtitles)
+    assert "home" in words(subtitles)
+
+
+@pytest.mark.parametrize("name", ["timestamp_granularities", "timestamp_granularities[]"])
+def test_words_and_segments_together(server, samples, name):
+    fields = {"response_format": "verbose_json", name: ["word", "segment"]}
+    full = upload(server, as_wav(samples), **fields).json()
+    assert heard(" ".join(each["word"] for each in full["words"]))
+    assert heard(" ".join(each["text"] for each in full["segments"]))
+
+
+def test_markdown_is_plain_speech_and_lines_have_pauses(server, samples):
+    def said(text):
+        return speech(server, text, response_format="pcm")
+
+    assert said("## The **children** are playing in the [garden](x.html) *this* morning") == samples
+    lines = np.frombuffer(said("milk\neggs"), np.int16)
+    assert bytes(RATE // 2) in lines[RATE // 10 : -RATE // 10].tobytes()
+    for nothing in ("...", "```python"):
+        silence = said(nothing)
+        assert (any(silence), 0.1 < len(silence) / 2 / RATE < 1) == (False, True)
+
+
+def test_voices_are_listed_and_choose_their_model(server, samples):
+    def listed(**query):
+        return server.http.get("/v1/audio/voices", params=query)
+
+    voice = Store(server.folder).path_of(VOICE)
+    config = json.loads(voice.with_suffix(".onnx.json").read_bytes())
+    config["speaker_id_map"] = {"bea": 1, "ann": 0}
+    (server.folder / "duo.onnx").symlink_to(voice)
+    (server.folder / "duo.onnx.json").write_text(json.dumps(config))
+    voices = {each["id"]: each["name"] for each in listed().json()["voices"]}  # as Open WebUI does
+    assert voices == {"duo#ann": "duo (ann)", "duo#bea": "duo (bea)", f"{VOICE}#default": VOICE}
+    assert server.status("duo")["state"] == "stopped"
+    body = {"model": "tts-1", "input": SENTENCE, "response_format": "pcm"}
+    reply = server.http.post("/v1/audio/speech", json=body | {"voice": f"{VOICE}#default"})
+    assert reply.content == samples
+    assert server.admin("load", "duo").json()["loaded"]["voices"] == ["ann", "bea"]
+    assert listed(model="duo", legacy="true").json() == {"voices": ["ann", "bea"]}
+    assert "does not speak" in error_of(listed(model=WHISPER), 400, "invalid_request")["message"]
+    error_of(listed(model="nothing"), 404, "model_not_found")
+
+
+def test_silence_has_no_words(server):
     assert transcribed(server, as_wav(bytes(20 * RATE))).text == ""
-    twice = as_wav(samples * 2)
-    assert heard(transcribed(server, twice[: len(twice) // 2 + 4000]).text)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +193,8 @@ def test_silence_has_no_words_and_a_cut_file_has_its_first(server, samples):
             "is not a wav",
         ),
         (as_wav(b""), {}, "invalid_request", "no sound"),
+        (as_wav(bytes(8000))[:4000], {}, "invalid_request", "is cut short"),
+        (as_wav(bytes(800)), {"language": ["de", "en"]}, "invalid_request", "given twice"),
         (as_wav(bytes(800)), {"language": "german"}, "invalid_request", "de, el, en"),
         (as_wav(bytes(800)), {"response_format": "doc"}, "invalid_request", "verbose_json"),
         (as_wav(bytes(800)), {"temperature": "warm"}, "invalid_request", "temperature"),

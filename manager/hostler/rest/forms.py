@@ -1,7 +1,8 @@
 """Reads a multipart form whose field `file` may be far larger than any JSON body."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
 from aiohttp import BodyPartReader, web
@@ -16,17 +17,18 @@ from hostler_sdk import HostlerError
 _MAX_FIELDS = 100
 _MAX_FIELD_BYTES = 2**16
 _READ_BYTES = 2**18
+_INDEX = re.compile(r"\[\d*\]$")
 T = TypeVar("T")
 
 
-async def read_form(request: web.Request, upload: Upload) -> dict[str, Any]:
-    """The other fields. One that is named like `a[]` is a list."""
+async def read_form(request: web.Request, upload: Upload, lists: Collection[str]) -> dict[str, Any]:
+    """The other fields. One that is in `lists`, or is named like `a[]` or `a[0]`, is a list."""
     if request.content_type != "multipart/form-data":
         raise invalid("file", "must be sent in a multipart form, as with curl -F file=@talk.mp3.")
     if (request.content_length or 0) > MAX_UPLOAD_BYTES + _MAX_FIELDS * _MAX_FIELD_BYTES:
         raise upload_too_large()
     try:
-        return await _Form(request.app[SETTINGS].client_timeout).read(request, upload)
+        return await _Form(request.app[SETTINGS].client_timeout).read(request, upload, lists)
     except TimeoutError:
         raise unfinished_body() from None
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
@@ -36,11 +38,23 @@ async def read_form(request: web.Request, upload: Upload) -> dict[str, Any]:
         raise HostlerError("invalid_request", message) from None
 
 
+def _add(fields: dict[str, Any], written: str, text: str, lists: Collection[str]) -> None:
+    name = _INDEX.sub("", written)
+    is_item = name != written or name in lists
+    known = fields.setdefault(name, [] if is_item else text)
+    if isinstance(known, list):
+        known.append(text)
+    elif known != text:
+        raise invalid(name[:80], "is given twice, with different values. Send one.")
+
+
 class _Form:
     def __init__(self, patience: float) -> None:
         self._patience = patience
 
-    async def read(self, request: web.Request, upload: Upload) -> dict[str, Any]:
+    async def read(
+        self, request: web.Request, upload: Upload, lists: Collection[str]
+    ) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         reader, count = await request.multipart(), 0
         while (part := await self._soon(reader.next())) is not None:
@@ -52,13 +66,11 @@ class _Form:
                 if upload.size:
                     raise invalid("file", "is given twice. Send one recording in a request.")
                 await self._copy(part, upload.add)
-            elif name.endswith("[]"):
-                fields.setdefault(name, []).append(await self._text(part))
             elif text := await self._text(part):
-                fields[name] = text
+                _add(fields, name, text, lists)
         if not upload.size:
             raise invalid("file", "is missing or empty. Send a recording in it.")
-        return {name.removesuffix("[]"): value for name, value in fields.items()}
+        return fields
 
     async def _text(self, part: BodyPartReader) -> str:
         data = bytearray()

@@ -339,7 +339,10 @@ def _offer_of_files(
 ) -> backend_pb2.Loaded:
     if not isinstance(finding, HostlerError):
         with contextlib.suppress(ValueError):  # a context that no field can hold
-            return expected_offer(finding, entry.config.load, plugins, machine)
+            offer = expected_offer(finding, entry.config.load, plugins, machine)
+            if finding.task == "speak":
+                offer.voices.extend(finding.metadata.get("voices", ()))
+            return offer
     return backend_pb2.Loaded()
 
 

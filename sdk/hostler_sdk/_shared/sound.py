@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 SPEECH_RATE = 24_000  # clients of OpenAI's API play "pcm" at this rate
 DEFAULT_SOUND_FORMAT = "mp3"
+DEFAULT_VOICE = "default"
 UPLOAD_PART_BYTES = 2**20
 
 

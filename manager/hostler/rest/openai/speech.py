@@ -1,4 +1,4 @@
-"""/v1/audio/speech."""
+"""/v1/audio/speech and /v1/audio/voices."""
 
 import base64
 from typing import Literal
@@ -6,16 +6,19 @@ from typing import Literal
 from aiohttp import web
 
 from hostler.access import Caller, allow
+from hostler.limits import invalid
 from hostler.rest.bodies import read_body
 from hostler.rest.errors import openai_error
 from hostler.rest.keys import SUPERVISOR, TRACE
 from hostler.rest.replies import EVENT_STREAM, Event, Stream
-from hostler.rest.shapes import Body
+from hostler.rest.shapes import Body, Json
 from hostler_sdk import HostlerError
-from hostler_sdk._shared.sound import DEFAULT_SOUND_FORMAT, SOUND_FORMATS
+from hostler_sdk._shared.sound import DEFAULT_SOUND_FORMAT, DEFAULT_VOICE, SOUND_FORMATS
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
+# Clients ask for voices without naming a model, so a listed one has its own: MODEL#SPEAKER.
+_SPEAKER_MARK = "#"
 _NO_TOKENS = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 
@@ -32,10 +35,12 @@ class _Speech(Body):
     stream_format: Literal["audio", "sse"] = "audio"
 
     def translate(self) -> tuple[pb.SpeakRequest, bool]:
+        voice = self.voice if isinstance(self.voice, str) else self.voice.id
+        model, _, speaker = voice.rpartition(_SPEAKER_MARK)
         message = pb.SpeakRequest(
-            model=self.model,
+            model=model or self.model,
             text=self.input,
-            voice=self.voice if isinstance(self.voice, str) else self.voice.id,
+            voice=speaker,
             speed=self.speed,
             format=self.response_format or DEFAULT_SOUND_FORMAT,
         )
@@ -64,6 +69,34 @@ async def speech(request: web.Request) -> web.StreamResponse:
                 [Event({"type": "speech.audio.done", "usage": _NO_TOKENS})] * as_events
             )
         return stream.response
+
+
+@routes.get("/v1/audio/voices")
+@allow(Caller.CLIENT)
+async def voices(request: web.Request) -> web.Response:
+    supervisor = request.app[SUPERVISOR]
+    if model := request.query.get("model"):
+        entries = [await supervisor.catalog.look_up(model)]
+    else:
+        entries = await supervisor.entries()
+    listed = [
+        _voice(entry.name, speaker, with_model=not model)
+        for entry, offer in zip(entries, await supervisor.offers(entries), strict=True)
+        if pb.CAPABILITY_SPEAK in offer.capabilities
+        for speaker in offer.voices or [DEFAULT_VOICE]
+    ]
+    if model and not listed:
+        raise invalid("model", "does not speak. Leave it out, to list the voices of all that do.")
+    # Kokoro-FastAPI's two forms. Open WebUI reads the first.
+    names_only = request.query.get("legacy") == "true"
+    return web.json_response({"voices": [each["id"] for each in listed] if names_only else listed})
+
+
+def _voice(model: str, speaker: str, *, with_model: bool) -> Json:
+    if not with_model:
+        return {"id": speaker, "name": speaker}
+    name = model if speaker == DEFAULT_VOICE else f"{model} ({speaker})"
+    return {"id": f"{model}{_SPEAKER_MARK}{speaker}", "name": name}
 
 
 def _delta(chunk: pb.SpeakChunk) -> Event:

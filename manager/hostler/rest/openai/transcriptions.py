@@ -26,7 +26,6 @@ from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
 _MANY_SEGMENTS = 50  # a reply with more is a large one
-_Granularity = Literal["word", "segment"]
 
 
 class _Form(Body):
@@ -37,7 +36,7 @@ class _Form(Body):
     prompt: str = ""
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: float = 0
-    timestamp_granularities: list[_Granularity] | _Granularity = []
+    timestamp_granularities: list[Literal["word", "segment"]] = []
     stream: bool = False
     chunking_strategy: Any = None  # a long recording is always cut at its pauses
 
@@ -66,7 +65,8 @@ class _Form(Body):
 @allow(Caller.CLIENT)
 async def transcribe(request: web.Request) -> web.StreamResponse:
     with contextlib.closing(Upload()) as upload:
-        form = checked(request, _Form, await read_form(request, upload))
+        fields = await read_form(request, upload, lists=["timestamp_granularities"])
+        form = checked(request, _Form, fields)
         message = form.request(translate=request.path.endswith("translations"))
         async with request.app[SUPERVISOR].run(request[TRACE], message, upload=upload) as work:
             if form.stream:

@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Generator
 from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
+
 from hostler_sdk._engine import Engine
 from hostler_sdk._runtime.serving.driver import Driver
 from hostler_sdk._runtime.serving.jobs import Job
 from hostler_sdk._runtime.serving.outbox import Replies
 from hostler_sdk._shared.errors import HostlerError
-from hostler_sdk._shared.sound import DEFAULT_SOUND_FORMAT
+from hostler_sdk._shared.sound import DEFAULT_SOUND_FORMAT, DEFAULT_VOICE
 from hostler_sdk._speech import (
     Segment,
     SpeechEngine,
@@ -27,6 +29,7 @@ _OPENAI_VOICES = frozenset(
     "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
 )
 _VOICES_NAMED = 20
+_SILENCE_SECONDS = 0.3
 
 
 class _GeneratorJob(Job):
@@ -106,22 +109,28 @@ class TranscriptionDriver(_TurnTakingDriver):
 
         with contextlib.closing(recording):
             yield chunk(request.start_seconds)
-            for start, samples in recording.pieces(request.start_seconds):
-                end = start + len(samples) / self.engine.sample_rate
-                piece = TranscriptionRequest(
-                    samples=samples,
-                    language=language,
-                    prompt=f"{request.prompt}{said}",
-                    translate=request.translate,
-                    temperature=request.temperature,
-                    word_times=request.word_times,
-                )
-                for segment in self.engine.transcribe(piece):
-                    language = language or segment.language
-                    said = f"{said}{segment.text}"[-_PROMPT_CHARACTERS:]
-                    placed = _placed(segment, start, end)
-                    yield chunk(placed.end, placed)
-                yield chunk(end)
+            position = request.start_seconds
+            while position < recording.seconds:
+                # Until one has had words, each track is tried in turn.
+                tracks, end = recording.piece(position)
+                for track, samples in tracks:
+                    piece = TranscriptionRequest(
+                        samples=samples,
+                        language=language,
+                        prompt=f"{request.prompt}{said}",
+                        translate=request.translate,
+                        temperature=request.temperature,
+                        word_times=request.word_times,
+                    )
+                    for segment in self.engine.transcribe(piece):
+                        language = language or segment.language
+                        said = f"{said}{segment.text}"[-_PROMPT_CHARACTERS:]
+                        placed = _placed(segment, position, end)
+                        yield chunk(placed.end, placed)
+                    if said.strip():
+                        recording.keep_only(track)
+                        break
+                yield chunk(position := end)
 
 
 def _placed(segment: Segment, start: float, end: float) -> pb.Segment:
@@ -155,6 +164,7 @@ class SpeechDriver(_TurnTakingDriver):
     def describe(self, loaded: pb.Loaded) -> None:
         super().describe(loaded)
         loaded.capabilities.append(pb.CAPABILITY_SPEAK)
+        loaded.voices.extend(self.engine.voices)
 
     def prepare_speech(self, request: pb.SpeakRequest, replies: Replies) -> Job:
         speech = SpeechRequest(
@@ -168,7 +178,7 @@ class SpeechDriver(_TurnTakingDriver):
             return voice
         # Where a model is one voice, people give its name as the voice's too.
         names_the_model = voice in (request.model, request.model.rpartition(":")[2])
-        if not voice or voice.lower() in _OPENAI_VOICES or names_the_model:
+        if voice.lower() in ("", DEFAULT_VOICE, *_OPENAI_VOICES) or names_the_model:
             return ""
         others = ", ".join(["alloy (its default)", *voices[:_VOICES_NAMED]])
         more = f" and {len(voices) - _VOICES_NAMED} more" if len(voices) > _VOICES_NAMED else ""
@@ -182,6 +192,11 @@ class SpeechDriver(_TurnTakingDriver):
                 writer = writer or self._writer(form, self.engine.sample_rate)
                 yield pb.SpeakChunk(audio=writer.write(samples))
         if writer is None:
-            message = "input has nothing that this voice can pronounce. Send some words."
-            raise HostlerError("invalid_request", message, param="input")
+            if any(map(str.isalnum, request.text)):
+                message = "input has nothing that this voice can pronounce. Try another voice."
+                raise HostlerError("invalid_request", message, param="input")
+            # Clients that read an answer aloud a sentence at a time also send its "...".
+            writer = self._writer(form, self.engine.sample_rate)
+            silence = np.zeros(int(_SILENCE_SECONDS * self.engine.sample_rate), np.float32)
+            yield pb.SpeakChunk(audio=writer.write(silence))
         yield pb.SpeakChunk(audio=writer.end())
