@@ -20,10 +20,12 @@ MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_TOKENIZE_CHARACTERS = 4 * 2**20
 MAX_PICTURES = 256
+MAX_DOCUMENTS = 256  # a backend checks the size of each: see the SDK's media/documents.py
 MAX_UPLOAD_BYTES = 2**30
 MAX_SPEECH_CHARACTERS = 100_000
 MAX_TRANSCRIPTION_PROMPT = 10_000
 MAX_MARKDOWN_CHARACTERS = 200_000
+MAX_CONTEXT_BYTES = 2**20  # of Ollama's `context`, which must come back within MAX_VALUES
 # For the responses that later requests may refer to.
 MAX_STORED_BYTES = 64 * 2**20
 MAX_STORED_SECONDS = 24 * 3600

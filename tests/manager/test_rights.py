@@ -14,11 +14,11 @@ from hostler.settings import Address, FrontSettings
 
 KEYS = ("", "user-key", "admin-key")
 # Written out, and not read from the handlers: whatever is missing here must need the admin key.
-OPEN = ("/healthz", "/readyz", "/static/", "/grpc.health.")
+OPEN = ("/health", "/v1/health", "/readyz", "/static/", "/grpc.health.")
 FOR_CLIENTS = (
     "/v1/",
     "/v2/",
-    "/infill",
+    *(f"/{name}" for name in "infill completion props tokenize detokenize".split()),
     "/page/",
     *(
         f"/api/{name}"

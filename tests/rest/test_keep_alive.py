@@ -6,11 +6,12 @@ import json
 from pathlib import Path
 
 import anthropic
+import ollama
 import openai
 import pytest
 
 from hostler.cli.client import Client
-from tests.support import tools
+from tests.support import pictures, tools
 from tests.support.server import Server
 
 IMPATIENT = Path(tools.__file__).parent / "impatient"
@@ -110,3 +111,49 @@ def test_a_failure_after_the_first_byte_is_an_event_with_its_code(server, gate):
     assert last["response"]["error"]["code"] == "context_length_exceeded"
     with pytest.raises(openai.APIError, match="prompt is too long"):
         list(chat)
+
+
+def after_a_picture(first):
+    return [{"role": "user", **first}, {"role": "assistant", "content": "ok"}, *HI]
+
+
+def told_of(events):
+    return [each.hostler_ignored for each in events if hasattr(each, "hostler_ignored")]
+
+
+def test_chat_names_what_was_ignored_after_its_headers(server, gate):
+    messages = after_a_picture({"content": [pictures.chat_part(b"picture")]})
+    ask = {"model": slow_to_load(server, gate), "messages": messages}
+    with server.openai.chat.completions.stream(**ask) as stream:
+        server.open_gate(gate)
+        assert told_of(each.chunk for each in stream if each.type == "chunk") == [["images"]]
+        assert stream.get_final_completion().choices[0].message.content == "ok"
+
+
+def test_responses_name_what_was_ignored_after_their_headers(server, gate):
+    items = after_a_picture({"content": [{"type": "input_image", "image_url": pictures.url(b"")}]})
+    with server.openai.responses.stream(model=slow_to_load(server, gate), input=items) as stream:
+        server.open_gate(gate)
+        assert told_of(stream) == [["images"]]
+        assert stream.get_final_response().output_text == "ok"
+
+
+def test_messages_name_what_was_ignored_after_their_headers(server, gate):
+    messages = after_a_picture({"content": [pictures.anthropic_part(b"picture")]})
+    ask = {"model": slow_to_load(server, gate), "messages": messages, "max_tokens": 9}
+    claude = anthropic.Anthropic(base_url=server.url, api_key="none", http_client=server.http)
+    with claude.messages.stream(**ask) as stream:
+        server.open_gate(gate)
+        assert told_of(stream) == [["images"]]
+        assert stream.get_final_message().content[-1].text == "ok"
+
+
+def test_ollamas_lines_name_what_was_ignored_after_their_headers(server, gate):
+    messages = after_a_picture({"content": "", "images": ["AAAA"]})
+    body = {"model": slow_to_load(server, gate), "messages": messages}
+    with server.http.stream("POST", "/api/chat", json=body) as reply:
+        server.open_gate(gate)
+        lines = list(map(json.loads, reply.iter_lines()))
+    assert "X-Hostler-Ignored" not in reply.headers
+    assert [each["hostler_ignored"] for each in lines if "hostler_ignored" in each] == [["images"]]
+    assert "".join(ollama.ChatResponse(**each).message.content for each in lines) == "ok"

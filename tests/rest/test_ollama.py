@@ -1,14 +1,19 @@
 """Ollama's API through its Python clients, and the requests with which editors complete code."""
 
 import json
+import math
 
 import ollama
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler.rest.infill import Suggestion
+from hostler.limits import MAX_VALUES
+from hostler.rest.llama_server.infill import Suggestion
+from hostler.rest.ollama.context import History
 from hostler.rest.ollama.fields import seconds_in
+from hostler.rest.ollama.tool_names import ToolNames
+from hostler.supervisor.validation import TOOL_NAME
 from hostler_sdk import HostlerError
 from tests.support import parrot
 from tests.support.ollama_parrots import CODE, THOUGHT, write_parrots
@@ -65,6 +70,107 @@ def test_thinking_a_call_and_its_result(client):
     ]
     result = {"role": "tool", "tool_name": "weather", "content": "Rain"}
     assert client.chat("parrot-caller", [*ASKING, first, result], tools=[weather]).done
+
+
+@pytest.mark.parametrize(
+    ("name", "for_model"), [("Lamp On", "Lamp_On"), ("home:lamp", "home_lamp"), ("météo", "meteo")]
+)
+def test_a_call_comes_back_under_the_clients_name(client, server, name, for_model):
+    call = json.dumps({"name": for_model, "arguments": {}})
+    model = server.script(first={"say": list(f"<tool_call>{call}</tool_call>")})
+    tools = [{"type": "function", "function": {"name": name, "parameters": {"properties": {}}}}]
+    first = client.chat(model, ASKING, tools=tools).message
+    result = {"role": "tool", "tool_name": name, "content": "Done"}
+    lines = client.chat(model, [*ASKING, first, result], tools=tools, stream=True)
+    calls = [*first.tool_calls, *(call for each in lines for call in each.message.tool_calls or ())]
+    assert [each.function.name for each in calls] == [name, name]
+
+
+@given(st.sets(st.text("a_2 é:灯", min_size=1, max_size=3) | st.text(min_size=1), max_size=9))
+def test_every_tool_gets_a_usable_name_of_its_own(offered):
+    names = ToolNames(sorted(offered))
+    for name in offered:
+        assert TOOL_NAME.fullmatch(names.for_model(name))
+        assert names.originals[names.for_model(name)] == name
+
+
+def test_context_carries_the_conversation(client, server):
+    first = client.generate("parrot", "Hi <|turn|>é", system="Be brief.")
+    *_, second = client.generate("parrot", "More", context=first.context, stream=True)
+    third = client.generate("parrot", "Again", context=second.context)
+    texts = ["Be brief.", "Hi <|turn|>é", parrot.ANSWER, "More", parrot.ANSWER, "Again"]
+    roles = ["system", "user", "assistant", "user", "assistant", "user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+    assert third.prompt_eval_count == client.chat("parrot", messages).prompt_eval_count
+    assert client.generate("parrot", "Hi", raw=True).context is None
+    for foreign in ([1, 2, 3], first.context[1:], [2**30]):
+        with pytest.raises(ollama.ResponseError, match="another server"):
+            client.generate("parrot", "Hi", context=foreign)
+
+
+def test_context_on_a_model_without_a_template(client, server):
+    model = server.script(first={"template": "", "say": ["o", "k"]})
+    context = client.generate(model, "abc").context
+    assert client.generate(model, "de", context=context).prompt_eval_count == len("^abcokde")
+
+
+@given(st.text(), st.text(), st.text())
+def test_a_context_gives_back_its_texts(system, prompt, answer):
+    history = History.decoded(list(History().asking(system, prompt).encoded(answer)))
+    assert (history.system, history.turns) == (system, [prompt, answer])
+
+
+def test_a_context_never_outgrows_a_request():
+    history = History(turns=["a" * 900_000, "b", "c" * 900_000])
+    context = list(history.encoded("d"))
+    assert len(context) < MAX_VALUES
+    assert [turn[0] for turn in History.decoded(context).turns] == ["c", "d"]
+
+
+@pytest.mark.parametrize("template", [{}, {"template": ""}])
+def test_a_prompt_that_is_too_long_is_refused_unless_truncate_is_sent(client, server, template):
+    model = server.script({"context_size": 64}, first={"say": ["o", "k"], **template})
+    for raw in (False, True):
+        with pytest.raises(ollama.ResponseError, match="prompt is too long"):
+            client.generate(model, "x" * 99, raw=raw)
+    body = {"model": model, "prompt": "x" * 99, "raw": not template, "stream": False}
+    reply = server.http.post("/api/generate", json=body | {"truncate": True})
+    assert reply.json()["response"] == "ok"
+
+
+def test_old_turns_make_room_but_the_last_message_is_never_cut(client, server):
+    model = server.script({"context_size": 64}, first={"say": ["o", "k"]})
+    long, answer = {"role": "user", "content": "x" * 99}, {"role": "assistant", "content": "ok"}
+    assert client.chat(model, [long, answer, *ASKING]).message.content == "ok"
+    with pytest.raises(ollama.ResponseError, match="prompt is too long"):
+        client.chat(model, [*ASKING, answer, long])
+    context = client.generate(model, "x" * 30).context
+    assert client.generate(model, "y" * 30, context=context).response == "ok"
+
+
+def test_the_root_greets_apps_as_ollama_does(server):
+    assert server.http.get("/").text == "Ollama is running"
+    assert server.http.head("/").status_code == 200
+    assert "<title>" in server.http.get("/", headers={"Accept": "text/html,*/*;q=0.8"}).text
+
+
+def test_only_the_newer_embedding_route_normalises(client, server):
+    model = server.script(encoder={})
+    assert math.hypot(*client.embed(model, "a cat").embeddings[0]) == 1
+    assert client.embeddings(model, "a cat").embedding == [5]
+
+
+def test_a_reply_says_which_texts_were_cut(server):
+    texts = ["a cat", "word " * 1000, "a dog"]
+    for path, body in (
+        ("/api/embed", {"model": "embedder", "input": texts}),
+        ("/v1/embeddings", {"model": "embedder", "input": texts, "truncate": True}),
+        ("/v2/rerank", {"model": "reranker", "query": "Who?", "documents": texts}),
+    ):
+        assert server.http.post(path, json=body).json()["truncated"] == [1]
+    model = server.script({"context_size": 64}, encoder={})
+    body = {"model": model, "input": ["x" * 64, "x" * 65]}
+    assert server.http.post("/api/embed", json=body).json()["truncated"] == [1]
 
 
 def test_format(client):

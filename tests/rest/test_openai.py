@@ -232,3 +232,31 @@ def test_replies_fit_openais_schemas(server, openai_schemas):
     )
     openai_schemas("ListModelsResponse", server.http.get("/v1/models").json())
     openai_schemas("ErrorResponse", server.chat("nothing").json())
+
+
+def test_seed_minus_one_is_a_new_seed_each_time(server):
+    model = server.script()
+    first, second = (text_of(server.chat(model, seed=-1, max_tokens=40)) for _ in range(2))
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [tools.CLOCK]},
+        {"tools": [tools.CLOCK], "tool_choice": "none"},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 1}}}},
+        {"chat_template_kwargs": {"extra": "word"}, "reasoning_effort": "none"},
+        {"continue_final_message": True},
+    ],
+)
+def test_tokenize_counts_what_the_chat_would_have(server, fields):
+    template = "{{ extra }}{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
+    model = server.script(first={"template": template})
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Well,"}]
+    counted = server.http.post(
+        "/v1/tokenize", json={"model": model, "messages": messages, **fields}
+    )
+    usage = server.chat(model, messages, **fields).json()["usage"]
+    assert counted.json()["count"] == usage["prompt_tokens"]
+    assert "X-Hostler-Ignored" not in counted.headers

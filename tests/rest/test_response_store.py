@@ -1,5 +1,6 @@
 """Which responses can be recalled, and by whom."""
 
+import openai
 import pytest
 
 from hostler.rest.openai.response_store import ResponseStore, Stored, item_id, new_response_id
@@ -64,3 +65,29 @@ def test_only_the_same_key_recalls_a_response_and_only_if_it_was_stored(start):
     for headers, response in ((two, stored), (one, unstored)):
         errors = [error_of(each, 404, "response_not_found") for each in recalls(headers, response)]
         assert [error["param"] for error in errors] == ["previous_response_id", "input"]
+        for method in ("GET", "DELETE"):
+            reply = server.http.request(method, f"/v1/responses/{response['id']}", headers=headers)
+            error_of(reply, 404, "response_not_found")
+
+
+def test_a_response_is_read_again_until_it_is_deleted(server):
+    responses, model = server.openai.responses, server.script(first={"say": ["o", "k"]})
+    made = responses.create(model=model, input="hi", instructions="é", metadata={"a": "b"})
+    with responses.stream(model=model, input="hi", max_output_tokens=1) as stream:
+        *_, last = stream
+    assert responses.retrieve(made.id) == made
+    assert responses.retrieve(last.response.id).incomplete_details.reason == "max_output_tokens"
+    responses.delete(made.id)
+    with pytest.raises(openai.NotFoundError, match=made.id):
+        responses.retrieve(made.id)
+    with pytest.raises(openai.NotFoundError, match="Previous response"):
+        responses.create(model=model, input="hi", previous_response_id=made.id)
+
+
+def test_deleting_a_response_frees_its_room():
+    store = ResponseStore(max_bytes=2 * ENTRY.size)
+    store.add("me", "a", ENTRY)
+    store.add("me", "b", ENTRY)
+    store.delete("me", "b")
+    store.add("me", "c", ENTRY)
+    assert [holds(store, each) for each in "abc"] == [True, False, True]

@@ -9,6 +9,7 @@ from tests.support.server import Server, error_of
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = {"role": "user", "content": "hi"}
+SAMPLERS = {"dry_multiplier": 0.8, "xtc_probability": 0.5, "typical_p": 0.9}
 BASICS = {
     CHAT: {"messages": [HI]},
     RESPONSES: {"input": "hi"},
@@ -67,6 +68,40 @@ def test_reasoning_effort(server, path, fields, effort):
     if "thinking" in fields:
         variables = json.loads(chat_in(reply)["template_variables"])
         assert variables == {"enable_thinking": effort != "none"}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "budget"),
+    [
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, 1024),
+        (MESSAGES, {"thinking": {"type": "adaptive"}}, None),
+        (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 50}}, 50),
+        (CHAT, {"reasoning": {"max_tokens": 50}}, 50),
+        (RESPONSES, {"reasoning": {"max_tokens": 50}}, 50),
+        (CHAT, {"reasoning_budget_tokens": 0}, 0),
+        (CHAT, {"thinking_budget_tokens": -1}, None),
+        (CHAT, {"thinking_budget_tokens": 50}, 50),
+        (CHAT, {"thinking_token_budget": 50}, 50),
+    ],
+)
+def test_thinking_budgets(server, path, fields, budget):
+    reply = post(server, path, **fields)
+    assert (chat_in(reply).get("thinking_budget"), ignored(reply)) == (budget, [])
+
+
+@pytest.mark.parametrize("path", BASICS)
+def test_values_that_mean_absent_and_samplers_that_are_not_applied(server, path):
+    reply = post(server, path, grammar="", regex="", logit_bias=[], seed=-1, **SAMPLERS)
+    request = request_in(reply)
+    assert (request.get("sampling", {}), request.get("constraint")) == ({}, None)
+    assert ignored(reply) == sorted(SAMPLERS)
+
+
+def test_the_same_values_on_ollamas_route(server):
+    body = {"model": "mirror", "prompt": "hi", "stream": False, "options": SAMPLERS | {"seed": -1}}
+    reply = server.http.post("/api/generate", json=body)
+    assert not json.loads(reply.json()["response"]).get("sampling")
+    assert ignored(reply) == sorted(f"options.{name}" for name in SAMPLERS)
 
 
 def test_an_unknown_effort_is_refused(server):
@@ -186,7 +221,8 @@ def test_a_picture_in_a_tools_result_becomes_a_note(server):
 
     output = [{"type": "input_image", "file_id": "f"}]
     item = {"type": "function_call_output", "call_id": "1", "output": output}
-    assert ignored(post(server, RESPONSES, input=[item])) == ["input.output.input_image"]
+    named = ignored(post(server, RESPONSES, input=[item]))
+    assert named == ["input.output.file_id", "input.output.input_image"]
 
 
 def test_pictures_keep_their_places_among_the_texts(server):

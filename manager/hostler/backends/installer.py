@@ -29,8 +29,10 @@ _SDK_NEEDS = (
     "jinja2",
     "llguidance",
     "numpy",
+    "pillow",
     "pluggy",
     "protobuf",
+    "pypdf",
 )
 
 

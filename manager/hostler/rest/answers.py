@@ -82,14 +82,27 @@ class Generation(NamedTuple):
     prompts: Sequence[pb.GenerateRequest] = ()  # variants of the request, if it has several
     streamed_errors: Collection[str] = ()  # codes that are events even before a stream has begun
     content_type: str = EVENT_STREAM  # of a stream
+    ignored: Sequence[str] = ()  # parts of the body that were left out of the request
 
 
 async def respond(request: web.Request, generation: Generation) -> web.StreamResponse:
     supervisor, trace = request.app[SUPERVISOR], request[TRACE]
+    trace.note_ignored(generation.ignored)
     async with supervisor.run(trace, generation.request, generation.prompts) as work:
         if generation.streamed:
             return await _send_events(request, generation, work)
         return await _send_whole(request, generation.dialect, work)
+
+
+async def tokens_of(request: web.Request, generation: Generation) -> Sequence[int]:
+    """The prompt that the model would get for a chat, before any of it is dropped."""
+    asked, trace = generation.request, request[TRACE]
+    message = pb.TokenizeRequest(model=asked.model, chat=asked.chat, constraint=asked.constraint)
+    result: pb.TokenizeResponse = await request.app[SUPERVISOR].call(trace, message)
+    trace.note_ignored([*generation.ignored, *result.ignored])
+    if asked.truncate:
+        trace.note_ignored(["truncate"])
+    return result.tokens
 
 
 async def _send_events(
@@ -100,13 +113,13 @@ async def _send_events(
     try:
         while (chunk := await next_reply(work, stream, dialect.keep_alive_events)) is not None:
             finishes.note(chunk)
-            await stream.send(dialect.events(chunk))
+            await stream.send(stream.with_ignored(dialect.events(chunk)))
     except HostlerError as error:
         if not stream.started and error.code not in generation.streamed_errors:
             raise
         await stream.send(dialect.error_events(error))
     else:
-        await stream.send(dialect.last_events(finishes.in_order()))
+        await stream.send(stream.with_ignored(dialect.last_events(finishes.in_order())))
     return stream.response
 
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import pydantic
 from aiohttp import web
@@ -12,30 +11,30 @@ from hostler.json_input import Path, param_of, parse_object
 from hostler.limits import MAX_REQUEST_BYTES
 from hostler.offloading import off_the_loop_if_large
 from hostler.rest.keys import HEADERS, SETTINGS, TRACE
-from hostler.rest.shapes import B, first_ignored
+from hostler.rest.shapes import B, Json, first_ignored
+from hostler.supervisor.trace import ignored_header
 from hostler_sdk import HostlerError
 
-_MAX_IGNORED_HEADER = 1000
 T = TypeVar("T")
 
 
 async def read_body(request: web.Request, shape: type[B], translate: Callable[[B], T]) -> T:
     """What `translate` makes of the body. The body itself is not kept, since it may be large."""
+    return await read_object(request, lambda fields: translate(checked(request, shape, fields)))
+
+
+async def read_object(request: web.Request, translate: Callable[[Json], T]) -> T:
+    """For a body whose fields decide its shape."""
     chunks = await _read_chunks(request)
     size = request[TRACE].body_size = sum(map(len, chunks))
-
-    def decode() -> T:
-        return translate(checked(request, shape, parse_object(_take_all(chunks))))
-
-    return await off_the_loop_if_large(size, decode)
+    return await off_the_loop_if_large(size, lambda: translate(parse_object(_take_all(chunks))))
 
 
 def checked(request: web.Request, shape: type[B], fields: Any) -> B:
     """Also names the fields that are ignored, in the reply's header."""
     body = _validated(shape, fields)
-    names = [quote(name, safe="") for name in first_ignored(body)]
-    if names:
-        request[HEADERS]["X-Hostler-Ignored"] = ", ".join(names)[:_MAX_IGNORED_HEADER]
+    if names := first_ignored(body):
+        request[HEADERS]["X-Hostler-Ignored"] = ignored_header(names)
     return body
 
 

@@ -12,10 +12,11 @@ from aiohttp.typedefs import Handler
 from hostler import access
 from hostler.access import Caller
 from hostler.backends.registry import describe_exception
-from hostler.rest import admin, infill, monitoring
+from hostler.rest import admin, monitoring
 from hostler.rest.anthropic import messages
 from hostler.rest.errors import error_body
 from hostler.rest.keys import HEADERS, RESPONSES, SETTINGS, SUPERVISOR, TRACE
+from hostler.rest.llama_server import completion, infill, queries
 from hostler.rest.ollama import embedding, generation, inventory
 from hostler.rest.openai import (
     chat,
@@ -37,7 +38,8 @@ from hostler_sdk._shared.errors import STATUSES
 
 _OPENAI = (chat, completions, encoding, models, responses, speech, transcriptions)
 _OLLAMA = (embedding, generation, inventory)
-_MODULES = (*_OPENAI, *_OLLAMA, admin, infill, messages, monitoring, calls, files)
+_LLAMA_SERVER = (completion, infill, queries)
+_MODULES = (*_OPENAI, *_OLLAMA, *_LLAMA_SERVER, admin, messages, monitoring, calls, files)
 ROUTES = [route for module in _MODULES for route in module.routes]
 
 log = structlog.get_logger()

@@ -6,7 +6,7 @@ Requests are filled in place. Building a part and then assigning it would copy a
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from hostler.limits import MAX_BIASES, invalid
 from hostler.rest.shapes import Body, Count, Json, at_most, json_text, refuse
@@ -19,8 +19,26 @@ _TOOL_CHOICES = {
     "none": pb.TOOL_CHOICE_NONE,
     "required": pb.TOOL_CHOICE_REQUIRED,
 }
-_Biases = Annotated[dict[Annotated[Count, Field(strict=False)], float], at_most(MAX_BIASES)]
+_NEVER = -100
 MaxTokens = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is how other servers say "no limit"
+
+
+def _biases_as_mapping(given: Any) -> Any:
+    """llama-server also takes a list of pairs, and false for a token that must never come."""
+    if isinstance(given, list):
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in given):
+            raise ValueError("a list must hold pairs of a token id and its bias")
+        given = {str(token): bias for token, bias in given}
+    if not isinstance(given, dict):
+        return given
+    return {token: _NEVER if bias is False else bias for token, bias in given.items()}
+
+
+_Biases = Annotated[
+    dict[Annotated[Count, Field(strict=False)], float],
+    BeforeValidator(_biases_as_mapping),
+    at_most(MAX_BIASES),
+]
 
 
 class Generating(Body):
@@ -37,9 +55,9 @@ class Generating(Body):
     presence_penalty: float | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     logit_bias: _Biases | None = None
-    regex: str | None = None
-    grammar: str | None = None
-    chat_template_kwargs: Json = {}
+    regex: str = ""
+    grammar: str = ""
+    json_schema: Json | None = None  # llama-server's
     # These cannot change the answer.
     user: Any = None
     metadata: Any = None
@@ -59,13 +77,17 @@ class Generating(Body):
             stop=[stop] if isinstance(stop, str) else stop,
             truncate=self.truncate,
         )
+        if schema is None:
+            schema = self.json_schema
+        elif self.json_schema not in (None, schema):
+            raise invalid("json_schema", "differs from the response format. Send one of them.")
         forms = {
-            "json_schema": None if schema is None else json_text(schema),
+            "json_schema": "" if schema is None else json_text(schema),
             "regex": self.regex,
             "grammar": self.grammar,
         }
         for name, form in forms.items():
-            if form is None:
+            if not form:
                 continue
             if other := request.constraint.WhichOneof("form"):
                 raise invalid(name, f"cannot be combined with {other}. Send one of them.")
@@ -80,17 +102,59 @@ class Generating(Body):
             values["repeat_penalty"] = self.repetition_penalty
         return pb.Sampling(**values)
 
-    def set_up_chat(self, chat: pb.Chat, choice: str, name: str, parallel: bool) -> None:
+
+class Reasoning(Body):
+    effort: str = ""
+    max_tokens: MaxTokens | None = None  # OpenRouter's
+
+
+class _Thinking(Body):
+    """Anthropic's, which clients also send to the other routes."""
+
+    type: str
+    budget_tokens: Count | None = None
+
+    def effort(self, asked: str) -> str:
+        if self.type == "disabled":
+            return "none"
+        if asked or self.budget_tokens is None:
+            return asked
+        if self.budget_tokens < 4096:
+            return "low"
+        return "medium" if self.budget_tokens < 16384 else "high"
+
+
+class Chatting(Generating):
+    chat_template_kwargs: Json = {}
+    reasoning: Reasoning = Reasoning()
+    thinking: _Thinking | None = None
+    reasoning_budget_tokens: MaxTokens | None = None  # llama-server's two
+    thinking_budget_tokens: MaxTokens | None = None
+    thinking_token_budget: MaxTokens | None = None  # vLLM's
+
+    def set_up_chat(
+        self, chat: pb.Chat, choice: str, name: str, parallel: bool, effort: str = ""
+    ) -> None:
         """`choice` is "auto", "none" or "required", and `name` the one tool to call, if any."""
         chat.tool_choice = _TOOL_CHOICES[choice]
         chat.required_tool = name
         chat.single_tool_call = not parallel
-        if self.chat_template_kwargs:
-            chat.template_variables = json_text(self.chat_template_kwargs)
-
-
-class Reasoning(Body):
-    effort: str = ""
+        chat.reasoning_effort = effort or self.reasoning.effort
+        variables = self.chat_template_kwargs
+        if self.thinking is not None:
+            chat.reasoning_effort = self.thinking.effort(chat.reasoning_effort)
+            variables.setdefault("enable_thinking", self.thinking.type != "disabled")
+        if variables:
+            chat.template_variables = json_text(variables)
+        budgets = (
+            self.thinking.budget_tokens if self.thinking else None,
+            self.reasoning.max_tokens,
+            self.reasoning_budget_tokens,
+            self.thinking_budget_tokens,
+            self.thinking_token_budget,
+        )
+        if limits := [each for each in budgets if each is not None and each >= 0]:
+            chat.thinking_budget = min(limits)
 
 
 def require_content(role: str, has_content: bool, param: str) -> None:
@@ -104,7 +168,7 @@ def continue_last_turn(chat: pb.Chat) -> bool:
     if len(chat.messages) < 2:
         return False
     last = chat.messages[-1]
-    if last.role != "assistant" or last.tool_calls or last.images:
+    if last.role != "assistant" or last.tool_calls or last.images or last.documents:
         return False
     chat.answer_prefix = last.content
     del chat.messages[-1]

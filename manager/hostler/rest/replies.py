@@ -9,7 +9,7 @@ from aiohttp import web
 
 from hostler.offloading import off_the_loop
 from hostler.rest.json_output import dumps, pieces_of
-from hostler.rest.keys import SETTINGS
+from hostler.rest.keys import SETTINGS, TRACE
 
 MANY_MODELS = 32  # a listing of more is a large reply
 EVENT_STREAM = "text/event-stream; charset=utf-8"
@@ -74,10 +74,24 @@ class Stream:
         self.response = web.StreamResponse(headers=headers)
         self._now = asyncio.get_running_loop().time
         self.silent_since = self._now()
+        self._told = 0  # how many of the request's ignored parts the client has been told of
 
     @property
     def started(self) -> bool:
         return self.response.prepared
+
+    def with_ignored(self, events: Iterable[Event]) -> Iterator[Event]:
+        """The first event names what was ignored, if the headers left too early for that.
+
+        It gains a member, since clients drop comments, and some fail on an event of a new type.
+        """
+        ignored = self._request[TRACE].ignored
+        for event in events:
+            if self.started and self._told < len(ignored) and isinstance(event.data, dict):
+                self._told = len(ignored)
+                yield event._replace(data={**event.data, "hostler_ignored": ignored})
+            else:
+                yield event
 
     async def send(self, events: Iterable[Event]) -> None:
         small: list[bytes] = []  # these share one write
@@ -97,6 +111,7 @@ class Stream:
 
     async def write(self, data: bytes) -> None:
         if not self.started:
+            self._told = len(self._request[TRACE].ignored)
             await self.response.prepare(self._request)
         try:
             async with asyncio.timeout(self._request.app[SETTINGS].client_timeout):

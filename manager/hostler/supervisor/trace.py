@@ -17,8 +17,13 @@ from hostler_sdk import HostlerError
 # What aiohttp and gRPC raise on a write to a client that has left.
 CLIENT_GONE = (ConnectionError, grpc.aio.BaseError, asyncio.InvalidStateError)
 _USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
+_LONGEST_HEADER = 1500  # proxies refuse a reply whose headers pass 4 kB
 
 log = structlog.get_logger()
+
+
+def ignored_header(parts: Iterable[str]) -> str:
+    return ", ".join(quote(part, safe="[]:") for part in parts)[:_LONGEST_HEADER]
 
 
 class Trace:
@@ -44,7 +49,7 @@ class Trace:
         if self.fallback_from:
             headers["X-Hostler-Fallback-From"] = quote(self.fallback_from, safe=", ")
         if self.ignored:
-            headers["X-Hostler-Ignored"] = quote(", ".join(self.ignored), safe=", []:")
+            headers["X-Hostler-Ignored"] = ignored_header(self.ignored)
         return headers
 
     @contextlib.contextmanager

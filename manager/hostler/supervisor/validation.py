@@ -11,7 +11,7 @@ from hostler_sdk.v1 import backend_pb2 as pb
 
 _ROLES = ("system", "user", "assistant", "tool")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _RANGES = {
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -42,6 +42,8 @@ def validate_generate(request: pb.GenerateRequest) -> None:
     check_count("stop", len(request.stop), limits.MAX_STOPS)
     if any(len(stop) > limits.MAX_STOP_LENGTH for stop in request.stop):
         raise invalid("stop", f"strings may have at most {limits.MAX_STOP_LENGTH} characters.")
+    if request.sampling.seed == -1:  # how llama.cpp, Ollama and their clients say "any"
+        request.sampling.ClearField("seed")
     for field, value in request.sampling.ListFields():
         if field.name in _RANGES:
             _check_range(field.name, value, *_RANGES[field.name])
@@ -85,6 +87,7 @@ def _check_length(param: str, text: str, limit: int) -> None:
 def validate_tokenize(request: pb.TokenizeRequest) -> None:
     if request.HasField("chat"):
         _validate_chat(request.chat)
+        _validate_constraint(request)
     if (length := len(request.text)) > limits.MAX_TOKENIZE_CHARACTERS:
         message = (
             f"text has {length} characters, and the limit is {limits.MAX_TOKENIZE_CHARACTERS}. "
@@ -120,7 +123,7 @@ def _check_arguments(param: str, utf8: bytes) -> None:
             raise
 
 
-def _validate_constraint(request: pb.GenerateRequest) -> None:
+def _validate_constraint(request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
     form, chat = request.constraint.WhichOneof("form"), request.chat
     must_call = chat.required_tool or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
     if (form or must_call) and chat.answer_prefix:
@@ -143,7 +146,7 @@ def _validate_tools(chat: pb.Chat) -> None:
     check_count("tools", len(chat.tools), limits.MAX_TOOLS)
     names = set()
     for position, tool in enumerate(chat.tools):
-        if not _TOOL_NAME.fullmatch(tool.name) or tool.name in names:
+        if not TOOL_NAME.fullmatch(tool.name) or tool.name in names:
             raise invalid(
                 f"tools[{position}].name",
                 "must be unique, and 1 to 128 letters, digits, dots, dashes or _.",
@@ -168,8 +171,12 @@ def _validate_chat(chat: pb.Chat) -> None:
     if not chat.messages:
         raise invalid("messages", "is empty. Send at least one.")
     check_count("messages", len(chat.messages), limits.MAX_MESSAGES)
-    if (count := sum(len(each.images) for each in chat.messages)) > limits.MAX_PICTURES:
-        raise invalid("messages", f"has {count} pictures, and the limit is {limits.MAX_PICTURES}.")
+    for things, count, limit in (
+        ("pictures", sum(len(each.images) for each in chat.messages), limits.MAX_PICTURES),
+        ("documents", sum(len(each.documents) for each in chat.messages), limits.MAX_DOCUMENTS),
+    ):
+        if count > limit:
+            raise invalid("messages", f"has {count} {things}, and the limit is {limit}.")
     _validate_tools(chat)
     if chat.reasoning_effort and chat.reasoning_effort not in _EFFORTS:
         raise invalid(

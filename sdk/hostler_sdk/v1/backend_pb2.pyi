@@ -57,6 +57,8 @@ class _CapabilityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     CAPABILITY_SPEAK: _Capability.ValueType  # 13
     CAPABILITY_INFILL: _Capability.ValueType  # 14
     """Generate with `suffix`."""
+    CAPABILITY_DOCUMENTS: _Capability.ValueType  # 15
+    """Chats with `documents`."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """What a backend can do. The supervisor refuses requests for anything else."""
@@ -86,6 +88,8 @@ CAPABILITY_TRANSCRIBE: Capability.ValueType  # 12
 CAPABILITY_SPEAK: Capability.ValueType  # 13
 CAPABILITY_INFILL: Capability.ValueType  # 14
 """Generate with `suffix`."""
+CAPABILITY_DOCUMENTS: Capability.ValueType  # 15
+"""Chats with `documents`."""
 Global___Capability: typing_extensions.TypeAlias = Capability
 
 class _ToolChoice:
@@ -471,13 +475,15 @@ class Message(google.protobuf.message.Message):
 
     @property
     def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Image]:
-        """In the order of their positions. A model that cannot see refuses them, except in a tool's
-        result, where it reads a note in their place.
+        """In the order of their positions. One that the model cannot read is refused in the chat's last
+        message. In an earlier one or a tool's result, the model reads a note in its place.
         """
 
     @property
     def documents(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Document]:
-        """In the order of their positions. The model reads the text of each in its place."""
+        """In the order of their positions. The model reads the text of each in its place. One that
+        cannot be read is treated as a picture is.
+        """
 
     def __init__(
         self,
@@ -530,7 +536,7 @@ class Image(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
     data: builtins.bytes
-    """A PNG, JPEG, WebP or GIF file."""
+    """A PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF file."""
     position: builtins.int
     """How many characters (code points) of the message's content come before it."""
     def __init__(
@@ -748,7 +754,7 @@ class Sampling(google.protobuf.message.Message):
     presence_penalty: builtins.float
     """Subtracted from a token's logit if it is in the answer. -2 to 2, default 0."""
     seed: builtins.int
-    """Makes the choices repeatable. Absent: a new random seed for each request."""
+    """Makes the choices repeatable. Absent or -1: a new random seed for each request."""
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
         """Added to the logits of these token ids. -100 (never) to 100."""
@@ -1543,7 +1549,7 @@ Global___SpeakChunk: typing_extensions.TypeAlias = SpeakChunk
 
 @typing.final
 class TokenizeRequest(google.protobuf.message.Message):
-    """Text to tokenize. Control tokens in it count as such; no start token is added."""
+    """Text to tokenize. By default control tokens in it count as such, and no start token is added."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1551,8 +1557,17 @@ class TokenizeRequest(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
     CONSTRAINT_FIELD_NUMBER: builtins.int
+    ADD_START_TOKEN_FIELD_NUMBER: builtins.int
+    PLAIN_TEXT_FIELD_NUMBER: builtins.int
+    WITH_PIECES_FIELD_NUMBER: builtins.int
     model: builtins.str
     text: builtins.str
+    add_start_token: builtins.bool
+    """With `text`: add the model's start token, as Generate would for a `prompt`."""
+    plain_text: builtins.bool
+    """With `text`: control tokens that it spells stay text."""
+    with_pieces: builtins.bool
+    """With `text`: fill in `TokenizeResponse.pieces`."""
     @property
     def chat(self) -> Global___Chat:
         """If set, the ids of the prompt that Generate would make of this, in place of those of `text`. Each
@@ -1570,9 +1585,12 @@ class TokenizeRequest(google.protobuf.message.Message):
         text: builtins.str = ...,
         chat: Global___Chat | None = ...,
         constraint: Global___Constraint | None = ...,
+        add_start_token: builtins.bool = ...,
+        plain_text: builtins.bool = ...,
+        with_pieces: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chat", b"chat", "constraint", b"constraint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chat", b"chat", "constraint", b"constraint", "model", b"model", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["add_start_token", b"add_start_token", "chat", b"chat", "constraint", b"constraint", "model", b"model", "plain_text", b"plain_text", "text", b"text", "with_pieces", b"with_pieces"]) -> None: ...
 
 Global___TokenizeRequest: typing_extensions.TypeAlias = TokenizeRequest
 
@@ -1583,14 +1601,26 @@ class TokenizeResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: builtins.int
+    IGNORED_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def ignored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in GenerateChunk."""
+
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Each token's bytes, which need not be whole characters."""
+
     def __init__(
         self,
         *,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        ignored: collections.abc.Iterable[builtins.str] | None = ...,
+        pieces: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ignored", b"ignored", "pieces", b"pieces", "tokens", b"tokens"]) -> None: ...
 
 Global___TokenizeResponse: typing_extensions.TypeAlias = TokenizeResponse
 

@@ -8,14 +8,13 @@ from pydantic import Field
 
 from hostler.access import Caller, allow
 from hostler.limits import MAX_MESSAGES, invalid
-from hostler.rest.answers import Generation, respond
+from hostler.rest.answers import Generation, respond, tokens_of
 from hostler.rest.anthropic.message_events import MessagesDialect
 from hostler.rest.bodies import read_body
-from hostler.rest.content import Content, Part, Piece, Result, ResultPart, fill, pieces_of, texts_of
-from hostler.rest.generating import Generating, MaxTokens, add_tool, continue_last_turn
-from hostler.rest.keys import SUPERVISOR, TRACE
+from hostler.rest.content import ChatWriter, Content, Part, Piece, Unreadable, pieces_of, texts_of
+from hostler.rest.generating import Chatting, MaxTokens, add_tool, continue_last_turn
 from hostler.rest.replies import reply
-from hostler.rest.shapes import Body, Count, Items, Json, Strings, at_most, joined, json_text
+from hostler.rest.shapes import Body, Items, Json, Strings, at_most, joined, json_text
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
@@ -30,7 +29,7 @@ class _Block(Part):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: Result | ResultPart = ""  # a hosted tool's result may be a single object
+    content: Content | Part = ""  # a hosted tool's result may be a single object
     is_error: bool = False
     thinking: str = ""
     signature: Any = None
@@ -45,9 +44,9 @@ class _Block(Part):
         return iter([self.type[:40]]) if self.is_unreadable else super().ignored_fields()
 
     def result(self) -> list[Piece]:
-        if isinstance(self.content, ResultPart):
+        if isinstance(self.content, Part):
             raise invalid("messages.content", "has a tool_result whose content is not a list.")
-        pieces = list(pieces_of(self.content, "messages.content"))
+        pieces = list(pieces_of(self.content, "messages.content.content"))
         if self.is_error:
             first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
             pieces.insert(0, f"Error: {first!s}")
@@ -58,15 +57,15 @@ class _Message(Body):
     role: Literal["user", "assistant", "system"]
     content: str | Items[_Block]
 
-    def add_to(self, chat: pb.Chat) -> None:
+    def add_to(self, writer: ChatWriter) -> None:
         """Tool results are blocks of a user's turn here, and turns of their own for a template."""
         if isinstance(self.content, str):
-            chat.messages.add(role=self.role, content=self.content)
+            writer.add(self.role, [self.content])
             return
         pieces, thoughts, calls, has_results = [], [], [], False
         for block in self.content:
             if block.type == "tool_result":
-                fill(chat.messages.add(role="tool", tool_call_id=block.tool_use_id), block.result())
+                writer.add("tool", block.result(), tool_call_id=block.tool_use_id)
                 has_results = True
             elif block.type == "tool_use":
                 calls.append((block.id, block.name, json_text(block.input)))
@@ -75,8 +74,7 @@ class _Message(Body):
             elif not block.is_unreadable:
                 pieces.append(block.piece("messages.content"))
         if pieces or not has_results:
-            message = chat.messages.add(role=self.role, reasoning=joined(thoughts))
-            fill(message, pieces)
+            message = writer.add(self.role, pieces, reasoning=joined(thoughts))
             for call_id, name, arguments in calls:
                 message.tool_calls.add(id=call_id, name=name, arguments=arguments)
 
@@ -113,61 +111,54 @@ class _OutputConfig(Body):
     effort: str = ""
 
 
-class _Thinking(Body):
-    type: str
-    budget_tokens: Count | None = None
-
-    def effort(self, asked: str) -> str:
-        if self.type == "disabled":
-            return "none"
-        if asked or self.budget_tokens is None:
-            return asked
-        if self.budget_tokens < 4096:
-            return "low"
-        return "medium" if self.budget_tokens < 16384 else "high"
-
-
-class _Conversation(Generating):
+class _Conversation(Chatting):
     messages: Annotated[Items[_Message], at_most(MAX_MESSAGES)]
     system: Content = ""
     tools: Items[_Tool] = Items()
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
     cache_control: Any = None
+    max_tokens: MaxTokens | None = None
+    stop_sequences: Strings = []
 
-    def to_count(self) -> pb.TokenizeRequest:
-        request = pb.TokenizeRequest(model=self.model)
-        self._fill(request.chat)
-        return request
+    def translate(self) -> Generation:
+        form = self.output_config.format or self.output_format
+        request = self.request(self.max_tokens, form.body if form else None, self.stop_sequences)
+        ignored = self._fill(request.chat)
+        dialect = MessagesDialect(self.model, request.stop)
+        return Generation(request, dialect, self.stream, ignored=ignored)
 
-    def _fill(self, chat: pb.Chat) -> None:
+    def _fill(self, chat: pb.Chat) -> list[str]:
+        """Returns what was ignored."""
         self.refuse_any_of(_REFUSED)
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
             raise invalid("tool_choice.name", "is missing.")
-        chat.reasoning_effort = self.output_config.effort
-        if self.thinking is not None:
-            chat.reasoning_effort = self.thinking.effort(self.output_config.effort)
-            thinks = self.thinking.type != "disabled"
-            self.chat_template_kwargs.setdefault("enable_thinking", thinks)
         mode = "required" if choice.type in ("any", "tool") else choice.type
-        self.set_up_chat(chat, mode, choice.name, not choice.disable_parallel_tool_use)
+        parallel = not choice.disable_parallel_tool_use
+        self.set_up_chat(chat, mode, choice.name, parallel, self.output_config.effort)
         for tool in self.tools:
             if tool.is_hosted:
                 continue
             kind = "function" if tool.type == "custom" else tool.type
             add_tool(chat, kind, tool.name, tool.description, tool.input_schema, tool.strict)
-        if system := _without_billing_header(texts_of(self.system, "system")):
+        if system := _system_prompt(self.system):
             chat.messages.add(role="system", content=system)
+        writer = ChatWriter(chat)
         for message in self.messages:
-            message.add_to(chat)
+            message.add_to(writer)
         continue_last_turn(chat)  # this API always does
+        return writer.finish()
 
 
-def _without_billing_header(texts: list[str]) -> str:
-    """Claude Code's first line has a new stamp at each request, so no prefix would be reused."""
+def _system_prompt(content: Content) -> str:
+    texts = []
+    for piece in texts_of(content, "system"):
+        if isinstance(piece, Unreadable):
+            raise piece.refusal
+        texts.append(piece)
+    # Claude Code's first line has a new stamp at each request, so no prefix would be reused.
     if texts and texts[0].startswith(_BILLING_HEADER):
         _, _, rest = texts[0].partition("\n")
         texts[:1] = [rest] if rest else []
@@ -176,13 +167,6 @@ def _without_billing_header(texts: list[str]) -> str:
 
 class _Request(_Conversation):
     max_tokens: MaxTokens
-    stop_sequences: Strings = []
-
-    def translate(self) -> Generation:
-        form = self.output_config.format or self.output_format
-        request = self.request(self.max_tokens, form.body if form else None, self.stop_sequences)
-        self._fill(request.chat)
-        return Generation(request, MessagesDialect(self.model, request.stop), self.stream)
 
 
 @routes.post("/v1/messages")
@@ -194,6 +178,5 @@ async def messages(request: web.Request) -> web.StreamResponse:
 @routes.post("/v1/messages/count_tokens")
 @allow(Caller.CLIENT)
 async def count_tokens(request: web.Request) -> web.Response:
-    message = await read_body(request, _Conversation, _Conversation.to_count)
-    counted = await request.app[SUPERVISOR].call(request[TRACE], message)
-    return reply({"input_tokens": len(counted.tokens)})
+    generation = await read_body(request, _Conversation, _Conversation.translate)
+    return reply({"input_tokens": len(await tokens_of(request, generation))})

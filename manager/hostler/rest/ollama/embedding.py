@@ -10,6 +10,7 @@ from hostler.rest.json_output import Rows
 from hostler.rest.keys import SUPERVISOR, TRACE
 from hostler.rest.ollama.fields import Inference
 from hostler.rest.ollama.lines import nanoseconds
+from hostler.rest.openai.encoding import truncated_in
 from hostler.rest.replies import reply, reply_of_any_size
 from hostler.rest.shapes import Count, Strings
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -39,18 +40,21 @@ class _Embed(Inference):
 async def embed(request: web.Request) -> web.StreamResponse:
     started, supervisor = time.monotonic(), request.app[SUPERVISOR]
     message, result = await read_body(request, _Embed, _Embed.translate), pb.EmbedResponse()
+    is_older_route = request.path.endswith("embeddings")
+    message.normalize = not is_older_route  # as in Ollama
     if message.inputs:
         result = await supervisor.call(request[TRACE], message)
     else:
         keep_alive = message.keep_alive_seconds if message.HasField("keep_alive_seconds") else None
         await supervisor.load(message.model, keep_alive=keep_alive, afresh=False)
     vectors = (list(each.values) for each in result.embeddings)
-    if request.path.endswith("embeddings"):
-        return reply({"embedding": next(vectors, [])})
+    if is_older_route:
+        return reply({"embedding": next(vectors, []), **truncated_in(result)})
     whole = {
         "model": message.model,
         "embeddings": Rows(vectors, at_once=1),
         "total_duration": nanoseconds(time.monotonic() - started),
         "prompt_eval_count": result.usage.prompt_tokens,
+        **truncated_in(result),
     }
     return await reply_of_any_size(request, whole, large=len(result.embeddings) > 4)

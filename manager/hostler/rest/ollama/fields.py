@@ -27,7 +27,7 @@ class Options(Body):
     repeat_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    seed: Annotated[int, pydantic.Field(ge=-(2**63), lt=2**63)] = -1
+    seed: Annotated[int, pydantic.Field(ge=-(2**63), lt=2**63)] | None = None
 
     def fill(self, request: pb.GenerateRequest) -> None:
         if self.num_predict:
@@ -41,7 +41,7 @@ class Options(Body):
             repeat_penalty=self.repeat_penalty or None,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
-            seed=None if self.seed == -1 else self.seed,
+            seed=self.seed,
         )
         request.sampling.MergeFrom(sampling)
 

@@ -1,22 +1,35 @@
 """/api/chat and /api/generate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from aiohttp import web
 
 from hostler.access import Caller, allow
-from hostler.limits import MAX_MESSAGES, MAX_PICTURES
+from hostler.limits import MAX_MESSAGES, MAX_PICTURES, MAX_TOOLS
 from hostler.rest.answers import Generation, respond
 from hostler.rest.bodies import read_body
-from hostler.rest.content import fill, picture_in
+from hostler.rest.content import ChatWriter, Piece, picture_in
 from hostler.rest.generating import add_tool, continue_last_turn
 from hostler.rest.keys import SUPERVISOR
+from hostler.rest.ollama.context import History
 from hostler.rest.ollama.fields import Inference
 from hostler.rest.ollama.lines import OllamaDialect
+from hostler.rest.ollama.tool_names import ToolNames
 from hostler.rest.openai.chat import Tool
 from hostler.rest.replies import JSON_LINES, reply
-from hostler.rest.shapes import Body, Count, Items, Json, Strings, at_most, json_text, refuse
+from hostler.rest.shapes import (
+    Body,
+    Count,
+    Items,
+    Json,
+    Strings,
+    TokenIds,
+    at_most,
+    joined,
+    json_text,
+    refuse,
+)
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -58,11 +71,14 @@ class _Generating(Inference):
         elif self.think is not None:
             chat.reasoning_effort = self.think or "none"
 
-    def result(self, request: pb.GenerateRequest | None, *, is_chat: bool) -> Generation | _Nothing:
-        dialect = OllamaDialect(self.model, is_chat=is_chat, scored=self.logprobs)
-        if request is None:
-            return _Nothing(self.model, self.keep_alive_seconds, dialect)
-        return Generation(request, dialect, self.stream, content_type=JSON_LINES)
+    def nothing(self, *, is_chat: bool) -> _Nothing:
+        dialect = OllamaDialect(self.model, is_chat=is_chat)
+        return _Nothing(self.model, self.keep_alive_seconds, dialect)
+
+    def generation(
+        self, request: pb.GenerateRequest, dialect: OllamaDialect, ignored: Sequence[str] = ()
+    ) -> Generation:
+        return Generation(request, dialect, self.stream, content_type=JSON_LINES, ignored=ignored)
 
 
 class _Function(Body):
@@ -87,40 +103,45 @@ class _Message(Body):
     tool_call_id: str = ""
 
 
-def _fill(message: pb.Message, images: list[str], text: str) -> None:
-    fill(message, [*(picture_in(each, "images") for each in images), text])
+def _pieces(images: list[str], text: str) -> list[Piece]:
+    return [*(picture_in(each, "images") for each in images), text]
 
 
 class _Chat(_Generating):
     messages: Annotated[Items[_Message], at_most(MAX_MESSAGES)] = Items()
-    tools: Items[Tool] = Items()
+    tools: Annotated[Items[Tool], at_most(MAX_TOOLS)] = Items()
 
     def translate(self) -> Generation | _Nothing:
         if not self.messages:
-            return self.result(None, is_chat=True)
+            return self.nothing(is_chat=True)
         request = self.request()
         self.set_thinking(request.chat)
+        names = ToolNames(tool.function.name for tool in self.tools)
         for tool in self.tools:
             function = tool.function
             add_tool(
                 request.chat,
                 tool.type or "function",
-                function.name,
-                function.description,
+                names.for_model(function.name),
+                names.description(function.name, function.description),
                 function.parameters,
                 function.strict,
             )
-        self._add_messages(request.chat)
+        writer = ChatWriter(request.chat)
+        self._add_messages(writer, names)
         if not request.HasField("constraint"):
             continue_last_turn(request.chat)
-        return self.result(request, is_chat=True)
+        dialect = OllamaDialect(
+            self.model, is_chat=True, scored=self.logprobs, tool_names=names.originals
+        )
+        return self.generation(request, dialect, writer.finish())
 
-    def _add_messages(self, chat: pb.Chat) -> None:
+    def _add_messages(self, writer: ChatWriter, names: ToolNames) -> None:
         """Calls may have no ids. A result then names its tool, or comes in the calls' order."""
         unanswered: dict[str, str] = {}  # the tools' names, by the calls' ids
         for position, given in enumerate(self.messages):
-            message = chat.messages.add(role=given.role.lower(), reasoning=given.thinking)
-            _fill(message, given.images, given.content)
+            pieces = _pieces(given.images, given.content)
+            message = writer.add(given.role.lower(), pieces, reasoning=given.thinking)
             if given.tool_calls:
                 unanswered = {}
             for number, call in enumerate(given.tool_calls):
@@ -130,12 +151,13 @@ class _Chat(_Generating):
                     if isinstance(function.arguments, str)
                     else json_text(function.arguments)
                 )
-                message.tool_calls.add(id=call_id, name=function.name, arguments=arguments)
-                unanswered[call_id] = function.name
+                unanswered[call_id] = names.for_model(function.name)
+                message.tool_calls.add(id=call_id, name=unanswered[call_id], arguments=arguments)
             if message.role == "tool":
-                named = (each for each, name in unanswered.items() if given.tool_name in ("", name))
+                tool = names.for_model(given.tool_name)
+                named = (each for each, name in unanswered.items() if tool in ("", name))
                 message.tool_call_id = given.tool_call_id or next(named, "")
-                message.name = unanswered.pop(message.tool_call_id, given.tool_name)
+                message.name = unanswered.pop(message.tool_call_id, tool)
 
 
 class _Generate(_Generating):
@@ -145,7 +167,8 @@ class _Generate(_Generating):
     template: str = ""
     raw: bool = False
     images: _Pictures = []
-    context: Any = None
+    context: TokenIds = []
+    truncate: bool = False
 
     @property
     def _is_plain(self) -> bool:
@@ -155,26 +178,39 @@ class _Generate(_Generating):
         yield from super().ignored_fields()
         yield from (name for name in ("system", "think") if self._is_plain and getattr(self, name))
 
-    def translate(self) -> Generation | _Nothing:
+    def translate(self) -> tuple[Generation | _Nothing, bool]:
+        """Also says whether the client itself asked for a long prompt to be cut."""
         if not (self.prompt or self.suffix or self.images):
-            return self.result(None, is_chat=False)
-        if self.context:
-            raise refuse(
-                "context", "send the conversation to /api/chat, which computes only what is new."
-            )
-        request = self.request()
-        if self._is_plain:
-            if self.images:
-                raise refuse("images", "not with raw or suffix.")
+            return self.nothing(is_chat=False), False
+        request, history = self.request(), None
+        if self._is_plain and self.images:
+            raise refuse("images", "not with raw or suffix.")
+        if self.raw or self.suffix:
+            if self.context:
+                raise refuse("context", "not with raw or suffix.")
             request.MergeFrom(pb.GenerateRequest(prompt=self.prompt, suffix=self.suffix or None))
-        elif self.template:
-            raise refuse("template", "Go templates are not interpreted. Write it out, and set raw.")
         else:
-            self.set_thinking(request.chat)
-            if self.system:
-                request.chat.messages.add(role="system", content=self.system)
-            _fill(request.chat.messages.add(role="user"), self.images, self.prompt)
-        return self.result(request, is_chat=False)
+            history = History.decoded(self.context).asking(self.system, self.prompt)
+            self._add_history(request, history)
+        dialect = OllamaDialect(self.model, is_chat=False, scored=self.logprobs, history=history)
+        return self.generation(request, dialect), self.truncate
+
+    def _add_history(self, request: pb.GenerateRequest, history: History) -> None:
+        if self._is_plain:
+            request.prompt = joined(history.turns)
+            return
+        if self.template:
+            raise refuse("template", "Go templates are not interpreted. Write it out, and set raw.")
+        # As on /api/chat, old turns make room. That never cuts the prompt itself.
+        request.truncate |= "truncate" not in self.model_fields_set
+        self.set_thinking(request.chat)
+        writer = ChatWriter(request.chat)
+        if history.system:
+            writer.add("system", [history.system])
+        for position, text in enumerate(history.turns[:-1]):
+            writer.add("assistant" if position % 2 else "user", [text])
+        writer.add("user", _pieces(self.images, self.prompt))
+        writer.finish()
 
 
 @routes.post("/api/chat")
@@ -186,7 +222,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
 @routes.post("/api/generate")
 @allow(Caller.CLIENT)
 async def generate(request: web.Request) -> web.StreamResponse:
-    asked = await read_body(request, _Generate, _Generate.translate)
+    asked, may_cut = await read_body(request, _Generate, _Generate.translate)
     try:
         return await _serve(request, asked)
     except HostlerError as error:
@@ -196,10 +232,11 @@ async def generate(request: web.Request) -> web.StreamResponse:
             "messages",
         ):
             raise
-        (question, *others) = asked.request.chat.messages
-        if others or question.images:
+        messages = asked.request.chat.messages
+        if messages[0].role == "system" or messages[-1].images:
             raise
-        asked.request.prompt = question.content
+        asked.request.prompt = joined(message.content for message in messages)
+        asked.request.truncate = may_cut
         return await respond(request, asked)
 
 

@@ -3,12 +3,13 @@
 import datetime
 import json
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from hostler.offloading import LARGE_BYTES
 from hostler.rest.answers import Answers
 from hostler.rest.errors import ollama_error
 from hostler.rest.json_output import Rows
+from hostler.rest.ollama.context import History
 from hostler.rest.openai.chat import with_alternatives
 from hostler.rest.replies import Line
 from hostler.rest.shapes import Json
@@ -26,7 +27,19 @@ def nanoseconds(seconds: float) -> int:
 
 
 class OllamaDialect:
-    def __init__(self, model: str, *, is_chat: bool, scored: bool = False) -> None:
+    def __init__(
+        self,
+        model: str,
+        *,
+        is_chat: bool,
+        scored: bool = False,
+        tool_names: Mapping[str, str] | None = None,
+        history: History | None = None,
+    ) -> None:
+        """`tool_names` are the client's, by the model's. `history` lacks only this answer."""
+        self._tool_names = tool_names or {}
+        self._history = history
+        self._texts: list[str] = []
         self._model, self._is_chat, self._scored = model, is_chat, scored
         self._arrived = time.monotonic()
         self._calls: list[pb.GenerateChunk] = []  # they are sent whole
@@ -36,7 +49,7 @@ class OllamaDialect:
         line: Json = {"model": self._model, "created_at": timestamp(time.time()), "done": False}
         if self._is_chat:
             line["message"] = {"role": "assistant", "content": chunk.text, **thinking}
-            if calls := list(_whole_calls(chunk.tool_calls)):
+            if calls := list(_whole_calls(chunk.tool_calls, self._tool_names)):
                 line["message"]["tool_calls"] = calls
         else:
             line |= {"response": chunk.text, **thinking}
@@ -45,6 +58,8 @@ class OllamaDialect:
         return line
 
     def events(self, chunk: pb.GenerateChunk) -> Iterator[Line]:
+        if self._history is not None:
+            self._texts.append(chunk.text)
         if chunk.tool_calls:
             self._calls.append(pb.GenerateChunk(tool_calls=chunk.tool_calls))
             del chunk.tool_calls[:]
@@ -58,16 +73,20 @@ class OllamaDialect:
         if self._calls:
             calls = join_chunks(self._calls)
             yield Line(self.line(calls), large=calls.ByteSize() > LARGE_BYTES)
-        yield Line(self.line(pb.GenerateChunk()) | self._ending(finishes[0]))
+        text = "".join(self._texts)
+        large = self._history is not None and self._history.size + len(text) > LARGE_BYTES
+        yield Line(self.line(pb.GenerateChunk()) | self._ending(finishes[0], text), large=large)
 
     def error_events(self, error: HostlerError) -> Iterator[Line]:
         yield Line(ollama_error(error))
 
     def whole(self, answers: Answers, finishes: Sequence[pb.Finish]) -> Json:
-        return self.line(answers.whole(0), answers.logprobs(0)) | self._ending(finishes[0])
+        answer = answers.whole(0)
+        return self.line(answer, answers.logprobs(0)) | self._ending(finishes[0], answer.text)
 
-    def _ending(self, finish: pb.Finish) -> Json:
-        return {
+    def _ending(self, finish: pb.Finish, text: str) -> Json:
+        context = {"context": Rows(self._history.encoded(text), 4096)} if self._history else {}
+        return context | {
             "done": True,
             "done_reason": "length" if finish.reason == pb.FINISH_REASON_LENGTH else "stop",
             "total_duration": nanoseconds(time.monotonic() - self._arrived),
@@ -79,14 +98,15 @@ class OllamaDialect:
         }
 
 
-def _whole_calls(calls: Iterable[pb.ToolCall]) -> Iterator[Json]:
+def _whole_calls(calls: Iterable[pb.ToolCall], names: Mapping[str, str]) -> Iterator[Json]:
     """One that the limit has cut cannot be sent as an object. `done_reason` says "length"."""
     for call in calls:
         try:
             arguments = json.loads(call.arguments or "{}")
         except ValueError:
             continue
+        name = names.get(call.name, call.name)
         yield {
             "id": call.id,
-            "function": {"index": call.index, "name": call.name, "arguments": arguments},
+            "function": {"index": call.index, "name": name, "arguments": arguments},
         }

@@ -9,10 +9,10 @@ from hostler.access import Caller, allow
 from hostler.limits import MAX_MESSAGES, invalid
 from hostler.rest.answers import Generation, respond
 from hostler.rest.bodies import read_body
-from hostler.rest.content import Content, fill, pieces_of
+from hostler.rest.content import ChatWriter, Content, pieces_of
 from hostler.rest.generating import (
+    Chatting,
     MaxTokens,
-    Reasoning,
     add_tool,
     continue_last_turn,
     require_content,
@@ -73,23 +73,23 @@ class _Message(Body):
     annotations: Any = None
 
 
-Messages = Annotated[Items[_Message], at_most(MAX_MESSAGES)]
-
-
-def add_messages(chat: pb.Chat, messages: Items[_Message]) -> None:
+def _add_messages(chat: pb.Chat, messages: Items[_Message]) -> list[str]:
+    """Returns what was ignored."""
     chat.SetInParent()  # so that a chat with no messages is refused as that
+    writer = ChatWriter(chat)
     for position, given in enumerate(messages):
         require_content(given.role, given.content is not None, f"messages[{position}]")
-        message = chat.messages.add(
-            role=given.role,
+        message = writer.add(
+            given.role,
+            pieces_of(given.content or "", "messages.content"),
             name=given.name,
             tool_call_id=given.tool_call_id,
             reasoning=given.reasoning_content or given.reasoning or given.thinking,
         )
-        fill(message, pieces_of(given.content or "", "messages.content"))
         for call in given.tool_calls:
             function = call.function
             message.tool_calls.add(id=call.id, name=function.name, arguments=function.arguments)
+    return writer.finish()
 
 
 def tool_choice_of(given: Any) -> tuple[str, str]:
@@ -102,8 +102,8 @@ def tool_choice_of(given: Any) -> tuple[str, str]:
     return "required", given.chosen_name
 
 
-class _Chat(WithChoices):
-    messages: Messages
+class Chat(WithChoices, Chatting):
+    messages: Annotated[Items[_Message], at_most(MAX_MESSAGES)]
     max_completion_tokens: MaxTokens | None = None
     tools: Items[Tool] = Items()
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
@@ -112,7 +112,6 @@ class _Chat(WithChoices):
     top_logprobs: Count = 0
     modalities: Annotated[list[Literal["text"]], FAIL_FAST] = []
     reasoning_effort: str = ""
-    reasoning: Reasoning = Reasoning()
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -131,8 +130,8 @@ class _Chat(WithChoices):
         if self.logprobs:
             request.logprobs = self.top_logprobs
         chat = request.chat
-        chat.reasoning_effort = self.reasoning_effort or self.reasoning.effort
-        self.set_up_chat(chat, *tool_choice_of(self.tool_choice), self.parallel_tool_calls)
+        choice, name = tool_choice_of(self.tool_choice)
+        self.set_up_chat(chat, choice, name, self.parallel_tool_calls, self.reasoning_effort)
         for tool in self.tools:
             function = tool.function
             add_tool(
@@ -143,15 +142,15 @@ class _Chat(WithChoices):
                 function.parameters,
                 function.strict,
             )
-        add_messages(chat, self.messages)
+        ignored = _add_messages(chat, self.messages)
         if self.continue_final_message and not continue_last_turn(chat):
             problem = "needs a last message that is an assistant's text, with another before it."
             raise invalid("continue_final_message", problem)
-        return Generation(request, _Dialect(self), self.stream)
+        return Generation(request, _Dialect(self), self.stream, ignored=ignored)
 
 
 class _Dialect(ChoicesDialect):
-    def __init__(self, body: _Chat) -> None:
+    def __init__(self, body: Chat) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, "chatcmpl-", kind)
         self._streamed = body.stream
@@ -195,4 +194,4 @@ def _logprob(entry: pb.TokenLogprob) -> Json:
 @routes.post("/v1/chat/completions")
 @allow(Caller.CLIENT)
 async def chat(request: web.Request) -> web.StreamResponse:
-    return await respond(request, await read_body(request, _Chat, _Chat.translate))
+    return await respond(request, await read_body(request, Chat, Chat.translate))

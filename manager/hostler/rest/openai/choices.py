@@ -53,6 +53,7 @@ class _ResponseFormat(Body):
 class WithChoices(Generating):
     stream_options: _StreamOptions = _StreamOptions()
     max_tokens: MaxTokens | None = None
+    n_predict: MaxTokens | None = None  # llama-server's name for it
     stop: str | Strings = []
     n: Count = 1
     response_format: _ResponseFormat = _ResponseFormat(type="text")
@@ -60,6 +61,8 @@ class WithChoices(Generating):
     def common_request(self, max_tokens: int | None) -> pb.GenerateRequest:
         form = self.response_format
         schema = schema_for(form.type, form.json_schema.body, "response_format.json_schema.schema")
+        if max_tokens is None and self.n_predict is not None:
+            max_tokens = self.n_predict or 1  # editors send 0 to have a prompt computed for later
         request = self.request(max_tokens, schema, self.stop)
         request.n = self.n
         return request

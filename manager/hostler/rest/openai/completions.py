@@ -16,10 +16,11 @@ from hostler.rest.shapes import FAIL_FAST, Count, Json, Strings, TokenIds, refus
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
+Prompts = str | Strings | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
 
 
 class _Completion(WithChoices):
-    prompt: str | Strings | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
+    prompt: Prompts
     logprobs: Count | None = None
     echo: bool = False
     suffix: str = ""
@@ -28,20 +29,25 @@ class _Completion(WithChoices):
     def translate(self) -> Generation:
         if self.best_of not in (None, self.n):
             raise refuse("best_of", "ask for n answers with logprobs, and choose among them.")
-        if self.prompt == []:
-            raise invalid("prompt", "is an empty list.")
-        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
-        prompts: Any = [self.prompt] if is_one else self.prompt
-        check_count("prompt", len(prompts), MAX_ANSWERS)
-
+        variants = variants_of(self.prompt)
         request = self.common_request(self.max_tokens)
         # Each prompt takes the place of this empty one. All share the rest, which may be large.
         request.MergeFrom(pb.GenerateRequest(prompt="", echo=self.echo, logprobs=self.logprobs))
         if self.suffix:
-            if not isinstance(prompts[0], str):
+            if not variants[0].HasField("prompt"):
                 raise invalid("suffix", "needs a prompt that is text.")
             request.suffix = self.suffix
-        return Generation(request, _Dialect(self), self.stream, list(map(_variant, prompts)))
+        return Generation(request, _Dialect(self), self.stream, variants)
+
+
+def variants_of(given: Prompts) -> list[pb.GenerateRequest]:
+    """One for each prompt."""
+    if given == []:
+        raise invalid("prompt", "is an empty list.")
+    is_one = isinstance(given, str) or isinstance(given[0], int)
+    prompts: Any = [given] if is_one else given
+    check_count("prompt", len(prompts), MAX_ANSWERS)
+    return list(map(_variant, prompts))
 
 
 def _variant(prompt: str | list[int]) -> pb.GenerateRequest:

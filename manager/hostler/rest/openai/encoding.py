@@ -12,10 +12,11 @@ from pydantic import AliasChoices, Field
 from hostler.access import Caller, allow
 from hostler.limits import MAX_INPUTS, invalid
 from hostler.offloading import LARGE_BYTES
-from hostler.rest.bodies import read_body
+from hostler.rest.answers import Generation, tokens_of
+from hostler.rest.bodies import checked, read_body, read_object
 from hostler.rest.json_output import Rows
 from hostler.rest.keys import SUPERVISOR, TRACE
-from hostler.rest.openai.chat import Messages, add_messages
+from hostler.rest.openai.chat import Chat
 from hostler.rest.replies import reply_of_any_size
 from hostler.rest.shapes import FAIL_FAST, Body, Count, Json, Strings, TokenIds, at_most
 from hostler_sdk import ModelFacts
@@ -23,10 +24,15 @@ from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
 _MANY_NUMBERS = 4096  # a reply with more is a large one
+_TEXT_NAMES = ("text", "content", "prompt", "input")
 
 
 def _usage(usage: pb.Usage) -> Json:
     return {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens}
+
+
+def truncated_in(result: pb.EmbedResponse | pb.RerankResponse) -> Json:
+    return {"truncated": list(result.truncated)} if result.truncated else {}
 
 
 class _Embeddings(Body):
@@ -65,6 +71,7 @@ async def embeddings(request: web.Request) -> web.StreamResponse:
         "model": message.model,
         "data": Rows(data, at_once=1),
         "usage": _usage(result.usage),
+        **truncated_in(result),
     }
     numbers = sum(len(each.values) for each in result.embeddings)
     return await reply_of_any_size(request, whole, large=numbers > _MANY_NUMBERS)
@@ -129,6 +136,7 @@ async def rerank(request: web.Request) -> web.StreamResponse:
         "model": message.model,
         "results": results,
         "usage": _usage(result.usage),
+        **truncated_in(result),
     }
     return await reply_of_any_size(request, whole, large=request[TRACE].body_size > LARGE_BYTES)
 
@@ -142,25 +150,28 @@ async def _gives_logits(request: web.Request, model: str) -> bool:
 
 class _Tokenize(Body):
     model: str
-    text: Annotated[
-        str | None, Field(validation_alias=AliasChoices("text", "content", "prompt", "input"))
-    ] = None
-    messages: Messages | None = None
+    text: Annotated[str, Field(validation_alias=AliasChoices(*_TEXT_NAMES))]
 
-    def translate(self) -> pb.TokenizeRequest:
-        if (self.text is None) == (self.messages is None):
-            raise invalid("text", "or messages must be given, and not both.")
-        message = pb.TokenizeRequest(model=self.model, text=self.text or "")
-        if self.messages is not None:
-            add_messages(message.chat, self.messages)
-        return message
+
+def _to_tokenize(request: web.Request, fields: Json) -> pb.TokenizeRequest | Generation:
+    """A chat is read as its own route reads it, since many of its fields change the prompt."""
+    has_text = any(fields.get(name) is not None for name in _TEXT_NAMES)
+    if has_text == (fields.get("messages") is not None):
+        raise invalid("text", "or messages must be given, and not both.")
+    if not has_text:
+        return checked(request, Chat, fields).translate()
+    body = checked(request, _Tokenize, fields)
+    return pb.TokenizeRequest(model=body.model, text=body.text)
 
 
 @routes.post("/v1/tokenize")
 @allow(Caller.CLIENT)
 async def tokenize(request: web.Request) -> web.StreamResponse:
-    message = await read_body(request, _Tokenize, _Tokenize.translate)
-    tokens = (await request.app[SUPERVISOR].call(request[TRACE], message)).tokens
+    asked = await read_object(request, lambda fields: _to_tokenize(request, fields))
+    if isinstance(asked, Generation):
+        tokens = await tokens_of(request, asked)
+    else:
+        tokens = (await request.app[SUPERVISOR].call(request[TRACE], asked)).tokens
     whole = {"tokens": Rows(tokens, at_once=_MANY_NUMBERS), "count": len(tokens)}
     return await reply_of_any_size(request, whole, large=len(tokens) > _MANY_NUMBERS)
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from pydantic_core import to_json
+
 from hostler.rest.blocks import Block, BlocksDialect
 from hostler.rest.errors import openai_error
 from hostler.rest.openai.response_store import item_id, new_response_id
@@ -30,7 +32,8 @@ _FAILURE_CODES = {
     "overloaded": "rate_limit_exceeded",
 }
 
-Keep = Callable[[str, list[Json]], None]  # takes a finished response's id and output
+# Takes a finished response's id, its output, and JSON objects with its other members.
+Keep = Callable[[str, list[Json], list[bytes]], None]
 
 
 class ResponsesDialect(BlocksDialect):
@@ -51,8 +54,10 @@ class ResponsesDialect(BlocksDialect):
             **echo,
             "store": keep is not None,
             "error": None,
-            "incomplete_details": None,
         }
+        # Now, since a large request is translated off the event loop.
+        self._head_json = to_json(self._head) if keep else b""
+        self._head["incomplete_details"] = None
 
     def event(self, data: Json) -> Event:
         numbered = {**data, "sequence_number": next(self._numbers)}
@@ -93,8 +98,6 @@ class ResponsesDialect(BlocksDialect):
         yield {"type": f"response.{_status(finish)}", "response": self.result(finish)}
 
     def result(self, finish: pb.Finish) -> Json:
-        if self._keep is not None:  # before the client can know that the response is complete
-            self._keep(self._id, self._done)
         used, status = finish.usage, _status(finish)
         usage = {
             "input_tokens": used.prompt_tokens,
@@ -104,8 +107,10 @@ class ResponsesDialect(BlocksDialect):
             "total_tokens": used.prompt_tokens + used.completion_tokens,
         }
         cut = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        ending = {"status": status, "incomplete_details": cut, "output": self._done, "usage": usage}
-        return self._head | ending
+        ending = {"status": status, "incomplete_details": cut, "usage": usage}
+        if self._keep is not None:  # before the client can know that the response is complete
+            self._keep(self._id, self._done, [self._head_json, to_json(ending)])
+        return self._head | ending | {"output": self._done}
 
     def error_events(self, error: HostlerError) -> Iterator[Event]:
         yield from map(self.event, self.begin_once(pb.Prompt()))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hostler.rest.content import Content, Result, fill, found_tool, pieces_of, texts_of
+from hostler.rest.content import ChatWriter, Content, found_tool, pieces_of, texts_of
 from hostler.rest.generating import require_content
 from hostler.rest.openai.response_tools import (
     SEARCH,
@@ -15,7 +15,6 @@ from hostler.rest.openai.response_tools import (
     runs_elsewhere,
 )
 from hostler.rest.shapes import Body, Items, Json, joined, json_text, refuse
-from hostler_sdk.v1 import backend_pb2 as pb
 
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
@@ -32,7 +31,7 @@ class Item(Body):
     namespace: str = ""
     arguments: str | Json = ""  # an object in a tool search
     input: str = ""
-    output: Result = ""
+    output: Content = ""
     tools: Tools = Items()
     execution: str = ""
     status: Any = None
@@ -65,21 +64,21 @@ class Item(Body):
         return self.arguments if isinstance(self.arguments, str) else json_text(self.arguments)
 
 
-def add_items(chat: pb.Chat, items: Iterable[Item], toolbox: Toolbox) -> None:
+def add_items(writer: ChatWriter, items: Iterable[Item], toolbox: Toolbox) -> None:
     """Some items bring tools, which go to the toolbox."""
     readable = ((position, item) for position, item in enumerate(items) if not item.is_hosted)
     # One turn's reasoning, text and calls come as separate items.
     runs = itertools.groupby(readable, key=lambda pair: pair[1].is_the_assistants)
     for is_the_assistants, run in runs:
         if is_the_assistants:
-            _add_assistant(chat, (item for _, item in run))
+            _add_assistant(writer, (item for _, item in run))
         else:
             for position, item in run:
-                _add_other(chat, item, toolbox, f"input[{position}]")
+                _add_other(writer, item, toolbox, f"input[{position}]")
 
 
-def _add_assistant(chat: pb.Chat, items: Iterable[Item]) -> None:
-    message = chat.messages.add(role="assistant")
+def _add_assistant(writer: ChatWriter, items: Iterable[Item]) -> None:
+    message = writer.add("assistant", ())
     texts: dict[str, list[str]] = {"message": [], "reasoning": []}
     for item in items:
         if item.type in _CALLS:
@@ -87,24 +86,24 @@ def _add_assistant(chat: pb.Chat, items: Iterable[Item]) -> None:
             message.tool_calls.add(id=item.call_id, name=name, arguments=arguments)
             continue
         # Some clients keep thinking only as a summary.
-        for position, text in enumerate(texts_of(item.content or item.summary, "input.content")):
+        pieces = texts_of(item.content or item.summary, "input.content")
+        for position, text in enumerate(map(writer.text_of, pieces)):
             texts[item.type] += ["\n", text] if position else [text]
     message.content, message.reasoning = joined(texts["message"]), joined(texts["reasoning"])
 
 
-def _add_other(chat: pb.Chat, item: Item, toolbox: Toolbox, param: str) -> None:
+def _add_other(writer: ChatWriter, item: Item, toolbox: Toolbox, param: str) -> None:
     if item.type == "message":
         require_content(item.role, item.content is not None, param)
-        fill(chat.messages.add(role=item.role), pieces_of(item.content or "", "input.content"))
+        writer.add(item.role, pieces_of(item.content or "", "input.content"))
     elif item.type in _OUTPUTS:
-        message = chat.messages.add(role="tool", tool_call_id=item.call_id)
-        fill(message, pieces_of(item.output, "input.output"))
+        writer.add("tool", pieces_of(item.output, "input.output"), tool_call_id=item.call_id)
     elif item.type == "additional_tools":
         toolbox.add(item.tools, may_repeat=True)
     elif item.type == "tool_search_output":
         names = toolbox.add(item.tools, may_repeat=True)
         output = "\n".join(map(found_tool, names)) or "No tool was found."
-        chat.messages.add(role="tool", tool_call_id=item.call_id, content=output)
+        writer.add("tool", [output], tool_call_id=item.call_id)
     else:
         why = f"it has an item of type {item.type[:40]!r}. Send messages, calls and their outputs."
         raise refuse("input", why)

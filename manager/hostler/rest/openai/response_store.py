@@ -1,4 +1,4 @@
-"""Finished responses, kept in memory for `previous_response_id` and `item_reference`.
+"""Finished responses, kept in memory to be read again, continued or referred to.
 
 They are kept as bytes, so that their size is known. Only the event loop may use the store.
 """
@@ -6,7 +6,7 @@ They are kept as bytes, so that their size is known. Only the event loop may use
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,11 +35,24 @@ def _response_id_in(item_id: str) -> str:
 class Stored:
     conversation: bytes  # a Chat with every message before the output, but for the instructions
     output: Mapping[str, bytes]  # each item's JSON by its id, in order
+    members: Sequence[bytes] = ()  # JSON objects, which hold the rest of the response between them
+
+    @cached_property
+    def recalled_size(self) -> int:
+        """Of what a request that continues it takes."""
+        return _size_of([self.conversation, *self.output.values()])
 
     @cached_property
     def size(self) -> int:
-        pieces = [self.conversation, *self.output.values()]
-        return sum(len(piece) + _OBJECT_BYTES for piece in pieces)
+        return self.recalled_size + _size_of(self.members)
+
+    def json(self) -> bytes:
+        output = b'"output":[%s]' % b",".join(self.output.values())
+        return b"{%s}" % b",".join([*(each[1:-1] for each in self.members), output])
+
+
+def _size_of(pieces: Sequence[bytes]) -> int:
+    return sum(len(piece) + _OBJECT_BYTES for piece in pieces)
 
 
 class ResponseStore:
@@ -63,11 +76,16 @@ class ResponseStore:
         self._size += stored.size
         self._evict()
 
-    def response(self, owner: Hashable, response_id: str) -> Stored:
+    def response(self, owner: Hashable, response_id: str, param: str = "") -> Stored:
         stored = self._use(owner, response_id)
         if stored is None:
-            raise _not_found("Previous response", response_id, "previous_response_id")
+            raise _not_found("Previous response" if param else "Response", response_id, param)
         return stored
+
+    def delete(self, owner: Hashable, response_id: str) -> None:
+        stored = self.response(owner, response_id)
+        del self._entries[owner, response_id]
+        self._size -= stored.size
 
     def item(self, owner: Hashable, item_id: str) -> bytes:
         stored = self._use(owner, _response_id_in(item_id))
@@ -96,7 +114,7 @@ class ResponseStore:
 def _not_found(what: str, wanted: str, param: str) -> HostlerError:
     message = (
         f"{what} with id {wanted[:100]!r} not found. A response is kept in memory for the API key "
-        "that made it, unless store was false, until it is old, room runs out or the server "
-        "restarts. Send the whole conversation in input."
+        "that made it, unless store was false, until it is deleted or old, room runs out or the "
+        "server restarts. Send the whole conversation in input."
     )
     return HostlerError("response_not_found", message, param=param)

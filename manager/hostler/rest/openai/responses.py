@@ -1,4 +1,4 @@
-"""/v1/responses: its request, and what that recalls of earlier responses."""
+"""/v1/responses: its request, what that recalls, and the routes to stored responses."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,7 +12,8 @@ from hostler.limits import MAX_CONTAINERS, MAX_MESSAGES, MAX_REQUEST_BYTES, chec
 from hostler.offloading import LARGE_BYTES, off_the_loop_if_large
 from hostler.rest.answers import Generation, respond
 from hostler.rest.bodies import read_body
-from hostler.rest.generating import Generating, MaxTokens, Reasoning
+from hostler.rest.content import ChatWriter
+from hostler.rest.generating import Chatting, MaxTokens
 from hostler.rest.json_output import dumps
 from hostler.rest.keys import RESPONSES, SETTINGS, TRACE
 from hostler.rest.openai.chat import tool_choice_of
@@ -21,7 +22,8 @@ from hostler.rest.openai.response_events import Keep, ResponsesDialect
 from hostler.rest.openai.response_items import Item, add_items
 from hostler.rest.openai.response_store import Stored
 from hostler.rest.openai.response_tools import Member, Toolbox, Tools
-from hostler.rest.shapes import Body, Items, Json
+from hostler.rest.replies import Stream, reply
+from hostler.rest.shapes import Body, Items, Json, refuse
 from hostler_sdk.v1 import backend_pb2 as pb
 
 routes = web.RouteTableDef()
@@ -64,12 +66,11 @@ class _Text(Body):
     format: _Format = _Format.model_validate({"type": "text"})
 
 
-class _Request(Generating):
+class _Request(Chatting):
     input: str | Items[Item]
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: MaxTokens | None = None
-    reasoning: Reasoning = Reasoning()
     tools: Tools = Items()
     tool_choice: Literal["auto", "none", "required"] | Member = "auto"
     parallel_tool_calls: bool = True
@@ -94,31 +95,33 @@ class _Request(Generating):
         request.truncate |= self.truncation == "auto"
         chat, toolbox = request.chat, Toolbox()
         toolbox.add(self.tools)
-        self._add_conversation(chat, recalled, toolbox)
+        ignored = self._add_conversation(chat, recalled, toolbox)
         # Now, since a later request brings instructions and tools of its own.
         keep = None if self.store is False else keeper(chat.SerializeToString())
         if self.instructions:
             chat.messages.insert(0, pb.Message(role="system"))
             chat.messages[0].content = self.instructions  # in place, to spare a copy
-        chat.reasoning_effort = self.reasoning.effort
         self.set_up_chat(chat, *tool_choice_of(self.tool_choice), self.parallel_tool_calls)
         chat.MergeFrom(toolbox.offered)
         is_large = size > LARGE_BYTES
         dialect = ResponsesDialect(self._echo(), toolbox.callees, keep, echo_is_large=is_large)
-        return Generation(request, dialect, self.stream)
+        return Generation(request, dialect, self.stream, ignored=ignored)
 
-    def _add_conversation(self, chat: pb.Chat, recalled: _Recalled, toolbox: Toolbox) -> None:
+    def _add_conversation(self, chat: pb.Chat, recalled: _Recalled, toolbox: Toolbox) -> list[str]:
+        """Returns what was ignored."""
+        writer = ChatWriter(chat)
         if recalled.previous is not None:
             chat.MergeFromString(recalled.previous.conversation)
             output = map(Item.model_validate_json, recalled.previous.output.values())
-            add_items(chat, output, toolbox)
+            add_items(writer, output, toolbox)
         if isinstance(self.input, str):
             chat.messages.add(role="user", content=self.input)
         else:
-            add_items(chat, _resolved(self.input, recalled.items), toolbox)
+            add_items(writer, _resolved(self.input, recalled.items), toolbox)
         # A chain of requests could gather more than any one body may hold.
         calls = sum(len(message.tool_calls) for message in chat.messages)
         check_total(_WHOLE, calls, MAX_CONTAINERS, "calls")
+        return writer.finish()
 
     def _echo(self) -> Json:
         """The fields that a response repeats."""
@@ -146,10 +149,10 @@ def _owner(request: web.Request) -> frozenset[str]:
 
 def _recall(request: web.Request, previous_id: str | None, references: list[str]) -> _Recalled:
     store, owner, trace = request.app[RESPONSES], _owner(request), request[TRACE]
-    previous = store.response(owner, previous_id) if previous_id else None
+    previous = store.response(owner, previous_id, "previous_response_id") if previous_id else None
     items = {each: store.item(owner, each) for each in references}
     # It counts as part of the body: for the limit, and for what is done off the event loop.
-    trace.body_size += previous.size if previous else 0
+    trace.body_size += previous.recalled_size if previous else 0
     trace.body_size += sum(len(items[each]) for each in references)
     check_total(_WHOLE, trace.body_size, MAX_REQUEST_BYTES, "bytes")
     return _Recalled(previous, items)
@@ -158,9 +161,9 @@ def _recall(request: web.Request, previous_id: str | None, references: list[str]
 async def _read(request: web.Request) -> Generation:
     store, owner = request.app[RESPONSES], _owner(request)
 
-    def keep(conversation: bytes, response_id: str, output: list[Json]) -> None:
+    def keep(conversation: bytes, response_id: str, output: list[Json], rest: list[bytes]) -> None:
         items = {item["id"]: dumps(item) for item in output}
-        store.add(owner, response_id, Stored(conversation, items))
+        store.add(owner, response_id, Stored(conversation, items, rest))
 
     def keeper(conversation: bytes) -> Keep:
         return functools.partial(keep, conversation)
@@ -179,3 +182,22 @@ async def responses(request: web.Request) -> web.StreamResponse:
     if "codex" in request.headers.get("Originator", "").lower():
         generation = generation._replace(streamed_errors=["context_length_exceeded"])
     return await respond(request, generation)
+
+
+@routes.get("/v1/responses/{id}", allow_head=False)
+@allow(Caller.CLIENT)
+async def retrieve(request: web.Request) -> web.StreamResponse:
+    if request.query.get("stream", "false") != "false":
+        raise refuse("stream", "a response's events are not stored. Leave it out to get the whole.")
+    stored = request.app[RESPONSES].response(_owner(request), request.match_info["id"])
+    stream = Stream(request, "application/json")  # which drops a client that stops reading
+    await stream.write(await off_the_loop_if_large(stored.size, stored.json))
+    return stream.response
+
+
+@routes.delete("/v1/responses/{id}")
+@allow(Caller.CLIENT)
+async def delete(request: web.Request) -> web.Response:
+    response_id = request.match_info["id"]
+    request.app[RESPONSES].delete(_owner(request), response_id)
+    return reply({"id": response_id, "object": "response", "deleted": True})

@@ -14,7 +14,9 @@ _HEADERS = {
     ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
+    "Vary": "Accept",
 }
+_OLLAMAS_GREETING = "Ollama is running"  # its apps compare the whole line, to find the server
 _FILES = {
     "/" if file.name == "index.html" else f"/static/{file.name}": file
     for file in (resources.files(__package__) / "static").iterdir()
@@ -23,6 +25,8 @@ _FILES = {
 
 @allow(Caller.ANYONE)
 async def _send(request: web.Request) -> web.Response:
+    if request.path == "/" and "text/html" not in request.headers.get("Accept", ""):
+        return web.Response(text=_OLLAMAS_GREETING, headers=_HEADERS)
     file = _FILES[request.path]
     kind = _TYPES[PurePath(file.name).suffix]
     return web.Response(

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 
 from hostler_sdk._engine import BatchEngine, Picture
+from hostler_sdk._shared.attachments import current_message, insert_texts, note
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -14,7 +15,7 @@ _ANY_STAND_IN = re.compile(_STAND_IN.format(r"(\d+)"))
 
 
 class ChatPictures:
-    """Those of one request. Each is read when a prompt first has it, so not if its turn is cut."""
+    """Those of one request."""
 
     def __init__(self, engine: BatchEngine) -> None:
         self.by_key: dict[int, Picture] = {}
@@ -22,23 +23,21 @@ class ChatPictures:
         self._files: list[tuple[bytes, str]] = []  # each with its name in an error
         self._tokens: dict[int, list[int]] = {}  # by the picture's number
 
-    def take_from(self, chat: pb.Chat) -> None:
-        """Put a stand-in in the place of each picture."""
+    def take_from(self, chat: pb.Chat) -> list[str]:
+        """Put a stand-in in the place of each picture. Returns what was ignored."""
+        ignored = leave_out_unreadable(chat)
         for index, message in enumerate(chat.messages):
             if not message.images:
                 continue
             content, parts, done = message.content, [], 0
             for number, image in enumerate(message.images):
                 file = image.data, f"messages[{index}].images[{number}]"
-                note = note_if_unreadable(image.data) if message.role == "tool" else ""
-                parts += [
-                    content[done : image.position],
-                    note or _STAND_IN.format(len(self._files)),
-                ]
+                parts += [content[done : image.position], _STAND_IN.format(len(self._files))]
                 done = max(done, image.position)
                 self._files.append(file)
             message.content = "".join([*parts, content[done:]])
             del message.images[:]
+        return ignored
 
     def encode(self, text: str, encode_text: Callable[[str], list[int]]) -> list[int]:
         tokens: list[int] = []
@@ -49,15 +48,20 @@ class ChatPictures:
                 tokens += encode_text(part)
         return tokens
 
-    def check_shown(self, chat: pb.Chat) -> None:
-        """For the chat that has been encoded."""
-        for message in chat.messages if self._files else ():
+    def check_shown(self, chat: pb.Chat) -> list[str]:
+        """For the chat that has been encoded. Returns what was ignored."""
+        ignored = []
+        for index, message in enumerate(chat.messages if self._files else ()):
             for number in map(int, _ANY_STAND_IN.findall(message.content)):
-                if number not in self._tokens:
+                if number in self._tokens:
+                    continue
+                if index == current_message(chat):
                     param = self._files[number][1]
                     problem = f"The model's chat template leaves out the picture {param}."
                     remedy = "Put it in a user's message."
                     raise HostlerError("invalid_request", f"{problem} {remedy}", param=param)
+                ignored = ["images"]
+        return ignored
 
     def _tokens_of(self, number: int) -> list[int]:
         from hostler_sdk._runtime.media.pictures import read_picture
@@ -69,12 +73,26 @@ class ChatPictures:
         return self._tokens[number]
 
 
+def leave_out_unreadable(chat: pb.Chat) -> list[str]:
+    """Makes notes of bad pictures, but for the current message's. Returns what was ignored."""
+    current, ignored = current_message(chat), []
+    for index, message in enumerate(chat.messages):
+        if index == current:
+            continue
+        notes = []
+        for number in reversed(range(len(message.images))):
+            if text := note_if_unreadable(message.images[number].data):
+                notes.append((message.images.pop(number).position, text))
+                ignored = ["images"]
+        insert_texts(message, reversed(notes))
+    return ignored
+
+
 def note_if_unreadable(data: bytes) -> str:
-    """An agent sends a tool's result again at every turn, so a refusal would end its session."""
     from hostler_sdk._runtime.media.pictures import read_picture
 
     try:
         read_picture(data, "here")
     except HostlerError as error:
-        return f"[image left out: {error.message}]"
+        return note("image", error.message)
     return ""

@@ -1,6 +1,7 @@
 """Embedding and reranking: checks the inputs, then computes them in batches of like length."""
 
 import math
+from typing import NamedTuple
 
 from hostler_sdk._engine import EncoderEngine, EncoderInput
 from hostler_sdk._runtime.prompting.prompts import max_characters
@@ -13,15 +14,25 @@ from hostler_sdk.v1 import backend_pb2 as pb
 _BATCH_TOKENS = 2048
 
 
+class _Input(NamedTuple):
+    encoded: EncoderInput
+    was_cut: bool
+
+
 class EncodingJob(Job):
     _stream: Stream
 
-    def __init__(self, stream: Stream, inputs: list[EncoderInput], dimensions: int | None) -> None:
+    def __init__(
+        self, stream: Stream, given: list[_Input], dimensions: int = 0, normalize: bool = False
+    ) -> None:
         super().__init__(stream)
+        inputs = [each.encoded for each in given]
+        self.truncated = [index for index, each in enumerate(given) if each.was_cut]
         self.usage = pb.Usage(prompt_tokens=sum(len(each.tokens) for each in inputs))
         self.vectors: list[list[float]] = [[] for _ in inputs]
         self._inputs = inputs
         self._dimensions = dimensions
+        self._normalize = normalize
         self._longest_first = sorted(
             range(len(inputs)), key=lambda index: -len(inputs[index].tokens)
         )
@@ -38,7 +49,7 @@ class EncodingJob(Job):
                 )
             if self._dimensions:
                 vector = _shortened(vector, self._dimensions)
-            self.vectors[index] = vector
+            self.vectors[index] = _normalized(vector) if self._normalize else vector
         self.generated += len(batch)
         if self.generated == len(self._inputs):
             self.finished = True
@@ -51,8 +62,12 @@ def _shortened(vector: list[float], dimensions: int) -> list[float]:
         raise HostlerError("invalid_request", message, param="dimensions")
     kept = vector[:dimensions]
     was_normalised = math.isclose(math.hypot(*vector), 1, abs_tol=0.01)
-    length = math.hypot(*kept) if was_normalised else 1
-    return [value / (length or 1) for value in kept]
+    return _normalized(kept) if was_normalised else kept
+
+
+def _normalized(vector: list[float]) -> list[float]:
+    length = math.hypot(*vector) or 1
+    return [value / length for value in vector]
 
 
 class EncoderDriver(Driver):
@@ -81,28 +96,28 @@ class EncoderDriver(Driver):
                 self._input(f"documents[{n}]", request.truncate, request.query, text)
                 for n, text in pairs
             ]
-            return EncodingJob(stream, inputs, None)
+            return EncodingJob(stream, inputs)
         inputs = [
             self._input(f"input[{n}]", request.truncate, text)
             for n, text in enumerate(request.inputs)
         ]
-        return EncodingJob(stream, inputs, request.dimensions)
+        return EncodingJob(stream, inputs, request.dimensions, request.normalize)
 
-    def _input(
-        self, param: str, truncate: bool, text: str, second: str | None = None
-    ) -> EncoderInput:
+    def _input(self, param: str, truncate: bool, text: str, second: str | None = None) -> _Input:
         limit = self.engine.context_size
         most = max_characters(limit)
         if (characters := len(text) + len(second or "")) > most and not truncate:
             raise _too_long(param, f"{characters} characters", limit)
-        encoded = self.engine.tokenize(
-            text[:most], second and second[:most], limit if truncate else None
-        )
+        was_cut = max(len(text), len(second or "")) > most
+        text, second = text[:most], second and second[:most]
+        encoded = self.engine.tokenize(text, second, None)
+        if truncate and len(encoded.tokens) > limit:
+            encoded, was_cut = self.engine.tokenize(text, second, limit), True
         if len(encoded.tokens) > limit:
             raise _too_long(param, f"{len(encoded.tokens)} tokens", limit)
         if not encoded.tokens:
             raise HostlerError("invalid_request", f"{param} is empty.", param=param)
-        return encoded
+        return _Input(encoded, was_cut)
 
     def add(self, job: EncodingJob) -> None:
         self._jobs.append(job)

@@ -23,6 +23,8 @@ from hostler_sdk._engine import (
     TextEngine,
 )
 from hostler_sdk._requests import RequestEngine
+from hostler_sdk._runtime.media.documents import DocumentReader
+from hostler_sdk._runtime.prompting.pictures import leave_out_unreadable
 from hostler_sdk._runtime.serving.driver import Driver, unsupported
 from hostler_sdk._runtime.serving.encoding import EncoderDriver, EncodingJob
 from hostler_sdk._runtime.serving.engine_thread import EngineThread
@@ -48,6 +50,7 @@ class BackendService(BackendServicer):
         self._make_engine = make_engine
         self._engine_thread = EngineThread()
         self._outbox = Outbox()
+        self._documents = DocumentReader()
         self._driver: Driver | None = None
         self._requests: RequestDriver | None = None  # in place of a driver
 
@@ -113,14 +116,19 @@ class BackendService(BackendServicer):
             yield pb.LoadEvent(progress=event)
         if event is not None:
             await abort(context, _load_failure(event))
+        if pb.CAPABILITY_CHAT in loaded.capabilities:
+            loaded.capabilities.append(pb.CAPABILITY_DOCUMENTS)
         yield pb.LoadEvent(loaded=loaded)
 
     async def Generate(self, request: pb.BackendGenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with _serving(context):
-            stream = self._outbox.open()
+            stream, chat = self._outbox.open(), request.request.chat
+            stream.note_ignored(await self._documents.expand(chat))
             if self._requests is None:
                 await self._stream(self._loaded().prepare, request, stream, context)
                 return
+            if any(message.images for message in chat.messages):
+                stream.note_ignored(await asyncio.to_thread(leave_out_unreadable, chat))
             async with self._requests.answering(request.request, stream):
                 async for chunk in stream.chunks():
                     await context.write(chunk)
@@ -152,12 +160,15 @@ class BackendService(BackendServicer):
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         job = await self._encode(request, context)
         return pb.EmbedResponse(
-            embeddings=[pb.Embedding(values=vector) for vector in job.vectors], usage=job.usage
+            embeddings=[pb.Embedding(values=vector) for vector in job.vectors],
+            usage=job.usage,
+            truncated=job.truncated,
         )
 
     async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
         job = await self._encode(request, context)
-        return pb.RerankResponse(scores=[vector[0] for vector in job.vectors], usage=job.usage)
+        scores = [vector[0] for vector in job.vectors]
+        return pb.RerankResponse(scores=scores, usage=job.usage, truncated=job.truncated)
 
     async def _encode(
         self, request: pb.EmbedRequest | pb.RerankRequest, context: Context
@@ -188,8 +199,13 @@ class BackendService(BackendServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _serving(context):
-            tokens = await asyncio.to_thread(self._loaded().tokenize, request)
-            return pb.TokenizeResponse(tokens=tokens)
+            driver = self._loaded()
+            if not request.HasField("chat"):
+                return await asyncio.to_thread(_tokenize_text, driver.engine, request)
+            ignored = await self._documents.expand(request.chat)
+            ignored += await asyncio.to_thread(leave_out_unreadable, request.chat)
+            tokens = await asyncio.to_thread(driver.tokenize, request)
+            return pb.TokenizeResponse(tokens=tokens, ignored=ignored)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
@@ -234,6 +250,18 @@ async def _serving(context: Context) -> AsyncIterator[None]:
         if error.code == "internal":
             _say(f"request {request_id} failed")
         await abort(context, error)
+
+
+def _tokenize_text(engine: Engine, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+    if not isinstance(engine, BatchEngine):
+        raise unsupported("token ids")
+    tokenizer = engine.tokenizer
+    tokens = tokenizer.encode(request.text, control=not request.plain_text)
+    start = list(tokenizer.start_tokens)
+    if request.add_start_token and tokens[: len(start)] != start:
+        tokens = start + tokens
+    pieces = map(tokenizer.piece, tokens) if request.with_pieces else ()
+    return pb.TokenizeResponse(tokens=tokens, pieces=pieces)
 
 
 def _say(line: str) -> None:
