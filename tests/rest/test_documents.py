@@ -176,7 +176,7 @@ def test_a_slow_pdf_is_stopped(monkeypatch, tmp_path):
     hasty = source.replace("MAX_CPU_SECONDS = 30", "MAX_CPU_SECONDS = 1")
     (tmp_path / "hasty.py").write_text(hasty)
     monkeypatch.setattr(pdf_text, "__file__", str(tmp_path / "hasty.py"))
-    slow = pdfs.written(*[b"q Q " * 100_000] * 100)
+    slow = pdfs.written(*[b"BT /F 9 Tf " + b"() Tj " * 50_000 + b"ET"] * 300)
     with pytest.raises(HostlerError, match="seconds to read"):
         expand(documents.DocumentReader(), slow)
 

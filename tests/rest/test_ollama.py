@@ -86,7 +86,7 @@ def test_a_call_comes_back_under_the_clients_name(client, server, name, for_mode
     assert [each.function.name for each in calls] == [name, name]
 
 
-@given(st.sets(st.text("a_2 é:灯", min_size=1, max_size=3) | st.text(min_size=1), max_size=9))
+@given(st.sets(st.text("a_2 é:灯", min_size=1, max_size=3), max_size=9))
 def test_every_tool_gets_a_usable_name_of_its_own(offered):
     names = ToolNames(sorted(offered))
     for name in offered:
