@@ -259,3 +259,8 @@ def test_every_way_of_writing_base64(data):
     unpadded = base64.urlsafe_b64encode(data).decode().rstrip("=")
     for text in (lines, unpadded, f"data:a/b;base64,{lines.replace('+', '%2B')}"):
         assert file_in(text, "") == data
+
+
+@pytest.mark.parametrize("start", ["", "a", "ab"])
+def test_a_long_data_url_of_escapes(start):
+    assert file_in(f"data:text/plain,{start}{'%C3%A9' * 9000}", "").decode() == start + "é" * 9000

@@ -18,6 +18,7 @@ from hostler_sdk import HostlerError
 from tests.support import parrot
 from tests.support.ollama_parrots import CODE, THOUGHT, write_parrots
 from tests.support.server import error_of, text_of
+from tests.support.tools import HERMES
 
 ASKING = [{"role": "user", "content": "Weather in Oslo?"}]
 
@@ -77,7 +78,7 @@ def test_thinking_a_call_and_its_result(client):
 )
 def test_a_call_comes_back_under_the_clients_name(client, server, name, for_model):
     call = json.dumps({"name": for_model, "arguments": {}})
-    model = server.script(first={"say": list(f"<tool_call>{call}</tool_call>")})
+    model = server.script(first={"template": HERMES, "say": list(f"<tool_call>{call}</tool_call>")})
     tools = [{"type": "function", "function": {"name": name, "parameters": {"properties": {}}}}]
     first = client.chat(model, ASKING, tools=tools).message
     result = {"role": "tool", "tool_name": name, "content": "Done"}

@@ -1,6 +1,7 @@
 """A message's content, in the parts that the dialects write it in: texts, pictures and files."""
 
 import base64
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -16,6 +17,8 @@ _PICTURE_PARTS = ("image_url", "input_image", "image")
 _FILE_PARTS = ("file", "input_file", "document")
 _USUAL_DETAIL = ("auto", "high", "original")  # the model decides how large it sees a picture
 _MOST_NAMED = 20
+# A stretch of a URL that splits no escape. Unquoting takes 200 bytes of memory for each at once.
+_URL_BLOCK = re.compile(r".{1,16384}[^%]{0,2}", re.DOTALL)
 
 
 class Picture(NamedTuple):
@@ -137,7 +140,7 @@ def file_in(text: str, param: str) -> bytes:
     """`text` is base64, or a data URL."""
     if _is_data_url(text):
         header, _, text = text.partition(",")
-        data = unquote_to_bytes(text)
+        data = b"".join(unquote_to_bytes(block[0]) for block in _URL_BLOCK.finditer(text))
         if "base64" not in header.lower():
             return data
     else:
