@@ -140,7 +140,7 @@ def test_the_routes_and_refusals_are_the_servers_own(http):
     error_of(http.post("/v1/completions", content=b"[1"), 400, "invalid_request")
     too_long = b" " * (MAX_REQUEST_BYTES + 1)
     error_of(http.post("/v1/completions", content=too_long), 413, "request_too_large")
-    assert "<title>hostler</title>" in http.get("/").text
+    assert "<title>hostler</title>" in http.get("/", headers={"Accept": "text/html"}).text
 
 
 def test_a_client_that_leaves_stops_the_work(http):
