@@ -29,6 +29,7 @@ _SDK_NEEDS = (
     "jinja2",
     "llguidance",
     "numpy",
+    "pi-heif",
     "pillow",
     "pluggy",
     "protobuf",

@@ -3,11 +3,12 @@
 import re
 from dataclasses import replace
 
-from hostler_sdk._runtime.parsing.formats import AnswerFormat, Calls
+from hostler_sdk._runtime.parsing.formats import AnswerFormat, Calls, Notation
 from hostler_sdk._runtime.parsing.markers import ID, NAME, TAG, squeeze
 
 _ID_AFTER_ITS_OWN_TAG = re.compile(f"(?<={NAME})(?:{TAG.pattern}){ID}")
 _ID_AS_A_MEMBER = re.compile(rf',\s*"\w+":\s*"{ID}"')
+_USUAL_TAGS = ("<tool_call>", "<tool_calls>")
 _HARMONY_THINKING = "<|channel|>analysis<|message|>"
 
 
@@ -33,6 +34,23 @@ def with_departures(form: AnswerFormat) -> AnswerFormat:
     return replace(form, calls=calls)
 
 
+def with_near_misses(calls: Calls) -> Calls:
+    """For a format that the template does not write. With no example of it in their prompt, small
+    models misspell its tag or leave it out."""
+    calls = replace(calls, origin="as the model was trained")
+    (tag,), heading = calls.triggers, calls.headings[0]
+    if not isinstance(calls.arguments, Notation) or not calls.arguments.is_json:
+        return calls
+    untagged = heading.partition(tag)[2]
+    tagged = [each + untagged for each in _USUAL_TAGS]
+    return replace(
+        calls,
+        headings=tuple(dict.fromkeys([*calls.headings, *tagged, untagged])),
+        headings_after_text=tuple(dict.fromkeys([*calls.headings_after_text, *tagged])),
+        triggers=tuple(dict.fromkeys([tag, *_USUAL_TAGS])),
+    )
+
+
 def _variants(markers: tuple[str, ...]) -> tuple[str, ...]:
     variants = list(markers)
     for marker in markers:
@@ -53,4 +71,4 @@ def _harmony(calls: Calls) -> Calls:
         for kind in ("", " json", " <|constrain|>json", "<|constrain|>json", " <|constrain|> json")
     ]
     all_headings = tuple(dict.fromkeys([*calls.headings, *headings]))
-    return replace(calls, headings=all_headings, trigger="to=functions.")
+    return replace(calls, headings=all_headings, triggers=("to=functions.",))

@@ -154,7 +154,7 @@ class _Turns:
             closings=tuple(dict.fromkeys([closing, _with_wildcards(closing_of_two)])),
             before_text=before_text,
             arguments=arguments,
-            trigger=first_tag[0] if first_tag else "",
+            triggers=(first_tag[0],) if first_tag else (),
             example=self._example(form),
         )
 

@@ -55,7 +55,7 @@ class Calls:
     closings: tuple[str, ...] = ()  # to the end of the turn; a model may stop anywhere in one
     before_text: str | None = None  # if text may follow the calls: the marker between them
     arguments: Notation | Tags = Notation()
-    trigger: str = ""  # once a heading has come this far, it is held to the grammar
+    triggers: tuple[str, ...] = ()  # once a heading has one of these, it is held to the grammar
     example: str = ""
     id_length: int = 0  # if not 0, the template wants ids of so many letters and digits
 
@@ -151,7 +151,7 @@ def calls_in(style: ToolFormat, origin: str) -> Calls:
         headings_after_text=() if style.only_at_start else (heading,),
         next_headings=(style.separator + NAME + style.middle,) if style.separator else (),
         closings=(style.closing,),
-        trigger=squeeze(style.trigger),
+        triggers=(squeeze(style.trigger),),
         example=write_calls(style, [("TOOL_NAME", '{"ARGUMENT": "VALUE"}')]),
         id_length=style.id_length,
     )

@@ -172,10 +172,10 @@ class AnswerParser:
         """Whether to hold back what may be the start of a marker; or at the end, to drop it."""
         if self._last:
             return any(TAG.search(each.spelled) for each in finding.candidates)
-        trigger = self._calls.trigger if self._calls else ""
+        triggers = self._calls.triggers if self._calls else ()
         only_calls = all(NAME in each.marker for each in finding.candidates)
         spelled = finding.candidates[0].spelled
-        if trigger and only_calls and trigger in squeeze(spelled):
+        if only_calls and any(trigger in squeeze(spelled) for trigger in triggers):
             self.begun_call = spelled
         return True
 

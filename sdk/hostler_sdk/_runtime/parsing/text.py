@@ -41,6 +41,14 @@ def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(f"\x02{text}", control=False)[len(lead) :]
 
 
+def token_of(tokenizer: Tokenizer, text: str) -> int | None:
+    """If the text is one token. Some models do not count their markup among the control tokens."""
+    if text in tokenizer.control_tokens:
+        return tokenizer.control_tokens[text]
+    tokens = tokenizer.encode(text, control=True)
+    return tokens[0] if len(tokens) == 1 and tokenizer.piece(tokens[0]) == text.encode() else None
+
+
 class StopFilter:
     """Passes text on up to the first complete stop string, holding back what may become one."""
 

@@ -2,13 +2,14 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 import jinja2
 
 from hostler_sdk._plugin import ToolFormat
+from hostler_sdk._runtime.parsing.departures import with_near_misses
 from hostler_sdk._runtime.parsing.derivation import derive_format
 from hostler_sdk._runtime.parsing.formats import GENERIC, USUAL_THINKING, AnswerFormat, calls_in
 from hostler_sdk._runtime.parsing.markers import TAG, squeeze
@@ -23,6 +24,7 @@ from hostler_sdk._runtime.prompting.messages import (
 from hostler_sdk._runtime.prompting.probes import ProbedTemplate, fitted_id
 from hostler_sdk._runtime.prompting.reshaping import reshaped
 from hostler_sdk._runtime.prompting.teaching import calls_as_text, with_lesson
+from hostler_sdk._runtime.prompting.trained_calls import trained_writer
 from hostler_sdk.v1 import backend_pb2 as pb
 
 # Plain data, so that PromptEncoder can find the user's text in it.
@@ -44,21 +46,23 @@ class ChatRenderer:
         tool_source: str | None,
         variables: Mapping[str, Any],
         formats: Iterable[ToolFormat] = (),
+        is_token: Callable[[str], bool] = lambda _: False,
     ) -> None:
         """Raises one of TEMPLATE_ERRORS if a source is not a template."""
         self._template = ProbedTemplate(source, variables)
         self._tool_template = self._template
         if tool_source:
             self._tool_template = ProbedTemplate(tool_source, variables)
-        self._plugin_formats = tuple(formats)
-
-    @functools.cached_property
-    def format(self) -> AnswerFormat:
-        """That of an answer which may call tools."""
         form = _derived(self._tool_template)
-        if style := next(filter(self._uses, self._plugin_formats), None):
-            return replace(form, calls=calls_in(style, f"a plugin's format {style.name}"))
-        return form if form.calls else replace(form, calls=GENERIC)
+        if style := next(filter(self._uses, formats), None):
+            form = replace(form, calls=calls_in(style, f"a plugin's format {style.name}"))
+        elif self._writes_no_calls() and (write := trained_writer(tool_source or source, is_token)):
+            template = ProbedTemplate(tool_source or source, variables, write)
+            if calls := _derived(template).calls:
+                self._tool_template = template
+                form = replace(form, calls=with_near_misses(calls))
+        # That of an answer which may call tools.
+        self.format = form if form.calls else replace(form, calls=GENERIC)
 
     @functools.cached_property
     def _format_without_tools(self) -> AnswerFormat:
@@ -72,6 +76,10 @@ class ChatRenderer:
         """What the template writes that may be a token of its own."""
         texts = (self._template.source, self._tool_template.source, self.format.all_markers())
         return {tag for text in texts for tag in TAG.findall(text)}
+
+    def _writes_no_calls(self) -> bool:
+        call = samples.call(0, {samples.KEYS[0]: samples.VALUE})
+        return samples.VALUE not in self._tool_template.turn(samples.answer(calls=[call]))
 
     def _uses(self, style: ToolFormat) -> bool:
         call = samples.call(0, {"a": 1})

@@ -4,13 +4,28 @@ import re
 from collections.abc import Iterable
 
 from hostler_sdk._engine import Tokenizer
-from hostler_sdk._runtime.parsing.text import encode_continuation
+from hostler_sdk._runtime.parsing.text import encode_continuation, token_of
 from hostler_sdk._shared.infill import INFILL_TOKENS, InfillTokens
 from hostler_sdk.v1 import backend_pb2 as pb
 
-_FILE_SEPARATORS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
+_FILE_SEPARATORS = (
+    "<|file_sep|>",
+    "<file_sep>",
+    "<|file_separator|>",
+    "<|filename|>",
+    "<filename>",
+)
 # A gap's text ends with one of these, and not with the token that ends a turn.
-_ENDS = (*_FILE_SEPARATORS, "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "▁<EOT>")
+_ENDS = (
+    *_FILE_SEPARATORS,
+    "<|endoftext|>",
+    "<|fim_pad|>",
+    "<fim_pad>",
+    "<|repo_name|>",
+    "<|reponame|>",
+    "<reponame>",
+    "▁<EOT>",
+)
 
 
 def infill_for(tokenizer: Tokenizer) -> "Infill | None":
@@ -22,15 +37,9 @@ def infill_for(tokenizer: Tokenizer) -> "Infill | None":
 
 
 def _ids(tokenizer: Tokenizer, spellings: Iterable[str]) -> dict[str, int]:
-    """Those that are tokens. Some models do not count them among their control tokens."""
-    found = {}
-    for text in filter(None, spellings):
-        token = tokenizer.control_tokens.get(text)
-        if token is None and len(tokens := tokenizer.encode(text, control=True)) == 1:
-            token = tokens[0] if tokenizer.piece(tokens[0]) == text.encode() else None
-        if token is not None:
-            found[text] = token
-    return found
+    """Those that are tokens."""
+    tokens = {text: token_of(tokenizer, text) for text in spellings if text}
+    return {text: token for text, token in tokens.items() if token is not None}
 
 
 class Infill:

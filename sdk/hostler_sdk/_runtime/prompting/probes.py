@@ -13,6 +13,7 @@ from hostler_sdk._runtime.prompting import samples
 from hostler_sdk._runtime.prompting.messages import Message, Tool
 from hostler_sdk._runtime.prompting.samples import KEYS, QUESTION, TEXT, THOUGHT, VALUE
 from hostler_sdk._runtime.prompting.templates import ChatTemplate
+from hostler_sdk._runtime.prompting.trained_calls import CallWriter
 from hostler_sdk._shared.errors import HostlerError
 
 _THINKING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
@@ -36,8 +37,11 @@ def thinking_switches(*, on: bool) -> dict[str, bool]:
 class ProbedTemplate:
     """Renders messages of one shape, under the names and types that this template expects."""
 
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        """Raises what ChatTemplate does."""
+    def __init__(
+        self, source: str, variables: Mapping[str, Any], write_calls: CallWriter | None = None
+    ) -> None:
+        """With `write_calls`, calls become their turn's text. Raises what ChatTemplate does."""
+        self._write_calls = write_calls
         self.source = source
         self._template = ChatTemplate(source, variables)
         self._reads_tools = bool(re.search(r"\btools\b", source))
@@ -125,7 +129,11 @@ class ProbedTemplate:
         if message["role"] != "assistant":
             return adapted
         thought = adapted.pop("reasoning_content", "")
-        if calls := message.get("tool_calls"):
+        calls = message.get("tool_calls")
+        if calls and self._write_calls is not None:
+            written = self._write_calls([call["function"] for call in adapted.pop("tool_calls")])
+            adapted["content"] = f"{message['content']}\n{written}".lstrip()
+        elif calls:
             adapted["tool_calls"] = [self._adapted_call(call) for call in calls]
             if not message["content"]:
                 adapted["content"] = self._call_shape.no_text

@@ -14,7 +14,7 @@ from hostler_sdk._engine import (
     TextRequest,
 )
 from hostler_sdk._runtime.decoding.drafts import PromptLookup
-from hostler_sdk._runtime.parsing.text import decode
+from hostler_sdk._runtime.parsing.text import decode, token_of
 from hostler_sdk._runtime.parsing.token_roles import token_roles
 from hostler_sdk._runtime.prompting.chats import TEMPLATE_ERRORS, ChatRenderer, tool_formats_of
 from hostler_sdk._runtime.prompting.infill import infill_for
@@ -47,6 +47,7 @@ class _GeneratingDriver(Driver):
         own: str | None,
         own_for_tools: str | None,
         variables: Mapping[str, Any],
+        is_token: Callable[[str], bool],
     ) -> None:
         super().__init__(engine)
         self._renderer: ChatRenderer | None = None
@@ -56,7 +57,7 @@ class _GeneratingDriver(Driver):
         formats = tool_formats_of(load)
         try:
             if self._source:
-                self._renderer = ChatRenderer(self._source, for_tools, variables, formats)
+                self._renderer = ChatRenderer(self._source, for_tools, variables, formats, is_token)
         except TEMPLATE_ERRORS as error:
             line = getattr(error, "lineno", "?")
             self._no_chat_reason = (
@@ -126,7 +127,10 @@ class BatchDriver(_GeneratingDriver):
             **tokenizer.template_tokens,
             "start_tokens": decode(tokenizer, tokenizer.start_tokens),
         }
-        super().__init__(engine, load, tokenizer.chat_template, tokenizer.tool_template, variables)
+        templates = tokenizer.chat_template, tokenizer.tool_template
+        super().__init__(
+            engine, load, *templates, variables, lambda text: token_of(tokenizer, text) is not None
+        )
         tags = self._renderer.tags() if self._renderer is not None else set()
         self._encoder = PromptEncoder(tokenizer, engine.context_size, tags)
         self._control_ids = frozenset(tokenizer.control_tokens.values())
@@ -160,7 +164,10 @@ class BatchDriver(_GeneratingDriver):
         request = wrapped.request
         is_chat = request.HasField("chat")
         form = self._chats.format_of(request.chat) if is_chat else None
-        pictures = self._pictures_of(request.chat)
+        if not self.engine.sees and any(message.images for message in request.chat.messages):
+            raise unsupported("pictures")
+        pictures = ChatPictures(self.engine)
+        stream.note_ignored(pictures.take_from(request.chat))
         self._check_ids(request.sampling.logit_bias, "logit_bias")
         if is_chat:
             prompt = self._chat_prompt(request, pictures, stream)
@@ -196,13 +203,6 @@ class BatchDriver(_GeneratingDriver):
         job.resume(wrapped.resume_tokens)
         return job
 
-    def _pictures_of(self, chat: pb.Chat) -> ChatPictures:
-        if not self.engine.sees and any(message.images for message in chat.messages):
-            raise unsupported("pictures")
-        pictures = ChatPictures(self.engine)
-        pictures.take_from(chat)
-        return pictures
-
     def _is_boundary(self, token: int) -> bool:
         return token in self._control_ids or b"```" in self._tokenizer.piece(token)
 
@@ -215,7 +215,7 @@ class BatchDriver(_GeneratingDriver):
     ) -> list[int]:
         chat = self._chat(request, lambda each: len(self._encode(each, pictures)), stream)
         prompt = self._encode(chat, pictures)
-        pictures.check_shown(chat)
+        stream.note_ignored(pictures.check_shown(chat))
         return prompt
 
     def _plain_prompt(self, request: pb.GenerateRequest, stream: Stream) -> list[int]:
@@ -273,10 +273,9 @@ class BatchDriver(_GeneratingDriver):
                 self.add(job)
 
     def tokenize(self, request: pb.TokenizeRequest) -> list[int]:
-        if request.HasField("chat"):
-            prompt = self._encode(request.chat, self._pictures_of(request.chat))
-            return [max(0, token) for token in prompt]
-        return self._tokenizer.encode(request.text, control=True)
+        pictures = ChatPictures(self.engine)
+        pictures.take_from(request.chat)
+        return [max(0, token) for token in self._encode(request.chat, pictures)]
 
     def detokenize(self, tokens: list[int]) -> str:
         self._check_ids(tokens, "tokens")
@@ -287,7 +286,7 @@ class TextDriver(_GeneratingDriver):
     engine: TextEngine
 
     def __init__(self, engine: TextEngine, load: pb.LoadRequest) -> None:
-        super().__init__(engine, load, engine.chat_template, None, {})
+        super().__init__(engine, load, engine.chat_template, None, {}, lambda _: False)
         self._generators: dict[TextJob, Generator[str, None, None]] = {}
 
     def describe(self, loaded: pb.Loaded) -> None:
