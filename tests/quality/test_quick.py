@@ -1,0 +1,60 @@
+"""The first tasks of each kind, on hostler with the two small models."""
+
+import pytest
+
+from tests.quality import report
+from tests.quality.asking import ask
+from tests.quality.run import hostler, record
+from tests.quality.tasks import KINDS, tasks_for
+
+pytestmark = pytest.mark.timeout(1800)  # the first run downloads and converts the models
+
+QUICK = {f"{kind}/{task.name}" for kind, tasks in KINDS.items() for task in tasks[:4]}
+# Right answers that each group needs. A processor that rounds differently may lose one or two.
+FLOORS = {
+    ("single", "parallel"): 5,
+    ("follow-up", "no-call"): 5,
+    ("pydantic", "zod"): 6,
+    ("tools-and-schema",): 2,
+    ("infill",): 2,
+}
+
+
+@pytest.fixture(scope="module", params=["granite4", "granite3"])
+def records(request):
+    model = request.param
+    with hostler(model) as server:
+        return [
+            record(model, report.OURS, task, ask(server.url, task))
+            for task in tasks_for(model)
+            if task.name in QUICK
+        ]
+
+
+def answers(records, **verdict):
+    return {
+        each["task"]: each["answer"]
+        for each in records
+        if verdict.items() <= each["verdict"].items()
+    }
+
+
+def test_no_request_fails(records):
+    assert answers(records, fault="ended with error") == {}
+
+
+def test_every_schema_answer_ends_normally_and_is_valid(records):
+    assert answers(records, is_schema_answer=True, is_valid=False) == {}
+    assert answers(records, is_valid=True)
+
+
+def test_no_call_comes_back_as_text(records):
+    assert answers(records, has_call_as_text=True) == {}
+
+
+@pytest.mark.parametrize("kinds", FLOORS, ids="+".join)
+def test_enough_answers_are_right(records, kinds):
+    (verdicts,) = report.judged(records).values()
+    right, _ = report.score(verdicts, kinds)
+    wrong = [(each["task"], each["answer"]) for each in records if each["verdict"]["fault"]]
+    assert right >= FLOORS[kinds], "\n".join(map(str, wrong))
