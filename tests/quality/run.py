@@ -9,6 +9,7 @@ import argparse
 import dataclasses
 import json
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -68,6 +69,8 @@ def _options():
 
 
 def main():
+    # A server has its own session, and would outlive a run that ended without unwinding.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     options, records = _options(), []
     for model in options.models:
         for server in options.servers:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from tests.support import llama_source
+from tests.support import llama_source, models
 
 
 class Model(NamedTuple):
@@ -21,18 +21,15 @@ MODELS = {
     "granite3": Model("Granite 3", "ibm-granite/granite-3.1-1b-a400m-instruct", "thinking"),
     "smollm3": Model("SmolLM3", "HuggingFaceTB/SmolLM3-3B", "infill"),
 }
-_FILES = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
 
 
 def gguf(model):
-    from huggingface_hub import snapshot_download
-
     repository = MODELS[model].repository
     cache = user_cache_path("hostler-tests", ensure_exists=True)
     path = cache / f"{repository.partition('/')[2]}-q8_0.gguf"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            folder = snapshot_download(repository, allow_patterns=_FILES)
+            folder = models.download(repository)
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
                 made = llama_source.convert(folder, Path(scratch, path.name), "--outtype", "q8_0")
                 made.rename(path)  # last, so that an interrupted run leaves no partial file
