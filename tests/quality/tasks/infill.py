@@ -12,22 +12,22 @@ def _task(name, code, check):
 TASKS = [
     _task(
         "expression",
-        "def add(a, b):\n    return «a + b»\n\n\ndef subtract(a, b):\n    return a - b\n",
+        "def add(a, b):\n    return« a + b»\n\n\ndef subtract(a, b):\n    return a - b\n",
         "add(2, 3) == 5",
     ),
     _task(
         "loop-body",
-        "def total(numbers):\n    result = 0\n    for number in numbers:\n        «result += number»\n    return result\n",
+        "def total(numbers):\n    result = 0\n    for number in numbers:\n«        result += number\n»    return result\n",
         "total([1, 2, 4]) == 7",
     ),
     _task(
         "condition",
-        "def is_even(number):\n    if «number % 2 == 0»:\n        return True\n    return False\n",
+        "def is_even(number):\n    if« number % 2 == 0»:\n        return True\n    return False\n",
         "is_even(4) and not is_even(7)",
     ),
     _task(
         "import",
-        "import «math»\n\n\ndef circle_area(radius):\n    return math.pi * radius**2\n",
+        "import« math»\n\n\ndef circle_area(radius):\n    return math.pi * radius**2\n",
         "3.14 < circle_area(1) < 3.15",
     ),
     _task(
@@ -40,17 +40,17 @@ TASKS = [
     ),
     _task(
         "list-items",
-        'DAYS = ["Monday", "Tuesday", «"Wednesday"», "Thursday", "Friday"]\n',
+        'DAYS = ["Monday", "Tuesday",« "Wednesday"», "Thursday", "Friday"]\n',
         "DAYS[2:] == ['Wednesday', 'Thursday', 'Friday']",
     ),
     _task(
         "base-case",
-        "def factorial(n):\n    if n == 0:\n        «return 1»\n    return n * factorial(n - 1)\n",
+        "def factorial(n):\n    if n == 0:\n        return« 1»\n    return n * factorial(n - 1)\n",
         "factorial(4) == 24",
     ),
     _task(
         "initial-value",
-        "def count_words(words):\n    counts = «{}»\n    for word in words:\n        counts[word] = counts.get(word, 0) + 1\n    return counts\n",
+        "def count_words(words):\n    counts =« {}»\n    for word in words:\n        counts[word] = counts.get(word, 0) + 1\n    return counts\n",
         "count_words('aba') == {'a': 2, 'b': 1}",
     ),
     _task(
