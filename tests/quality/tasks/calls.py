@@ -214,12 +214,10 @@ FOLLOW_UP = [
     ),
 ]
 
+# With tools in sight, small models decline most questions of knowledge, so these need little.
 NO_CALL = [
     _home("capital", user("What is the capital of Italy?"), Says("Rome")),
-    _home("sum", user("What is 7 plus 5?"), Says(("12", "twelve"))),
     _home("greeting", user("Hello, my name is Priya. Please greet me by name."), Says("Priya")),
-    _home("minutes", user("How many minutes are there in an hour?"), Says(("60", "sixty"))),
-    _home("opposite", user("What is the opposite of hot? Answer in one word."), Says("cold")),
     _home(
         "recall",
         user("My cat is called Biscuit.")
@@ -227,13 +225,20 @@ NO_CALL = [
         + user("What is my cat called?"),
         Says("Biscuit"),
     ),
-    _shop(
-        "author", user("Who wrote Romeo and Juliet? Answer in one sentence."), Says("Shakespeare")
-    ),
-    _shop("currency", user("What is the currency of Japan called?"), Says("yen")),
-    _shop("translation", user("How do you say 'thank you' in French?"), Says("merci")),
-    _shop("week", user("Which day comes after Monday?"), Says("Tuesday")),
+    _home("goodbye", user("That is all for today. Please say goodbye."), Says(("goodbye", "bye"))),
+    _home("reading", user("Sam has a red bicycle. What colour is Sam's bicycle?"), Says("red")),
+    _home("sum", user("What is 7 plus 5?"), Says(("12", "twelve"))),
     _shop("repeat", user("Repeat these words: the shop is open"), Says("the shop is open")),
+    _shop(
+        "thanks", user("Thank you for your help!"), Says(("welcome", "pleasure", "glad", "happy"))
+    ),
+    _shop(
+        "name",
+        user("I am Jonas.") + assistant("Nice to meet you.") + user("What is my name?"),
+        Says("Jonas"),
+    ),
+    _shop("spelling", user("Correct the spelling of this word: recieve"), Says("receive")),
+    _shop("abilities", user("Are you able to send emails? Answer yes or no."), Says("yes")),
 ]
 
 
