@@ -1,4 +1,4 @@
-"""A program written against this release. Change nothing in it but its layout.
+"""A program written against this release. Change only its layout, and what CHANGELOG.md says to.
 
 python client.py HTTP_URL GRPC_ADDRESS RELEASED_BINPB
 """
@@ -26,6 +26,7 @@ fallbacks_total restarts_total""".split()
 
 def fetch(path, **body):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    opener.addheaders += [("Accept", "text/html")] if path == "/" else []
     try:
         reply = opener.open(
             URL + path, json.dumps({"model": MODEL, **body}).encode() if body else None

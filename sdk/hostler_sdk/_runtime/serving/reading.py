@@ -8,6 +8,7 @@ from hostler_sdk._engine import Tokenizer
 from hostler_sdk._runtime.decoding.thinking import ThinkingBudget
 from hostler_sdk._runtime.parsing.formats import AnswerFormat
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
+from hostler_sdk._runtime.parsing.suffix import SuffixFilter
 from hostler_sdk._runtime.parsing.token_roles import token_roles
 from hostler_sdk._runtime.prompting.messages import offered_tools, parameters_of
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -20,7 +21,10 @@ def parser_for(request: pb.GenerateRequest, form: AnswerFormat | None, tail: str
     """`tail` is the end of the prompt, which may have begun a part of the answer."""
     stops, prefix = request.stop, request.chat.answer_prefix
     if form is None:
-        return AnswerParser(AnswerFormat(), {}, stage=Stage.TEXT, stops=stops, verbatim=True)
+        parser = AnswerParser(AnswerFormat(), {}, stage=Stage.TEXT, stops=stops, verbatim=True)
+        if request.suffix and not request.constraint.WhichOneof("form"):
+            parser.stops = SuffixFilter(stops, request.prompt, request.suffix)
+        return parser
     thinking = form.thinking_opened_by(tail) or form.thinking_left_open_in(prefix)
     if thinking is not None:
         stage = Stage.THINKING
