@@ -1,4 +1,4 @@
-"""A LoRA adapter. It belongs to a model, and each of that model's contexts must be given it."""
+"""LoRA adapters. They belong to a model, and each of that model's contexts must be given them."""
 
 import ctypes
 import os
@@ -11,21 +11,21 @@ from hostler_sdk import LoadError, LoadSpec
 
 class Lora:
     def __init__(self, spec: LoadSpec, model: llama_cpp.llama_model_p) -> None:
-        self._native = None
-        if "lora_adapter" not in spec.settings:
-            return
-        path, self._scale = spec.settings["lora_adapter"], spec.settings["lora_scale"]
-        self._native = llama_cpp.llama_adapter_lora_init(model, os.fsencode(path))
-        if not self._native:
-            base = spec.settings["lora_base"] or "another model"
-            problem = f"the adapter {path}, made for {base}, does not fit {spec.path.name}"
-            raise LoadError(f"{problem}: {LOG.failure()}")
-        spec.note(f"applies the adapter {path} at scale {self._scale:g}")
+        self._natives, self._scales = [], []
+        for adapter in spec.settings.get("adapters", ()):
+            path, scale = adapter["path"], adapter["scale"]
+            native = llama_cpp.llama_adapter_lora_init(model, os.fsencode(path))
+            if not native:
+                base = adapter["base"] or "another model"
+                problem = f"the adapter {path}, made for {base}, does not fit {spec.path.name}"
+                raise LoadError(f"{problem}: {LOG.failure()}")
+            self._natives.append(native)
+            self._scales.append(scale)
+            spec.note(f"applies the adapter {path} at scale {scale:g}")
 
     def apply_to(self, context: llama_cpp.llama_context_p) -> None:
-        if self._native:
-            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(self._native)
-            if llama_cpp.llama_set_adapters_lora(
-                context, adapters, 1, (ctypes.c_float * 1)(self._scale)
-            ):
-                raise LoadError(f"the adapter could not be applied: {LOG.failure()}")
+        if count := len(self._natives):
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * count)(*self._natives)
+            scales = (ctypes.c_float * count)(*self._scales)
+            if llama_cpp.llama_set_adapters_lora(context, adapters, count, scales):
+                raise LoadError(f"the adapters could not be applied: {LOG.failure()}")

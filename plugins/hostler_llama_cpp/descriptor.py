@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -48,6 +48,7 @@ class LlamaCppBackend(Backend):
         "image_max_tokens": int,
         "quantization": Literal[*sizes.BITS_PER_WEIGHT],
     }
+    required_options = ("rope_freq_base", "rope_freq_scale", "image_max_tokens")
 
     def check(self, hardware: Hardware) -> Skip | None:
         if not self.find_module("llama_cpp"):
@@ -69,6 +70,11 @@ class LlamaCppBackend(Backend):
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
         model = request.model
+        if model.format == "GGUF" and _loses_its_segments(model):
+            return Skip(
+                "a BERT cross-encoder's GGUF scores wrongly, since it cannot tell query from text",
+                "Use the model's safetensors, which hostler converts in its own way.",
+            )
         if model.format != "GGUF":
             encodes = model.task != "generate"
             if encodes:
@@ -80,6 +86,12 @@ class LlamaCppBackend(Backend):
             if encodes:  # they are small, and a vector shows rounding that a chosen token does not
                 request = replace(request, options={"quantization": "none", **request.options})
         return plan_attempts(request, gpu_build=has_gpu_build(self.find_module("llama_cpp")))
+
+
+def _loses_its_segments(model: ModelFacts) -> bool:
+    """llama.cpp takes every token to be in the first one."""
+    is_cross_encoder = model.task == "rerank" and model.architecture == "bert"
+    return is_cross_encoder and model.metadata.get("tokenizer.ggml.token_type_count", 1) > 1
 
 
 def has_gpu_build(package: Path | None) -> bool:
@@ -139,12 +151,8 @@ def _attempt(request: PlanRequest, offload: Offload, context_size: int) -> Attem
     }
     if offload.cpu_moe_layers:
         settings["cpu_moe_layers"] = offload.cpu_moe_layers
-    if adapter := request.model.adapter:
-        settings |= {
-            "lora_adapter": str(adapter.path),
-            "lora_scale": adapter.scale,
-            "lora_base": adapter.base,
-        }
+    if adapters := request.model.adapters:
+        settings["adapters"] = [asdict(each) | {"path": str(each.path)} for each in adapters]
     if sizes.sees(request.model):
         settings["mmproj"] = str(request.model.projector or "converted")
     checkpoint = sizes.checkpoint_bytes(request.model, request.options)
@@ -188,7 +196,7 @@ def _quick_start(request: PlanRequest, gpu_layers: int, context_size: int) -> di
 def _gains_from_a_prompt_layout(request: PlanRequest) -> bool:
     """Only where that was measured, and the config has no word on how weights are held."""
     is_dense = not sizes.header_number(request.model, "expert_count")
-    is_free = not {"mmap", "mmlock"} & request.options.keys() and not request.model.adapter
+    is_free = not {"mmap", "mmlock"} & request.options.keys() and not request.model.adapters
     on_x86 = platform.machine() == "x86_64"
     return _quantization(request).startswith("Q4_K") and is_dense and is_free and on_x86
 

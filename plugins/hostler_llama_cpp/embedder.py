@@ -35,6 +35,8 @@ class LlamaCppEmbedder(EncoderEngine):
         params.n_seq_max = sizes.SLOTS
         params.n_threads = params.n_threads_batch = spec.threads
         params.embeddings = params.kv_unified = True
+        params.rope_freq_base = spec.settings.get("rope_freq_base", 0)
+        params.rope_freq_scale = spec.settings.get("rope_freq_scale", 0)
         params.pooling_type = POOLING_TYPES[self._head["pooling"][0]]
         context = llama_cpp.llama_init_from_model(model, params)
         if context is None:

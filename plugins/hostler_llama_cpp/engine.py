@@ -50,7 +50,7 @@ class LlamaCppEngine(ScheduledEngine):
 
     def __init__(self, spec: LoadSpec, path: Path, tokenizer: HuggingFaceTokenizer | None) -> None:
         super().__init__(spec)
-        adapters = [Path(spec.settings["lora_adapter"])] if "lora_adapter" in spec.settings else []
+        adapters = [Path(each["path"]) for each in spec.settings.get("adapters", ())]
         LOG.buffers.clear()  # a conversion loads models too
         identity = Identity(spec, [path, *adapters, *_projector_sources(spec)])
         layouts = Layouts(spec, path, identity.is_current)

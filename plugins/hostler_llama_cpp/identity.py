@@ -50,14 +50,14 @@ def _parts_of(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{n:05}-of-{count}.gguf") for n in range(1, int(count) + 1)]
 
 
-def _stamps(paths: Iterable[Path]) -> list[tuple[int, int, int] | None]:
+def _stamps(paths: Iterable[Path]) -> list[tuple[int, ...] | None]:
     return [_stamp(path) for path in paths]
 
 
-def _stamp(path: Path) -> tuple[int, int, int] | None:
+def _stamp(path: Path) -> tuple[int, ...] | None:
     """A copy can keep the size and the time of modification, but not the time of change."""
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

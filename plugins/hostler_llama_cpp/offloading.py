@@ -66,7 +66,7 @@ def fits(request: PlanRequest, offload: Offload, context_size: int) -> bool:
 def memory(request: PlanRequest, offload: Offload, context_size: int) -> Memory:
     model, gpus = request.model, request.hardware.gpus
     layered = sizes.weight_bytes(model, request.options) + sizes.pool_bytes(request, context_size)
-    layered += model.adapter.path.stat().st_size if model.adapter else 0
+    layered += sum(adapter.path.stat().st_size for adapter in model.adapters)
     compute = sizes.compute_bytes(request, context_size) + sizes.projector_bytes(model)
     process = sizes.process_bytes(model)
     if offload.layers == 0:

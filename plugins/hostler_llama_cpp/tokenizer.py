@@ -8,10 +8,12 @@ from typing import Any
 
 import llama_cpp
 
+from hostler_llama_cpp.wordpiece import WordPiece
 from hostler_sdk import EncoderInput, Sampling, Tokenizer
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _ADDED = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+_BERTS_UNKNOWN = 100  # the id that llama.cpp assumes
 _SAMPLING_KEYS: dict[str, tuple[str, Any]] = {
     "temperature": ("temp", float),
     "top_k": ("top_k", int),
@@ -43,6 +45,16 @@ class GgufTokenizer(Tokenizer):
         self._added_spellings = [self._spelling(token) for token in added]
         self.control_tokens = {self._spelling(token): token for token in special}
         self._is_bpe = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+        self._wordpiece = None
+        if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
+            texts = [llama_cpp.llama_vocab_get_text(vocab, n) for n in range(self.vocab_size)]
+            self._wordpiece = WordPiece(
+                [text.decode(errors="replace") for text in texts],
+                set(special),
+                unknown=int(_metadata(model, "tokenizer.ggml.unknown_token_id") or _BERTS_UNKNOWN),
+                lowercase=_flag(model, "tokenizer.ggml.normalizer.lowercase"),
+                strip_accents=_flag(model, "tokenizer.ggml.normalizer.strip_accents"),
+            )
         start, end = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
         candidates = {*special, end, llama_cpp.llama_vocab_eot(vocab)}
         self.end_tokens = frozenset(
@@ -84,6 +96,9 @@ class GgufTokenizer(Tokenizer):
         return EncoderInput(tokens)
 
     def _tokenize(self, text: str, *, control: bool, framed: bool) -> list[int]:
+        if self._wordpiece is not None and not control:
+            frame = self._tokenize_whole("", control=False, framed=framed)
+            return [*frame[:1], *self._wordpiece.encode(text), *frame[1:]]
         cuts = list(self._cuts(text)) if self._is_bpe else []
         if not cuts:
             return self._tokenize_whole(text, control=control, framed=framed)
@@ -132,6 +147,10 @@ class GgufTokenizer(Tokenizer):
                 self._pieces[token] = buffer.raw[:length]
             capacity = -length
         return self._pieces[token]
+
+
+def _flag(model: llama_cpp.llama_model_p, key: str) -> bool | None:
+    return {"true": True, "false": False}.get(_metadata(model, key))
 
 
 def _metadata(model: llama_cpp.llama_model_p, key: str) -> str:

@@ -1,7 +1,7 @@
 """What transformers would try for a model. Imports no engine."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -64,7 +64,7 @@ class TransformersBackend(Backend):
         if model.format in ("GPTQ", "AWQ") and not self.find_module("gptqmodel"):
             remedy = "hostler backends install transformers --with gptqmodel"
             return Skip(f"{model.format} needs the gptqmodel package", remedy)
-        if model.adapter and not self.find_module("peft"):
+        if model.adapters and not self.find_module("peft"):
             return Skip(
                 "an adapter needs the peft package", "hostler backends install transformers"
             )
@@ -148,12 +148,8 @@ def _attempt(
     kv_cache = 2 * model.shape.kv_values_per_token * context_size * width  # growing it makes a copy
     unpacking = model.parameters * 4 if model.format == "GGUF" else 0  # a GGUF goes through float32
     encoding = {} if model.task == "generate" else {"task": model.task, "head": model.head}
-    adapter = model.adapter
-    lora = (
-        {"lora_adapter": str(adapter.path), "lora_scale": adapter.scale, "lora_base": adapter.base}
-        if adapter
-        else {}
-    )
+    adapters = [asdict(each) | {"path": str(each.path)} for each in model.adapters]
+    lora = {"adapters": adapters} if adapters else {}
     on_cuda = device == "cuda" and bool(request.hardware.gpus)
     warnings = []
     if unpacking:

@@ -25,10 +25,6 @@ class TransformersEncoder(EncoderEngine):
         self._tokenizer = load_tokenizer(spec, self._model)
         self.placement = placement_of(self._model)
         config = self._model.config
-        if self.reranks and config.num_labels != 1:
-            raise LoadError(
-                f"it is a classifier with {config.num_labels} labels, and a reranker has one"
-            )
         self._has_segments = getattr(config, "type_vocab_size", 0) > 1
         self._padding = config.pad_token_id or 0
         self._dense = [_dense_layer(spec.path / folder) for folder in self._head.get("dense", ())]

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,15 +55,17 @@ def load_model(spec: LoadSpec, auto_class: Any) -> Any:
         raise LoadError(
             f"{len(missing)} of its weights are missing from its files, such as {missing[0]}"
         )
-    return (_with_adapter(spec, model) if "lora_adapter" in spec.settings else model).eval()
+    for adapter in spec.settings.get("adapters", ()):
+        model = _with_adapter(spec, model, adapter)
+    return model.eval()
 
 
-def _with_adapter(spec: LoadSpec, model: Any) -> Any:
+def _with_adapter(spec: LoadSpec, model: Any, adapter: Mapping[str, Any]) -> Any:
     """It is merged into the weights in memory, so it costs no time afterwards."""
     from peft import PeftModel
     from peft.tuners.lora import LoraLayer
 
-    path, scale = spec.settings["lora_adapter"], spec.settings["lora_scale"]
+    path, scale = adapter["path"], adapter["scale"]
     spec.progress("applying the adapter", None)
     try:
         with warnings.catch_warnings():
@@ -70,10 +73,7 @@ def _with_adapter(spec: LoadSpec, model: Any) -> Any:
             warnings.filterwarnings("error", ".*missing adapter keys")
             adapted: Any = PeftModel.from_pretrained(model, path, local_files_only=True)
     except (RuntimeError, ValueError, UserWarning) as error:
-        base, cause = (
-            spec.settings["lora_base"] or "another model",
-            " ".join(str(error).split())[:300],
-        )
+        base, cause = adapter["base"] or "another model", " ".join(str(error).split())[:300]
         raise LoadError(
             f"the adapter {path}, made for {base}, does not fit {spec.path.name}: {cause}"
         ) from None

@@ -1,12 +1,14 @@
 """Converts a model once, atomically, and finds the result again."""
 
+import contextlib
 import hashlib
 import json
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +16,7 @@ from hostler_sdk._engine import LoadSpec
 from hostler_sdk._shared.errors import LoadError
 
 Loaded = TypeVar("Loaded")
+_BLOCK_BYTES = 16 * 2**20
 
 
 def converted(
@@ -30,19 +33,24 @@ def converted(
     It runs again when the model changes, or when `load` raises LoadError and `is_whole` says no.
     """
     stem, suffix = os.path.splitext(kind)  # noqa: PTH122 - it is no path
-    target = spec.cache_dir / f"{stem}-{_fingerprint(spec.path)}{suffix}"
+    sources = _Sources(spec, record=spec.cache_dir / f".{kind}.sources")
+    target = spec.cache_dir / f"{stem}-{sources.fingerprint}{suffix}"
+
+    def is_current() -> bool:
+        return target.exists() and sources.match_the_record()
 
     def make() -> None:
-        with _exclusive_scratch(spec) as scratch:
-            if target.exists() and is_whole(target):  # made while this process waited for the lock
+        with _exclusive_scratch(spec) as scratch, ThreadPoolExecutor(1) as beside:
+            if is_current() and is_whole(target):  # made while this process waited for the lock
                 return
-            _delete(target)  # first, since the disk may not hold both
+            for outdated in (sources.record, *spec.cache_dir.glob(f"{stem}-*{suffix}")):
+                _delete(outdated)  # first, since the disk may not hold both
+            checksum = beside.submit(sources.checksum)
             _sync(result := convert(scratch))
             result.replace(target)
-            for outdated in set(spec.cache_dir.glob(f"{stem}-*{suffix}")) - {target}:
-                _delete(outdated)
+            sources.write_record(checksum.result())
 
-    if not target.exists():
+    if not is_current():
         make()
     try:
         return load(target)
@@ -56,12 +64,59 @@ def converted(
     return load(target)
 
 
-def _fingerprint(model: Path) -> str:
-    """Users' conversions are stored under this, so it must stay as it is."""
-    in_folder = [*model.glob("*.safetensors"), model / "config.json", model / "tokenizer.json"]
-    sources = sorted(in_folder) if model.is_dir() else [model]
-    facts = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
-    return hashlib.sha256(json.dumps([1, facts]).encode()).hexdigest()[:16]
+class _Sources:
+    """The files that a conversion is made of, and the record of those that it was made of.
+
+    A copy can keep a file's size and time of modification, but not its time of change. That also
+    changes with its owner or its disk, so a checksum then decides, once.
+    """
+
+    def __init__(self, spec: LoadSpec, record: Path) -> None:
+        self.record = record
+        self._spec = spec
+        model = spec.path
+        in_folder = [*model.glob("[!.]*.safetensors"), *model.glob("[!.]*.json")]
+        self._paths = sorted(filter(Path.is_file, in_folder)) if model.is_dir() else [model]
+        self._stamps = self._read_stamps()
+        sizes = [[path.name, path.stat().st_size] for path in self._paths]
+        self.fingerprint = hashlib.sha256(json.dumps(sizes).encode()).hexdigest()[:16]
+        self._checksum: int | None = None
+
+    def _read_stamps(self) -> list[list[int]]:
+        statuses = map(Path.stat, self._paths)
+        return [[each.st_ino, each.st_mtime_ns, each.st_ctime_ns] for each in statuses]
+
+    def match_the_record(self) -> bool:
+        try:
+            record = json.loads(self.record.read_bytes())
+            stamps, checksum = record["stamps"], record["checksum"]
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+        if stamps == self._stamps:
+            return True
+        if checksum != self.checksum(lambda: self._spec.progress("checking the files", None)):
+            return False
+        with contextlib.suppress(OSError):  # a cache that is read-only still serves
+            self.write_record(checksum)
+        return True
+
+    def checksum(self, on_progress: Callable[[], None] = lambda: None) -> int:
+        if self._checksum is None:
+            checksum = 0
+            for path in self._paths:
+                with path.open("rb") as file:
+                    while block := file.read(_BLOCK_BYTES):
+                        checksum = zlib.crc32(block, checksum)
+                        on_progress()
+            self._checksum = checksum
+        return self._checksum
+
+    def write_record(self, checksum: int) -> None:
+        if self._read_stamps() != self._stamps:  # they changed while they were read
+            return
+        unfinished = self.record.with_name(f"{self.record.name}.{os.getpid()}")
+        unfinished.write_text(json.dumps({"stamps": self._stamps, "checksum": checksum}))
+        unfinished.replace(self.record)
 
 
 def _sync(result: Path) -> None:
@@ -78,7 +133,7 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-@contextmanager
+@contextlib.contextmanager
 def _exclusive_scratch(spec: LoadSpec) -> Iterator[Path]:
     """An empty folder. The kernel frees the lock of a killed process, whose leftovers then go."""
     import fcntl  # not at the top: the SDK's clients also run on Windows

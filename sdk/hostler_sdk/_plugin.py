@@ -86,7 +86,7 @@ class ModelFacts:
     # list of modes), `normalize`, `dense` (a list of folders), `prefix`, `lower_case`, `sigmoid`.
     head: Mapping[str, Any] = field(default_factory=dict)
     projector: Path | None = None  # the file with which a GGUF sees pictures
-    adapter: Adapter | None = None
+    adapters: tuple[Adapter, ...] = ()  # to apply together
     expert_bytes: int = 0  # the part of a GGUF that is a mixture's experts
     tensor_types: frozenset[str] = frozenset()  # those of a GGUF: "F32", "Q8_0"
 
@@ -162,6 +162,9 @@ class Backend(ABC):
     aliases: ClassVar[tuple[str, ...]] = ()
     # Its config keys, each with a type such as `int`, `list[float]` or `Literal["a", "b"]`.
     options: ClassVar[Mapping[str, Any]] = {}
+    # Those of them that change the answer, unless they are 0. Where a config sets one at its top
+    # level, the model does not fall back to a backend that lacks it.
+    required_options: ClassVar[tuple[str, ...]] = ()
     # What `hostler backends install` gives the engine beside the SDK, in pip's notation.
     requirements: ClassVar[tuple[str, ...]] = ()
 

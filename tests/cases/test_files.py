@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.support import parrot
+from tests.support.models import reciting_model
 from tests.support.server import PATIENCE, collect, error_of, eventually, text_of
 
 TOO_LONG = "x" * 300  # nobody can follow a link to this, not even root
@@ -141,3 +142,46 @@ def test_weights_that_are_replaced_by_a_rename_finish_their_answer(start, tmp_pa
     text, reason, _ = collect(stream)
     assert (text.startswith(parrot.ANSWER), reason) == (True, "length")
     assert text_of(server.chat("m", max_tokens=40)) == "Other words."
+
+
+def write_over_unseen(path, content):
+    """As `cp -p` would, with a file of the same size and time."""
+    before = path.stat()
+    assert before.st_size == len(content)
+    with path.open("r+b") as file:
+        file.write(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_gguf_of_the_same_size_and_time_is_noticed(start, tmp_path):
+    weights = parrot.write(tmp_path / "m.gguf", "One.")
+    other = parrot.write(tmp_path / ".other.gguf", "Two.")
+    server = start(HOSTLER_PROMPT_CACHE="1GiB")
+
+    def ask():
+        reply = server.chat("m", "word " * 100)
+        return text_of(reply), reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert ask() == ("One.", False)
+    server.admin("unload", "m")
+    assert ask() == ("One.", True)
+    write_over_unseen(weights, other.read_bytes())
+    assert ask() == ("Two.", False)
+
+
+def test_a_folders_weights_of_the_same_size_and_time_are_converted_again(start, tmp_path):
+    first, _ = reciting_model(tmp_path / "m", "좋은")
+    second, _ = reciting_model(tmp_path / ".other", "날")
+    weights, server = tmp_path / "m/model.safetensors", start()
+
+    def ask():
+        text = text_of(server.chat("m", "the dog", temperature=0))
+        (conversion,) = tmp_path.glob(".cache/*/llama-cpp/*.gguf")
+        return text, conversion.stat().st_ctime_ns
+
+    text, made = ask()
+    assert text == first
+    weights.chmod(0o600)  # which changes the same time that a copy does
+    assert ask() == (first, made)
+    write_over_unseen(weights, (tmp_path / ".other/model.safetensors").read_bytes())
+    assert ask()[0] == second

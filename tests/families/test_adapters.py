@@ -82,6 +82,15 @@ def test_it_changes_the_log_probabilities_as_in_peft(adapted, adapter, backend):
         assert top_of(reply) == pytest.approx(best[scale], abs=0.02)
         assert reply.headers["X-Hostler-Backend"] == backend
         assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    (server.folder / "heir.yaml").write_text("parameters: {model: tuned}")
+    inherited = server.complete("heir", PROMPT, max_tokens=1, temperature=0, logprobs=5)
+    assert top_of(inherited) == pytest.approx(best[0.5], abs=0.02)
+    off = ask(server, "off", lora_scale=0, parameters={"model": "tuned"})
+    assert top_of(off) == pytest.approx(best[0], abs=0.02)
+    both = ask(
+        server, "both", lora_adapters=[adapter] * 2, lora_scales=[0.25, 0.75], quantization="none"
+    )
+    assert top_of(both) == pytest.approx(best[1], abs=0.02)
 
 
 def test_one_for_another_base_is_refused_with_both_names(adapted):
@@ -96,3 +105,16 @@ def test_one_for_another_base_is_refused_with_both_names(adapted):
         "does not exist"
         in error_of(ask(server, "none", lora_adapter="x"), 422, "model_invalid")["message"]
     )
+
+
+def test_one_that_fits_but_names_another_base_needs_a_line_of_config(adapted):
+    server, _ = adapted
+    models.copy_with_config(server.folder / "base", server.folder / "base-instruct")
+    config = {"lora_adapter": ".peft", "parameters": {"model": "base-instruct"}}
+    message = error_of(ask(server, "other", **config), 422, "model_invalid")["message"]
+    assert "other.yaml:1: lora_adapter:" in message
+    assert "made for org/base, and this model is base-instruct" in message
+    with (server.folder / "other.yaml").open("w") as file:
+        file.write("lora_adapter: .peft\nparameters: {model: base-instruct}\n")
+        file.write(message.partition("add the line: ")[2])
+    assert server.status("other")["error"] == ""

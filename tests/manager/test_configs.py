@@ -1,6 +1,8 @@
 """YAML configs and the models folder."""
 
+import json
 import os
+import re
 
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ from ruamel.yaml import YAML
 
 from hostler.backends.discovery import discover
 from hostler.catalog.catalog import Catalog
-from tests.support import models
+from tests.support import models, parrot
 from tests.support.server import error_of, text_of
 
 PLUGINS = discover()
@@ -85,7 +87,24 @@ def test_strings_stay_as_typed(tmp_path):
         (CLEAN + "chat_template: chatmll\n", 7, "chatml, llama3"),
         (CLEAN.encode() + b"# caf\xe9\n", 7, "UTF-8"),
         (CLEAN + "---\n" + CLEAN, 8, "m.yaml:1 and"),
-        (CLEAN.replace("w.gguf", "gone.gguf"), 1, "gone.gguf does not exist"),
+        (CLEAN.replace("w.gguf", "gone.gguf"), 5, "gone.gguf does not exist"),
+        (CLEAN + "lora_adaptor: a.gguf\n", 7, "Did you mean lora_adapter?"),
+        (CLEAN.replace("parameters", "paramters"), 4, "Did you mean parameters?"),
+        (CLEAN + "system: Be brief.\n", 7, "Did you mean system_prompt?"),
+        (CLEAN + "  num_ctx: 4096\n", 7, "Did you mean context_size?"),
+        (CLEAN + "  stop: [x]\n", 7, "Did you mean stopwords?"),
+        (CLEAN + "  Top-K: 1\n", 7, "Did you mean top_k?"),
+        (CLEAN + "zebra: 1\nquagga: 2\n", 8, "no key 'quagga'. Remove it"),
+        (CLEAN + "  context_size: 99\n", 7, "where line 3 sets it"),
+        (CLEAN + "backend_options: {llama-cpp: {gpu_layer: 1}}\n", 7, "Did you mean gpu_layers?"),
+        (CLEAN + "backend_options: {lama-cpp: {gpu_layers: 1}}\n", 7, "Did you mean llama-cpp?"),
+        (CLEAN + "backend_options: {llama-cpp: {seed: 1}}\n", 7, "Move it out"),
+        (CLEAN + "template:\n  chat: '{{.Input}}'\n", 8, "use_tokenizer_template: true"),
+        (CLEAN + "template: '{{ .Prompt }}'\n", 7, "Did you mean chat_template?"),
+        (CLEAN + "mirostat: 2\n", 7, "mirostat would change the answers"),
+        (CLEAN + "options:\n- use_jinja:true\n- reasoning_budget:0\n", 9, "reasoning_budget"),
+        (CLEAN + "lora_adapters: [a, b]\nlora_scales: [1]\n", 8, "one scale for each"),
+        (CLEAN + "lora_adapters: [a]\nlora_scales: [1]\nlora_scale: 2\n", 9, "no adapter left"),
     ],
 )
 def test_mistakes_name_the_file_and_line_and_spare_other_models(tmp_path, text, line, complaint):
@@ -95,29 +114,40 @@ def test_mistakes_name_the_file_and_line_and_spare_other_models(tmp_path, text, 
     assert not found["ok"].error
 
 
-def test_a_misspelt_key_warns_with_the_one_that_was_meant(tmp_path):
-    (warning,) = config_of(tmp_path, CLEAN.replace("context_size", "contxt_size")).warnings
-    assert "m.yaml:3" in warning
-    assert "Did you mean context_size?" in warning
-
-
-def test_a_misplaced_key_is_honoured_unless_it_is_also_in_its_place(tmp_path):
+def test_a_misplaced_key_is_honoured(tmp_path):
     config = config_of(tmp_path, CLEAN.replace("context_size: 512\n", "") + "  context_size: 99\n")
     assert config.load.context_size == 99
     assert "context_size belongs at the top level" in config.warnings[0]
-    config = config_of(tmp_path, CLEAN + "  context_size: 99\n")
-    assert config.load.context_size == 512
-    assert "ignored" in config.warnings[0]
 
 
-def test_keys_that_we_lack_get_one_warning_each(tmp_path):
-    text = (
-        CLEAN
-        + "draft_model: p.gguf\ndescription: x\ntemplate:\n  chat: '{{.Input}}'\n  completion: '{{.Input}}'\n"
-    )
-    draft, template = config_of(tmp_path, text).warnings
-    assert "draft_model is not supported: the main model runs alone" in draft
-    assert "Go templates are not interpreted, so the model's own chat template is used" in template
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "description: x\nx-owner: me",
+        "mirostat: 0\nmirostat_tau: 5\ntypical_p: 1.0\ncutstrings: []",
+        "template: {chat: '{{.Input}} A:', completion: '{{.Input}}', use_tokenizer_template: true}",
+        "roles: {user: 'U: '}\nchat_template: chatml",
+        "  context_size: 512",
+    ],
+)
+def test_what_cannot_change_an_answer_is_accepted(tmp_path, lines):
+    assert config_of(tmp_path, CLEAN + lines).warnings == ()
+
+
+def test_what_only_costs_speed_gets_one_warning(tmp_path):
+    (warning,) = config_of(tmp_path, CLEAN + "draft_model: p.gguf\nn_draft: 3").warnings
+    assert "m.yaml:7: draft_model (with n_draft) is not applied: the main model runs" in warning
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("32k", 32768), ("4 K", 4096), ("1M", 2**20)])
+def test_tokens_may_be_counted_in_k(tmp_path, text, tokens):
+    config = config_of(tmp_path, CLEAN.replace("512", text) + f"  max_tokens: {text}")
+    assert (config.load.context_size, config.max_tokens) == (tokens, tokens)
+
+
+def test_a_wrong_config_keeps_its_aliases(tmp_path):
+    entries(tmp_path, m_yaml=CLEAN + "aliases: [gpt-4o]\nsystem: x", w_yaml="aliases: ['*']")
+    assert "Did you mean system_prompt?" in Catalog(tmp_path, PLUGINS).get("gpt-4o").error
 
 
 def test_options_reach_their_backend_with_their_types(tmp_path):
@@ -208,23 +238,62 @@ def test_a_config_warning_is_logged_once_and_stays_in_the_report(server):
     assert len(server.logged("draft_model", model=model)) == 1
 
 
-def test_localais_gallery_configs_answer(start, tmp_path, gguf, outside_data):
-    yaml = YAML()
+def test_a_grammar_is_the_default_constraint(server):
+    config = {"grammar": 'root ::= "yes" | "no"', "parameters": {"model": "parrot"}}
+    (server.folder / "terse.yaml").write_text(json.dumps(config))
+    assert text_of(server.chat("terse")) in ("yes", "no")
+    assert text_of(server.complete("terse")) in ("yes", "no")
+    assert text_of(server.chat("terse", regex="maybe")) == "maybe"
+
+    tools = [{"type": "function", "function": {"name": "ring"}}]
+    assert text_of(server.chat("terse", tools=tools, tool_choice="none")) in ("yes", "no")
+    called = server.chat("terse", tools=tools, tool_choice="required", max_tokens=200)
+    assert called.json()["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "ring"
+    refusal = error_of(server.chat("terse", tools=tools), 400, "invalid_request")
+    assert "config holds its answers to a grammar" in refusal["message"]
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [({"parameters": {"top_k": 5}}, "top_k"), ({"grammar": 'root ::= "a"'}, "grammar")],
+)
+def test_a_key_that_the_backend_lacks_fails_with_its_line(server, config, key):
+    model = server.script(config, plain={})
+    message = error_of(server.chat(model), 422, "model_invalid")["message"]
+    assert f"{model}.yaml:1: the plain backend does not support {key}" in message
+    neutral = server.script({"parameters": {"top_k": 0, "seed": -1}}, plain={})
+    assert server.chat(neutral).status_code == 200
+
+
+def test_localais_gallery_configs_answer_or_name_their_lines(start, tmp_path, outside_data):
+    yaml, file = YAML(), tmp_path / "gallery.yaml"
     configs = yaml.load(outside_data / "localai-models.yaml")
-    chat_configs = [
-        each
-        for each in configs
-        if "chat" in each.get("known_usecases", ["chat"] * ("template" in each))
-    ]
-    for config in chat_configs:
-        config["parameters"]["model"] = str(gguf)
-        # Only so that the test is quick and fits small machines: some ask for a 6 GiB cache.
-        config["context_size"] = min(config.get("context_size", 2048), 2048)
-    yaml.dump(chat_configs, tmp_path / "gallery.yaml")
-    server = start("--max-loaded", 1)
-    for config in chat_configs:
+    weights = parrot.write(tmp_path / "parrot.gguf")
+    for config in configs:
+        config["parameters"]["model"] = str(weights)
+        # So that they share a few processes, and fit small machines: some ask for a 6 GiB cache.
+        config["parameters"].pop("context_size", None)
+        config["context_size"] = 512
+    yaml.dump(configs, file)
+    lines = file.read_text().splitlines()
+    errors = {entry.name: entry.error for entry in Catalog(tmp_path, PLUGINS).entries()}
+    failing = {int(name[-2:]) for name, error in errors.items() if error}
+    assert failing == {14, *range(16, 27), 28, 29}
+
+    # Deleting the keys that a message names is a remedy.
+    for config in configs:
+        for problem in errors[config["name"]].splitlines():
+            line, first, others = re.fullmatch(
+                r".*?yaml:(\d+): (\S+) (?:\(with (.*?)\) )?would change the answers.*", problem
+            ).groups()
+            assert lines[int(line) - 1].strip().startswith(first.rpartition(".")[2] + ":")
+            for key in (first, *filter(None, (others or "").split(", "))):
+                section, _, inner = key.rpartition(".")
+                del (config[section] if section else config)[inner]
+        config["backend"] = "llama-cpp"
+    yaml.dump(configs, file)
+    server = start("--max-loaded", 2)
+    for config in configs:
         assert (
-            text_of(server.chat(config["name"], models.FRANCE, temperature=0, max_tokens=2))
-            == "The capital"
+            text_of(server.chat(config["name"], temperature=0, max_tokens=3)) == parrot.ANSWER[:3]
         )
-    assert not server.logged("unknown key")

@@ -3,16 +3,38 @@
 import json
 import os
 
+import grpc
 import pytest
 
+from hostler.backends.registry import Plugins
+from hostler.catalog.catalog import Catalog
 from hostler.catalog.models.inspection import inspect
+from hostler.catalog.models.inspector import inspect_entry
+from hostler_sdk import HostlerError
+from hostler_sdk.v1.backend_pb2 import TokenizeRequest
 from tests.support import models, parrot
+from tests.support.hub import Hub
 from tests.support.server import error_of, run_cli, text_of
 
 
 def configure(folder, **configs):
     for name, config in configs.items():
         (folder / f"{name}.yaml").write_text(json.dumps(config))
+
+
+def write_gguf(path, architecture="llama", shapes=None, **texts):
+    import gguf
+    import numpy as np
+
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, text in texts.items():
+        writer.add_string(key, text)
+    for name, shape in (shapes or {"token_embd.weight": (32, 32)}).items():
+        writer.add_tensor(name, np.zeros(shape, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def test_presets_share_a_process_and_keep_their_own_settings(start, tmp_path):
@@ -170,3 +192,121 @@ def test_an_import_that_the_user_has_built_on(tmp_path):
     assert "here already" in cli("import", tmp_path / "x/m.gguf").stdout
     assert "also defines mine" in cli("rm", "M").stderr
     assert file.exists()
+
+
+@pytest.mark.parametrize("labels", [{"id2label": {"0": "NEGATIVE", "1": "POSITIVE"}}, {}])
+def test_a_classifier_is_no_reranker(tmp_path, labels):
+    architectures = ["DistilBertForSequenceClassification"]
+    folder = models.fake_folder(
+        tmp_path / "m", {"w": (2, 2)}, architectures=architectures, **labels
+    )
+    assert inspect(folder).task == "classify text"
+
+
+@pytest.mark.parametrize(("labels", "task"), [(1, "rerank"), (2, "classify text")])
+def test_nor_is_its_gguf(tmp_path, labels, task):
+    write_gguf(tmp_path / "m.gguf", "bert", {"cls.output.weight": (labels, 32)})
+    assert inspect(tmp_path / "m.gguf").task == task
+
+
+@pytest.mark.parametrize(
+    ("place", "stated", "base", "fits"),
+    [
+        ("m.gguf", "Llama 3.2 1B Instruct", "meta-llama/Llama-3.2-1B-Instruct", True),
+        ("m.gguf", "Llama 3.2 1B Instruct", "unsloth/llama-3.2-1b-instruct-bnb-4bit", True),
+        ("Meta-Llama-3-8B.Q4_K_M.gguf", "Models", "Llama 3 8B", True),
+        (".pulled/org%2FFox-GGUF%3AQ8_0/files/m.gguf", "", "org/Fox", True),
+        ("m.gguf", "Fox", "/hub/models--org--Fox/snapshots/1234", True),
+        ("m.gguf", "Fox", "", True),
+        ("m.gguf", "Llama 3.2 1B Instruct", "meta-llama/Llama-3.2-1B", False),
+        ("m.gguf", "Llama 3.2 1B", "meta-llama/Llama-3.2-1B-Instruct", False),
+        ("Fox/Wolf.gguf", "", "org/Fox", False),
+    ],
+)
+def test_an_adapters_base_is_compared_by_its_whole_name(tmp_path, place, stated, base, fits):
+    (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+    write_gguf(tmp_path / place, **{"general.name": stated})
+    write_gguf(tmp_path / "a.gguf", **{"adapter.type": "lora", "general.base_model.0.name": base})
+    configure(tmp_path, c={"lora_adapter": "a.gguf", "parameters": {"model": place}})
+    entry = Catalog(tmp_path, Plugins()).get("c")
+    if fits:
+        assert inspect_entry(entry, Plugins()).adapters[0].base == base
+    else:
+        with pytest.raises(HostlerError, match=f'add the line: lora_base: "{base}"'):
+            inspect_entry(entry, Plugins())
+
+
+# As an earlier release wrote it.
+IMPORTED = """\
+name: fox:7b
+parameters:
+  model: STORE/blobs/sha256-1
+  temperature: 0.6
+  top_k: 20
+  top_p: 0.9
+  min_p: 0
+  repeat_penalty: 1.1
+  presence_penalty: 0
+  frequency_penalty: 0
+  seed: 1
+  max_tokens: -1
+mmproj: STORE/blobs/sha256-2
+lora_adapter: STORE/blobs/sha256-3
+system_prompt: "Be brief.\\nBe kind."
+context_size: 4096
+stopwords:
+- <|im_end|>
+threads: 2
+chat_template: chatml
+imported_from: STORE/manifests/registry.ollama.ai/library/fox/7b#151c568dc5ce
+"""
+
+
+def test_a_config_that_an_earlier_import_wrote_still_opens(tmp_path):
+    (blobs := tmp_path / ".ollama/blobs").mkdir(parents=True)
+    write_gguf(blobs / "sha256-1", **{"general.name": "Merged"})
+    write_gguf(blobs / "sha256-2", "clip")
+    write_gguf(blobs / "sha256-3", **{"adapter.type": "lora", "general.base_model.0.name": "Fox"})
+    (tmp_path / "fox_7b-5d41ab.yaml").write_text(IMPORTED.replace("STORE", str(blobs.parent)))
+    entry = Catalog(tmp_path, Plugins()).get("fox:7b")
+    assert (entry.source, entry.error, entry.config.warnings) == ("imported", "", ())
+    facts, config = inspect_entry(entry, Plugins()), entry.config
+    assert (facts.projector, facts.adapters[0].path) == (blobs / "sha256-2", blobs / "sha256-3")
+    assert (config.system_prompt, config.stop) == ("Be brief.\nBe kind.", ("<|im_end|>",))
+    assert (config.load.context_size, config.max_tokens, len(config.sampling)) == (4096, 0, 8)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "meant"),
+    [("smal", "smol"), ("SMAL:latest", "smol"), ("gpt-4p", "gpt-4o"), ("q3", "q4"), ("zzz", None)],
+)
+def test_a_mistyped_name_gets_the_nearest(tmp_path, wrong, meant):
+    (tmp_path / "q4.gguf").touch()
+    configure(tmp_path, smol={"aliases": ["gpt-4o"], "parameters": {"model": "q4"}})
+    assert Catalog(tmp_path, Plugins()).hint_for(wrong) == (
+        f"Did you mean {meant!r}?" if meant else ""
+    )
+
+
+def test_every_front_gives_the_nearest_name(server):
+    body = {"model": "parrat:latest", "messages": [{"role": "user", "content": "hi"}]}
+    routes = ("/v1/chat/completions", "/v1/messages", "/api/chat")
+    said = [server.http.post(route, json=body | {"max_tokens": 1}).text for route in routes]
+    said += [
+        server.http.post(each, json={"model": "parrat"}).text
+        for each in ("/api/show", "/admin/load")
+    ]
+    said += [server.http.get("/v1/models/parrat").text, server.cli("run", "parrat", "hi").stderr]
+    with pytest.raises(grpc.RpcError) as caught:
+        server.manager.Tokenize(TokenizeRequest(model="parrat", text="hi"))
+    for text in (*said, caught.value.details()):
+        assert "Did you mean 'parrot'?" in text
+
+
+def test_a_mistyped_repository_gets_the_one_that_is_here(tmp_path):
+    (tmp_path / "org").mkdir()
+    parrot.write(tmp_path / "org/tiny.gguf")
+    with Hub() as hub:
+        result = run_cli(tmp_path, "run", "org/tinny", "hi", HF_ENDPOINT=hub.url)
+        hub.shutdown()
+    assert "Did you mean 'org/tiny'?" in result.stderr

@@ -396,3 +396,24 @@ def test_an_engine_is_told_the_ram_that_is_free_within_its_cgroup(tmp_path, limi
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert free_ram_bytes(tmp_path) == free
+
+
+def test_no_fallback_loses_an_option_that_changes_the_answer():
+    def planned(key, value):
+        return plan(options={"llama-cpp": {key: value}}, shared_options=frozenset({key}))
+
+    assert "transformers" in order(planned("mmap", True))
+    assert "transformers" in order(planned("rope_freq_base", 0))
+    result = planned("rope_freq_base", 1e6)
+    assert order(result) == ["llama-cpp"]
+    assert result.skipped["transformers"].reason == "does not apply the config's rope_freq_base"
+
+
+def test_a_bert_cross_encoders_gguf_is_refused():
+    def planned(segments):
+        metadata = {"tokenizer.ggml.token_type_count": segments}
+        model = replace(facts(), task="rerank", architecture="bert", metadata=metadata)
+        return make_plan(model, LoadSettings(), PLUGINS, machine())
+
+    assert order(planned(1)) == ["llama-cpp"]
+    assert "safetensors" in planned(2).skipped["llama-cpp"].remedy

@@ -48,7 +48,6 @@ backend_options:
   transformers: {device: cpu, dtype: float32, trust_remote_code: false, allow_pickle: false}
   exllamav2: {gpu_split: [20], cache_mode: fp16}
 """
-WHOLE_SECOND = 1_700_000_000  # a conversion is found by its sources' times, and tar rounds them
 
 
 def make_samples(python, root, scratch):
@@ -71,8 +70,6 @@ def make_samples(python, root, scratch):
         file.name: file.read_bytes() for file in (scratch / "tiny").iterdir()
     }
     hostler("pull", "org/tiny")
-    for file in (root / "models").rglob("*"):
-        os.utime(file, (WHOLE_SECOND, WHOLE_SECOND))
     (root / "models/tuned.yaml").write_text(EVERY_KEY)
     hostler("run", "org/tiny", "the dog")
 

@@ -41,7 +41,6 @@ def test_no_flag_variable_or_sdk_name_is_gone(release):
 
 def test_its_client_models_configs_and_conversions_work(release, samples):
     (conversion,) = samples.glob("cache/*/llama-cpp/*.gguf")
-    made = conversion.stat().st_mtime_ns
     with Server(samples / "models", HOSTLER_CACHE=samples / "cache") as server:
         addresses = server.url, server.grpc_address
         assert (
@@ -51,8 +50,9 @@ def test_its_client_models_configs_and_conversions_work(release, samples):
         assert text_of(server.chat("tuned", "the dog", max_tokens=None)) == "좋은 "
         tuned = server.status("tuned")
     assert (tuned["loaded"]["context_size"], tuned["report"]["warnings"]) == (256, [])
-    assert list(samples.glob("cache/*/llama-cpp/*.gguf")) == [conversion]
-    assert conversion.stat().st_mtime_ns == made
+    # It has no record of the weights that it was made of, so a new one has taken its place.
+    assert len(list(samples.glob("cache/*/llama-cpp/*.gguf"))) == 1
+    assert not conversion.exists()
 
     assert (
         run_cli(samples / "models", "rm", "org/tiny", HOSTLER_CACHE=samples / "cache").returncode

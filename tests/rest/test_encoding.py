@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hostler_sdk.v1.backend_pb2 import EmbedRequest
-from tests.support import models
+from tests.support import llama_source, models
 from tests.support.server import error_of
 
 TEXTS = [
@@ -50,6 +50,24 @@ def test_embeddings_match_sentence_transformers(server, cache, reference, form):
     assert backend == ("transformers" if form == "transformers" else "llama-cpp")
     assert (vectors * reference.encode(texts)).sum(1).min() > 0.999
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-4)
+
+
+def test_a_gguf_from_llama_cpps_converter_keeps_the_vowels_of_every_script(server, reference):
+    llama_source.convert(models.download(models.EMBEDDER), server.folder / "theirs.gguf")
+    texts = [
+        "사과",
+        "수고",
+        "किताब",
+        "कातिब",
+        "がぎ",
+        "Tiếng Việt, İstanbul",
+        "[SEP] a\0b",
+        *TEXTS[:3],
+    ]
+    vectors, _ = embed(server, "theirs", texts)
+    expected = reference.encode(texts)
+    expected[6] = reference.encode("[ SEP ] ab")  # a control token's spelling stays text
+    assert (vectors * expected).sum(1).min() > 0.999
 
 
 def test_other_pooling_a_dense_layer_and_no_normalising_are_honoured(server, reference):

@@ -52,6 +52,9 @@ class Catalog:
     def not_found(self, name: str) -> HostlerError:
         return self._snapshot.not_found(name)
 
+    def hint_for(self, name: str) -> str:
+        return self._scan().hint_for(name)
+
     def add_path(self, path: Path) -> list[str]:
         """Serve a file, folder or config that the operator named. Returns its names."""
         path = Path(os.path.normpath(path.absolute()))

@@ -1,6 +1,7 @@
 """A model as a set of files with roles, and how to tell that one has changed."""
 
 import enum
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from hostler.catalog.models import gguf_header
 
 _LEFTOVERS = (".bak", ".tmp", ".part", ".partial", ".crdownload", ".download", ".incomplete", "~")
+_PARTS_OF_A_MODEL = re.compile(r"\d+_\w+|additional_chat_templates")
 
 
 class Role(enum.Enum):
@@ -33,6 +35,7 @@ class Stamp(NamedTuple):
     inode: int
     size: int
     modified_ns: int
+    changed_ns: int  # `cp -p` and rsync keep the size and the time above, but nobody can set this
 
 
 def stamp_of(path: Path) -> Stamp | None:
@@ -41,7 +44,7 @@ def stamp_of(path: Path) -> Stamp | None:
         status = path.stat()
     except (OSError, ValueError):
         return None
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class ModelFile:
 def files_of(model: Path, projector: Path | None = None) -> tuple[ModelFile, ...]:
     """The files of a model's folder, or the parts of a model that is one file or a split one."""
     if model.is_dir():
-        known = [path for path in visible_in(model) if path.suffix in _ROLES_IN_A_FOLDER]
+        known = [path for path in _within(model) if path.suffix in _ROLES_IN_A_FOLDER]
         roles = {path: _ROLES_IN_A_FOLDER[path.suffix] for path in known}
     else:
         roles = {model.with_name(part): Role.WEIGHTS for part in gguf_header.parts_of(model.name)}
@@ -65,8 +68,17 @@ def files_of(model: Path, projector: Path | None = None) -> tuple[ModelFile, ...
     return tuple(ModelFile(role, path, stamp_of(path)) for path, role in roles.items())
 
 
+def _within(model: Path) -> list[Path]:
+    """With the folders of an embedder's pooling and dense layers, and of a template for tools."""
+    paths = visible_in(model)
+    inner = (path for path in paths if _PARTS_OF_A_MODEL.fullmatch(path.name))
+    return [*paths, *(path for folder in inner for path in visible_in(folder))]
+
+
 def adapter_files(adapter: Path) -> tuple[ModelFile, ...]:
-    """The first is the adapter itself: a file, or a folder."""
+    """A file, or a folder with what is in it."""
+    if adapter.suffix == ".safetensors":  # its settings lie beside it
+        adapter = adapter.parent
     inside = visible_in(adapter) if adapter.is_dir() else []
     return tuple(ModelFile(Role.ADAPTER, path, stamp_of(path)) for path in (adapter, *inside))
 

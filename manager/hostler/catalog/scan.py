@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from hostler.backends.registry import Plugins, describe_exception
-from hostler.catalog.downloads.sources import parse_source
 from hostler.catalog.downloads.store import Store
-from hostler.catalog.files import Stamp, adapter_files, files_of, stamp_of, visible_in
+from hostler.catalog.files import Role, Stamp, adapter_files, files_of, stamp_of, visible_in
+from hostler.catalog.inheritance import Resolved, resolve_configs
 from hostler.catalog.models import gguf_header
-from hostler.catalog.models.config import ModelConfig, inherited, read_configs, resolve_path
+from hostler.catalog.models.config import ModelConfig, contradiction
+from hostler.catalog.models.config_reader import read_configs, template_file
 from hostler.catalog.models.inspection import recognised
 from hostler.catalog.models.projectors import Projectors, is_projector
 from hostler.catalog.snapshot import ConfigFile, Entry, Snapshot, unchanged
@@ -67,12 +68,9 @@ class _Scan:
             for alias in entry.config.aliases:
                 owner = alias if alias in self._entries else owners.setdefault(alias, name)
                 if owner != name:
-                    entry = self._entries[name] = replace(
-                        entry,
-                        config=_warned(
-                            entry.config, f"the alias {alias} is ignored: it means {owner}."
-                        ),
-                    )
+                    problem = f"the alias {alias} is ignored: it means {owner}."
+                    config = _warned(entry.config, "aliases", problem)
+                    entry = self._entries[name] = replace(entry, config=config)
         self._aliases |= {alias: name for alias, name in owners.items() if "*" not in alias}
         patterns = [(alias, name) for alias, name in owners.items() if "*" in alias]
         return sorted(patterns, key=lambda pair: -len(pair[0].replace("*", "")))
@@ -102,7 +100,7 @@ class _Scan:
         entries = self._entries.values()
         used = {entry.projector for entry in entries}
         folders = {path.parent for path in used if path}
-        used |= {entry.adapter for entry in entries}
+        used |= {each.path for entry in entries for each in entry.config.load.adapters}
         return [
             entry
             for entry in entries
@@ -176,88 +174,54 @@ class _Scan:
             problem = f"Cannot read {file}: {describe_exception(error)}"
             configs = [ModelConfig(name=file.stem, origin=str(file), error=problem)]
         for config in configs:
-            if config.template_file:
-                stamps[config.template_file] = stamp_of(config.template_file)
-            if config.mmproj:
-                projector = resolve_path(config.mmproj, file.parent)
-                stamps[projector] = stamp_of(projector)
+            template = config.settings.get("chat_template")
+            named = config.mmproj, template and template_file(template.value or "", file.parent)
+            stamps |= {path: stamp_of(path) for path in named if path}
         return ConfigFile(configs, stamps)
 
     def _add_configured(self, config_files: dict[Path, ConfigFile]) -> None:
-        declared: dict[str, list[tuple[Path, ModelConfig]]] = defaultdict(list)
-        for file, config_file in config_files.items():
+        declared: dict[str, list[ModelConfig]] = defaultdict(list)
+        for config_file in config_files.values():
             for config in config_file.configs:
-                declared[config.name].append((file, config))
+                declared[config.name].append(config)
+        configs = {name: _sole(namesakes) for name, namesakes in declared.items()}
         # All are resolved before any is added: a config may refer to the file whose name it takes.
-        self._entries |= {name: self._configured(configs) for name, configs in declared.items()}
-        for name, ((file, config), *others) in declared.items():
-            lacks_weights = self._entries[name].error and not config.error and not others
-            base = Snapshot(self._entries).find_exactly(config.model) if lacks_weights else None
-            if base is not None and not base.error:
-                self._entries[name] = self._with_add_ons(
-                    inherited(config, base.config), file.parent, base.path, base.projector
-                )
+        resolved = resolve_configs(configs, Snapshot(self._entries, self._aliases))
+        self._entries |= {name: self._configured(each) for name, each in resolved.items()}
 
-    def _configured(self, configs: list[tuple[Path, ModelConfig]]) -> Entry:
-        file, config = configs[0]
-        if len(configs) > 1:
-            places = " and ".join(each.origin for _, each in configs)
-            problem = f"{places} each define the model {config.name!r}. Rename or remove one."
-        elif config.error:
-            problem = config.error
-        elif weights := self._weights_for(config, file.parent):
-            return self._with_add_ons(config, file.parent, *weights)
-        else:
-            problem = f"{config.origin}: parameters.model: {_why_missing(config, file.parent)}"
-        return Entry(config.name, file, "config", config, error=problem)
-
-    def _with_add_ons(
-        self, config: ModelConfig, folder: Path, weights: Path, projector: Path | None
-    ) -> Entry:
-        if config.mmproj:
-            named = resolve_path(config.mmproj, folder)
-            if problem := _why_unused(named, weights):
-                config = _warned(config, problem)
-            else:
-                projector = named
-        entry = self._entry(
-            config.name, weights, "imported" if config.imported_from else "config", projector
-        )
-        adapter = (
-            adapter_files(resolve_path(config.lora_adapter, folder)) if config.lora_adapter else ()
-        )
-        return replace(entry, config=config, files=(*entry.files, *adapter))
-
-    def _weights_for(self, config: ModelConfig, folder: Path) -> tuple[Path, Path | None] | None:
-        """A config names its weights by their path, or by another entry with its projector."""
-        wanted = config.model or config.name
-        path = resolve_path(wanted, folder)
-        if stamp_of(path) is not None:
-            return path, None
-        source, so_far = parse_source(wanted), Snapshot(self._entries, self._aliases)
-        other = next(
-            filter(None, map(so_far.find, (*(source.names if source else ()), wanted))), None
-        )
-        return (other.path, other.projector) if other else None
+    def _configured(self, resolved: Resolved) -> Entry:
+        config, weights, projector = resolved
+        if (problem := config.error or contradiction(config)) or weights is None:
+            return Entry(config.name, config.file, "config", config, error=problem)
+        source = "imported" if config.imported_from else "config"
+        entry = self._entry(config.name, weights, source, config.mmproj or projector)
+        files = entry.files
+        if config.mmproj and (problem := _why_unused(config.mmproj, weights)):
+            config = _warned(config, "mmproj", problem)
+            files = tuple(file for file in files if file.role is not Role.PROJECTOR)
+        adapters = (file for each in config.load.adapters for file in adapter_files(each.path))
+        return replace(entry, config=config, files=(*files, *adapters))
 
 
-def _why_missing(config: ModelConfig, folder: Path) -> str:
-    if not config.model:
-        return "it is not set. Set it to the model's file."
-    if config.imported_from:
-        return f"{config.model} has gone. Import it again, or run: hostler rm {config.name}"
-    or_pull = f", or run: hostler pull {config.model}" if parse_source(config.model) else "."
-    return f"{resolve_path(config.model, folder)} does not exist. Fix the path{or_pull}"
+def _sole(namesakes: list[ModelConfig]) -> ModelConfig:
+    config, *others = namesakes
+    if not others:
+        return config
+    places = " and ".join(each.origin for each in namesakes)
+    problem = f"{places} each define the model {config.name!r}. Rename or remove one."
+    return replace(config, error=problem)
 
 
-def _warned(config: ModelConfig, problem: str) -> ModelConfig:
-    return replace(config, warnings=(*config.warnings, f"{config.origin}: {problem}"))
+def _warned(config: ModelConfig, key: str, problem: str) -> ModelConfig:
+    return replace(config, warnings=(*config.warnings, f"{config.place_of(key)}: {problem}"))
 
 
 def _why_unused(projector: Path, weights: Path) -> str:
     if weights.is_dir():
         return "mmproj is ignored: it is for a GGUF, and a folder has its own vision encoder."
-    return "" if stamp_of(projector) else f"mmproj is ignored: {projector} does not exist."
+    if stamp_of(projector) is None:
+        return f"mmproj is ignored: {projector} does not exist. The model refuses pictures."
+    return ""
 
 
 def _sendable(entry: Entry) -> Entry:

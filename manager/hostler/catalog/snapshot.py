@@ -29,10 +29,6 @@ class Entry:
         return next((file.path for file in self.files if file.role is Role.PROJECTOR), None)
 
     @property
-    def adapter(self) -> Path | None:
-        return next((file.path for file in self.files if file.role is Role.ADAPTER), None)
-
-    @property
     def modified(self) -> int:
         """When its newest file was written, in seconds since 1970."""
         times = [file.stamp.modified_ns for file in self.files if file.stamp]
@@ -80,9 +76,7 @@ class Snapshot:
         return self.entries.get(next(matching, ""))
 
     def find_exactly(self, name: str) -> Entry | None:
-        # Ollama's clients add a tag to a name that has none, and put the Hub's host before its ids.
-        plain = name.removesuffix(":latest")
-        for spelling in (name, plain, plain.removeprefix("hf.co/").removeprefix("huggingface.co/")):
+        for spelling in (name, name.removesuffix(":latest"), _plain(name)):
             if entry := self.entries.get(spelling) or self.entries.get(
                 self.aliases.get(spelling, "")
             ):
@@ -100,13 +94,23 @@ class Snapshot:
         return entry if unchanged(self.stamps) and unchanged(entry.stamps()) else None
 
     def not_found(self, name: str) -> HostlerError:
-        shown = name[:200]
-        if guesses := difflib.get_close_matches(shown, self.entries, n=1):
-            hint = f"Did you mean {guesses[0]!r}?"
-        else:
-            hint = "hostler list shows the models, and hostler pull fetches one."
-        message = f"There is no model named {shown!r}. {hint}"
+        hint = self.hint_for(name) or "hostler list shows the models, and hostler pull fetches one."
+        message = f"There is no model named {name[:200]!r}. {hint}"
         return HostlerError("model_not_found", message, param="model")
+
+    def hint_for(self, name: str) -> str:
+        """Offers the nearest name, if one is near."""
+        # Of two spellings that differ only in case, the later stands: a model's own name.
+        names = {each.casefold(): each for each in (*self.aliases, *self.entries)}
+        wanted = _plain(name[:200]).casefold()
+        # The cutoff lets one wrong letter pass even in a name of two.
+        nearest = difflib.get_close_matches(wanted, names, n=1, cutoff=0.6 if wanted[2:] else 0.5)
+        return f"Did you mean {names[nearest[0]]!r}?" if nearest else ""
+
+
+def _plain(name: str) -> str:
+    """Ollama's clients add a tag to a name that has none, and put the Hub's host before its ids."""
+    return name.removesuffix(":latest").removeprefix("hf.co/").removeprefix("huggingface.co/")
 
 
 def unchanged(stamps: Stamps) -> bool:

@@ -13,7 +13,8 @@ from hostler.backends.registry import Plugins
 from hostler.backends.survey import Survey
 from hostler.catalog.catalog import Catalog
 from hostler.catalog.models.gguf_header import read_header
-from hostler.catalog.models.inspection import describe, inspect
+from hostler.catalog.models.inspection import describe
+from hostler.catalog.models.inspector import inspect_entry
 from hostler.catalog.snapshot import Entry
 from hostler.planning.backends import backend_statuses
 from hostler.planning.planner import make_plan
@@ -48,7 +49,7 @@ def check_backends(plugins: Plugins, hardware: Hardware, timeout: float) -> list
 def plan_lines(entry: Entry, plugins: Plugins, hardware: Hardware) -> Iterator[str]:
     if entry.error:
         raise HostlerError("model_invalid", entry.error)
-    facts = inspect(entry.path, plugins.backends)
+    facts = inspect_entry(entry, plugins)
     plan = make_plan(facts, entry.config.load, plugins, hardware, Survey(plugins).measure)
     yield f'Plan for "{entry.name}" ({describe(facts)}), with threads: {plan.threads}'
     for number, candidate in enumerate(plan.candidates, 1):

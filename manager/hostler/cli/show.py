@@ -86,10 +86,9 @@ def _short(value: Any) -> str:
 
 
 def _from_config(entry: "Entry") -> Iterator[Setting]:
-    file = entry.config.file
-    for key, (value, line) in entry.config.given.items():
-        if key not in ("name", "model"):
-            yield key, value, f"{file}:{line}"
+    for key, setting in entry.config.settings.items():
+        if key not in ("name", "model") and setting.value is not None:
+            yield key, setting.value, setting.place
 
 
 def _from_plan(plan: "Plan") -> Iterator[Setting]:

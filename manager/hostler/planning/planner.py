@@ -55,8 +55,6 @@ def make_plan(
             f"threads is {settings.threads}, but this process has {hardware.threads} cores. "
             "More threads are slower."
         )
-    if model.adapter and model.adapter.base:  # one of the same shape cannot be told by its files
-        plan.warnings.extend(_other_base(model, model.adapter.base))
     preferred = _preferred(settings, plugins, plan)
     only_preferred = settings.backends and not settings.fallback
     for backend in plugins.backends:
@@ -95,18 +93,6 @@ def make_plan(
                 f"The config asks for {name}, which was skipped: {plan.skipped[name].reason}."
             )
     return plan
-
-
-def _other_base(model: ModelFacts, base: str) -> list[str]:
-    def letters(text: str) -> str:
-        return "".join(filter(str.isalnum, text.lower()))
-
-    own = letters(f"{model.metadata.get('general.name', '')} {model.path}")
-    if letters(base.rstrip("/").rpartition("/")[2]) in own:
-        return []
-    return [
-        f"The adapter fits, but was made for {base}. Check that {model.path.name} is that model."
-    ]
 
 
 def context_sizes(model: ModelFacts, settings: LoadSettings) -> tuple[int, ...]:
@@ -160,8 +146,12 @@ def _ask(
         return Skip(f"does not read {request.model.format}")
     if request.model.task not in backend.tasks:
         return Skip(f"does not {request.model.task}")
-    if (adapter := request.model.adapter) and adapter.format not in backend.adapter_formats:
-        return Skip(f"does not apply {adapter.format} adapters")
+    for adapter in request.model.adapters:
+        if adapter.format not in backend.adapter_formats:
+            return Skip(f"does not apply {adapter.format} adapters")
+    ignored = sorted(settings.shared_options - request.options.keys())
+    if required := [key for key in ignored if _changes_answers(key, settings, plugins)]:
+        return Skip(f"does not apply the config's {required[0]}")
     try:
         if obstacle := backend.check(request.hardware):
             return obstacle
@@ -182,9 +172,15 @@ def _ask(
             )
     except Exception as error:
         return Skip(f"its plugin failed: {describe_exception(error)}")
-    ignored = sorted(settings.shared_options - request.options.keys())
     warnings = (f"{backend.name} has no use for {', '.join(ignored)}.",) if ignored else ()
     return Candidate(backend, tuple(fitting), warnings)
+
+
+def _changes_answers(key: str, settings: LoadSettings, plugins: Plugins) -> bool:
+    return any(
+        key in backend.required_options and settings.options.get(backend.name, {}).get(key)
+        for backend in plugins.backends
+    )
 
 
 def _shortfall(attempt: Attempt, hardware: Hardware) -> str:

@@ -83,15 +83,48 @@ def fit(
     instance: Instance,
 ) -> None:
     """Fill `fitted` with the config's defaults, and the client's `layers` over them."""
-    honoured = instance.loaded.sampling_fields
-    sampling = {key: value for key, value in config.sampling.items() if key in honoured}
     defaults = pb.GenerateRequest(
-        sampling=pb.Sampling(**sampling), max_tokens=config.max_tokens or None, stop=config.stop
+        sampling=_default_sampling(config, instance),
+        max_tokens=config.max_tokens or None,
+        stop=config.stop,
     )
     for layer in (defaults, *layers):
         fitted.MergeFrom(layer)
     fitted.ClearField("n")  # the backend is asked for each answer apart
+    if config.grammar and not fitted.constraint.WhichOneof("form"):
+        _apply_grammar(fitted, config, instance)
     apply_preset(fitted, config)
+
+
+def _default_sampling(config: ModelConfig, instance: Instance) -> pb.Sampling:
+    sampling = pb.Sampling(**config.sampling)
+    for field, value in sampling.ListFields():
+        if field.name not in instance.loaded.sampling_fields and value != _NEUTRAL.get(field.name):
+            raise _not_honoured(field.name, config, instance)
+    return sampling
+
+
+def _apply_grammar(request: pb.GenerateRequest, config: ModelConfig, instance: Instance) -> None:
+    chat = request.chat
+    if chat.required_tool or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED:
+        return  # the request has its own form for the answer: a call
+    if pb.CAPABILITY_CONSTRAINTS not in instance.loaded.capabilities:
+        raise _not_honoured("grammar", config, instance)
+    # A grammar leaves no room for a call, and without it the text could be anything.
+    problem = "This model's config holds its answers to a grammar, which cannot be combined with"
+    if chat.tools and chat.tool_choice != pb.TOOL_CHOICE_NONE:
+        message = f"{problem} tools. Require a call, send a JSON schema, or leave the tools out."
+        raise HostlerError("invalid_request", message, param="tools")
+    if chat.answer_prefix:
+        message = f"{problem} the start of an answer. End with a message of the user's."
+        raise HostlerError("invalid_request", message, param="messages")
+    request.constraint.grammar = config.grammar
+
+
+def _not_honoured(key: str, config: ModelConfig, instance: Instance) -> HostlerError:
+    problem = f"the {instance.backend} backend does not support {key}"
+    remedy = "Remove it, or choose another backend."
+    return HostlerError("model_invalid", f"{config.place_of(key)}: {problem}. {remedy}")
 
 
 def apply_preset(request: Any, config: ModelConfig) -> None:

@@ -237,8 +237,6 @@ class Load:
             size, planned = attempt.context_size, plan.context_size
             why = "kept crashing" if instance.backend in self._crashing else "did not fit"
             self._warn(f"The context holds {size} tokens, since {planned} {why}.")
-        if lacking := sorted(self.entry.config.sampling.keys() - set(loaded.sampling_fields)):
-            self._warn(f"{instance.backend} has no use for the config's {', '.join(lacking)}.")
         self._log.info(
             "model loaded",
             backend=instance.backend,

@@ -19,10 +19,11 @@ class MappedFiles:
     def overwritten(self) -> Path | None:
         """A write changes a file's time before its bytes, so no wrong reply can slip through."""
         for path, loaded in list(self._stamps.items()):
-            now = stamp_of(path)
-            if now == loaded:
+            if stamp_of(path) == loaded:
                 continue
-            if now is not None and now.inode == loaded.inode and self._is_mapped(now.inode):
+            is_mapped = self._is_mapped(loaded.inode)
+            # Looked at again, since a rename over the file changes its time before taking its name.
+            if is_mapped and (now := stamp_of(path)) and now.inode == loaded.inode:
                 return path
             del self._stamps[path]
         return None

@@ -75,9 +75,8 @@ def why_not_an_encoder(config: Mapping[str, Any], head: Mapping[str, Any], task:
     if config.get("hidden_act", "gelu") != "gelu" or config.get("auto_map"):
         return "it is not plain BERT"
     if task == "rerank":
-        labels = len(config.get("id2label") or range(config.get("num_labels", 2)))
-        if labels != 1 or config.get("type_vocab_size", 2) != 2:
-            return "it is not a cross-encoder with one label and two segments"
+        if config.get("type_vocab_size", 2) != 2:
+            return "it is not a cross-encoder with two segments"
     elif head.get("dense") or head["pooling"] not in (["mean"], ["cls"], ["lasttoken"]):
         return "its pooling or dense layers would be lost"
     return None

@@ -10,6 +10,8 @@ import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
+from hostler.backends.registry import Plugins
+from hostler.catalog.catalog import Catalog
 from hostler.catalog.downloads.hub_download import download_from_hub
 from hostler.catalog.downloads.sources import (
     HubSource,
@@ -41,7 +43,7 @@ def pull(
                 store.remove_files(source.name)
             store.publish(source.name, staged, download)
     except hub_errors.HfHubHTTPError as error:
-        raise _refusal(source.name, error) from None
+        raise _refusal(source.name, error, store, backends) from None
     except (httpx2.HTTPError, OSError, hub_errors.OfflineModeIsEnabled) as error:
         raise _failure(source.name, store, error) from None
     except hub_errors.HFValidationError as error:
@@ -75,7 +77,9 @@ def _check(
         raise HostlerError(error.code, f"Cannot pull {source.name}: {message}") from None
 
 
-def _refusal(name: str, error: hub_errors.HfHubHTTPError) -> HostlerError:
+def _refusal(
+    name: str, error: hub_errors.HfHubHTTPError, store: Store, backends: Iterable[Backend]
+) -> HostlerError:
     status = error.response.status_code
     if isinstance(error, hub_errors.GatedRepoError):
         reason = (
@@ -83,10 +87,12 @@ def _refusal(name: str, error: hub_errors.HfHubHTTPError) -> HostlerError:
             "and set HF_TOKEN to a token of that account."
         )
     elif status in (401, 403, 404):
+        # `run` pulls whatever it does not have, so this may be a model here, mistyped.
+        hint = Catalog(store.root.parent, Plugins(tuple(backends))).hint_for(name)
         reason = (
             f"not found, or not open to you ({status}). "
-            "Check the name; for a private or gated one, set HF_TOKEN."
-        )
+            f"Check the name; for a private or gated one, set HF_TOKEN. {hint}"
+        ).rstrip()
     else:
         reason = f"the server answered {status}. Try again later."
     return HostlerError("model_not_found", f"Cannot pull {name}: {reason}")

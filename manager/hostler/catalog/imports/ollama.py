@@ -70,10 +70,11 @@ def _config(layers: dict[str, list[Path]], remarks: list[str]) -> dict[str, Any]
             "model_invalid", f"Its GGUF has a layout that only Ollama reads. {_FROM_THE_HUB}"
         )
     config: dict[str, Any] = {"parameters": {"model": str(facts.path)}}
-    for kind, key in (("projector", "mmproj"), ("adapter", "lora_adapter")):
-        if blobs := layers.pop(kind, None):
-            config[key] = str(blobs[0])
-            remarks += [f"Only its first {kind} is used."] * (len(blobs) > 1)
+    if projectors := layers.pop("projector", None):
+        config["mmproj"] = str(projectors[0])
+        remarks += ["Only its first projector is used."] * (len(projectors) > 1)
+    if adapters := layers.pop("adapter", None):
+        config["lora_adapters"] = list(map(str, adapters))
     for blob in layers.pop("system", ()):
         config["system_prompt"] = blob.read_text(encoding="utf-8")
     for blob in layers.pop("params", ()):

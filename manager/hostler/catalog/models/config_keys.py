@@ -1,37 +1,54 @@
-"""The keys of a model config: ours with their types, and LocalAI's that we lack."""
+"""The keys of a model config, with their types."""
 
+import difflib
+import re
+from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
+
+_THOUSANDS = re.compile(r"(\d{1,9}) ?([km])", re.IGNORECASE)
 
 
 def _between(low: float, high: float) -> Any:
     return Annotated[float, Field(ge=low, le=high)]
 
 
+def _expand_tokens(value: Any) -> Any:
+    """As on model cards, where 32k is 32768."""
+    if isinstance(value, str) and (match := _THOUSANDS.fullmatch(value.strip())):
+        return int(match[1]) * (2**10 if match[2] in "kK" else 2**20)
+    return value
+
+
 _Count = Annotated[int, Field(ge=-1, lt=2**31)]
+_Tokens = Annotated[_Count, BeforeValidator(_expand_tokens)]
+_Text = Annotated[str, Field(min_length=1)]
+_Scale = Annotated[float, Field(ge=-100, le=100)]
 
 TOP_LEVEL: dict[str, Any] = {
-    "name": Annotated[str, Field(min_length=1)],
+    "name": _Text,
     "backend": list[str],
     "fallback": bool,
-    "context_size": _Count,
+    "context_size": _Tokens,
     "threads": Annotated[int, Field(ge=0, le=4096)],
     "stopwords": list[str],
     "chat_template": str,
-    "aliases": list[Annotated[str, Field(min_length=1)]],
+    "aliases": list[_Text],
     "system_prompt": str,
+    "grammar": str,
     "truncate": bool,
     "mmproj": str,
     "lora_adapter": str,
-    "lora_scale": _between(-100, 100),
+    "lora_scale": _Scale,
+    "lora_adapters": list[_Text],
+    "lora_scales": list[_Scale],
+    "lora_base": list[str],
     "imported_from": str,
     "pinned": bool,
     "check_memory": bool,
 }
-PARAMETERS: dict[str, Any] = {
-    "model": str,
-    "max_tokens": _Count,
+SAMPLING: dict[str, Any] = {
     "temperature": _between(0, 2),
     "top_k": _Count,
     "top_p": _between(0, 1),
@@ -40,55 +57,30 @@ PARAMETERS: dict[str, Any] = {
     "frequency_penalty": _between(-2, 2),
     "presence_penalty": _between(-2, 2),
     "seed": Annotated[int, Field(ge=-(2**63), lt=2**63)],
-    "logit_bias": dict[Annotated[int, Field(ge=0, lt=2**32)], _between(-100, 100)],  # type: ignore[misc]
+    "logit_bias": dict[Annotated[int, Field(ge=0, lt=2**32)], _Scale],
 }
-SECTIONS = ("parameters", "backend_options", "template", "options")
+PARAMETERS: dict[str, Any] = {"model": str, "max_tokens": _Tokens, **SAMPLING}
+SECTIONS = ("parameters", "backend_options")
 
-# These describe the model, or ask for what hostler does anyway.
-HARMLESS = frozenset(
-    {
-        "description",
-        "usage",
-        "license",
-        "tags",
-        "icon",
-        "urls",
-        "known_usecases",
-        "f16",
-        "embeddings",
-        "reranking",
-    }
-)
-
-_UNEDITED = "answers come back unedited"
-_OWN_TEMPLATE = "the model's own chat template is used; chat_template overrides it"
-_ONE_ADAPTER = "only lora_adapter is applied, at lora_scale"
-_NO_DOWNLOAD = "nothing is downloaded; use hostler pull"
-_USUAL_SAMPLING = "temperature, top_k, top_p and min_p apply"
-# LocalAI's keys that hostler cannot honour, each with what happens instead.
-UNSUPPORTED = {
-    "draft_model": "the main model runs alone",
-    "n_draft": "the main model runs alone",
-    "function": "tool calls follow the model's own chat template",
-    "grammar": "answers are not constrained by it",
-    "roles": _OWN_TEMPLATE,
-    "cutstrings": _UNEDITED,
-    "extract_regex": _UNEDITED,
-    "trimspace": _UNEDITED,
-    "trimsuffix": _UNEDITED,
-    "lora_adapters": _ONE_ADAPTER,
-    "lora_scales": _ONE_ADAPTER,
-    "lora_base": "parameters.model is the base",
-    "artifacts": _NO_DOWNLOAD,
-    "download_files": _NO_DOWNLOAD,
-    "engine_args": "set backend_options instead",
-    "type": "the model's files decide its type",
-    "rope_scaling": "the scaling in the model's own files applies",
-    "batch": "hostler sizes batches itself",
-    "mirostat": _USUAL_SAMPLING,
-    "mirostat_eta": _USUAL_SAMPLING,
-    "mirostat_tau": _USUAL_SAMPLING,
-    "typical_p": _USUAL_SAMPLING,
-    "tfz": _USUAL_SAMPLING,
+# What Ollama, llama.cpp, vLLM and transformers call them.
+_OTHER_NAMES = {
+    "model": ("from", "model_path", "path"),
+    "system_prompt": ("system", "system_message"),
+    "context_size": ("num_ctx", "n_ctx", "ctx_size", "max_model_len", "context_length"),
+    "max_tokens": ("num_predict", "n_predict", "max_new_tokens"),
+    "stopwords": ("stop", "stop_sequences"),
+    "temperature": ("temp",),
+    "lora_adapter": ("adapter", "lora"),
+    "mmproj": ("projector",),
+    "threads": ("num_thread",),
+    "gpu_layers": ("num_gpu", "ngl"),
+    "parameters": ("params",),
 }
-GO_TEMPLATE_WARNING = f"Go templates are not interpreted, so {_OWN_TEMPLATE}."
+_MEANT_BY = {other: ours for ours, others in _OTHER_NAMES.items() for other in others}
+
+
+def key_meant(key: str, known: Collection[str]) -> str | None:
+    spelling = key.lower().replace("-", "_")
+    if _MEANT_BY.get(spelling) in known:
+        return _MEANT_BY[spelling]
+    return next(iter(difflib.get_close_matches(spelling, known, n=1, cutoff=0.7)), None)

@@ -26,7 +26,10 @@ _OTHER_TASKS = {
     "ForTokenClassification": "label tokens",
     "ForQuestionAnswering": "extract answers",
     "ForAudioClassification": "classify sounds",
+    "ForMultipleChoice": "choose among answers",
+    "ForSemanticSegmentation": "segment pictures",
 }
+CLASSIFY_TEXT = "classify text"
 
 
 def read_head(
@@ -43,11 +46,16 @@ def read_head(
         ):
             return other, {}, 0
         if architecture.endswith("ForSequenceClassification"):
+            # A reranker has one score. transformers takes a config that is silent to have two.
+            if len(config.get("id2label") or range(config.get("num_labels", 2))) != 1:
+                return CLASSIFY_TEXT, {}, 0
             task, head = "rerank", _scoring(config, general)
         elif (folder / "modules.json").exists():
             task, head = "embed", _modules(folder, general)
         elif architecture.endswith(_PLAIN_ENCODERS):
             task, head = "embed", {"pooling": ["mean"]}
+        elif architecture.endswith("ForMaskedLM"):
+            return "fill in masked words", {}, 0
         else:
             return "generate", {}, 0
         own = read_optional(folder / "sentence_bert_config.json")

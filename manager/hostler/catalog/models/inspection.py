@@ -1,5 +1,6 @@
 """Says what a model's files are, before any process starts. Content decides, never the suffix."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from hostler.catalog.models import gguf_header
 from hostler.catalog.models.folders import inspect_folder, looks_like_safetensors
+from hostler.catalog.models.heads import CLASSIFY_TEXT
 from hostler.catalog.models.impostors import cut_short, explain, first_bytes, invalid
 from hostler.units import format_bytes
 from hostler_sdk import Backend, ModelFacts, Shape
@@ -117,10 +119,13 @@ def _inspect_gguf(path: Path) -> ModelFacts:
 
 def _task(headers: list[gguf_header.Header], architecture: str) -> str:
     metadata = headers[0].metadata
-    has_classifier = any(name.startswith("cls.") for each in headers for name in each.shapes)
+    shapes = {name: shape for each in headers for name, shape in each.shapes.items()}
+    has_classifier = any(name.startswith("cls.") for name in shapes)
     pooling = _number(metadata.get(f"{architecture}.pooling_type"))
     if pooling == _RANK_POOLING or has_classifier:
-        return "rerank"
+        labels = math.prod(shapes.get("cls.output.weight", [])[1:])
+        asks_yes_or_no = "tokenizer.chat_template.rerank" in metadata
+        return "rerank" if labels == 1 or asks_yes_or_no else CLASSIFY_TEXT
     bidirectional = metadata.get(f"{architecture}.attention.causal") is False
     return "embed" if pooling or bidirectional else "generate"
 

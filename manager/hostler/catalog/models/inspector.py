@@ -8,7 +8,7 @@ from dataclasses import replace
 import anyio
 
 from hostler.backends.registry import Plugins, describe_exception
-from hostler.catalog.models.adapters import inspect_adapter
+from hostler.catalog.models.adapters import inspect_adapters
 from hostler.catalog.models.inspection import inspect
 from hostler.catalog.snapshot import Entry
 from hostler_sdk import HostlerError, ModelFacts
@@ -59,12 +59,8 @@ class Inspector:
 
 def inspect_entry(entry: Entry, plugins: Plugins) -> ModelFacts:
     facts = replace(inspect(entry.path, plugins.backends), projector=entry.projector)
-    if entry.adapter is None:
-        return facts
-    return replace(
-        facts, adapter=inspect_adapter(entry.adapter, entry.config.load.lora_scale, facts)
-    )
+    return replace(facts, adapters=inspect_adapters(entry.config, facts))
 
 
 def _version(entry: Entry) -> object:
-    return entry.path, entry.files, entry.config.load.lora_scale
+    return entry.path, entry.files, entry.config.load.adapters, entry.config.load.adapter_bases

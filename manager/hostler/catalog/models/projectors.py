@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from hostler.catalog.models.gguf_header import model_name
 
-_QUANTIZATION = r"(?:ud-)?(?:[it]?q\d\w*|bf16|fp?(?:16|32)|mxfp4\w*)"
+QUANTIZATION = r"(?:ud-)?(?:[it]?q\d\w*|bf16|fp?(?:16|32)|mxfp4\w*)"
 _NOT_THE_NAME = re.compile(
-    rf"(?<![a-z0-9])(?:mmproj|model|ggml|text|i1|{_QUANTIZATION})(?![a-z0-9])"
+    rf"(?<![a-z0-9])(?:mmproj|model|ggml|text|i1|{QUANTIZATION})(?![a-z0-9])"
 )
 _PREFERRED = ("f16", "bf16", "q8_0", "f32")
 

@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from hostler.catalog.files import Stamp, stamp_of
+from hostler.catalog.files import ModelFile, files_of
 from hostler.catalog.models import gguf_header
 from hostler.catalog.models.json_files import read_optional
 from hostler_sdk import HostlerError, ModelFacts
@@ -28,12 +28,12 @@ class Traits(NamedTuple):
 def traits_of(facts: ModelFacts) -> Traits:
     if facts.task == "generate":
         with contextlib.suppress(OSError, ValueError, HostlerError, gguf_header.DamagedError):
-            return _read(facts.path, facts.format, stamp_of(facts.path))
+            return _read(facts.path, facts.format, files_of(facts.path))
     return Traits()
 
 
 @functools.lru_cache(maxsize=256)
-def _read(path: Path, kind: str, _: Stamp | None) -> Traits:
+def _read(path: Path, kind: str, _: tuple[ModelFile, ...]) -> Traits:
     spellings = [each.suffix.encode() for each in INFILL_TOKENS]
     if kind == "GGUF":
         template = gguf_header.read_header(path, 2**20).metadata.get("tokenizer.chat_template")
