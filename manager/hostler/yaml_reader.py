@@ -67,6 +67,8 @@ def _syntax_error(path: Path, text: str, error: MarkedYAMLError) -> ConfigError:
     message += "."
     if "'\\t'" in str(error.problem):
         message += " Indent with spaces, not tabs."
+    if "```" in text and "'`'" in str(error.problem):
+        message += " Remove the ``` lines, which are Markdown's."
     if "but got '{'" in str(error.problem):
         message += ' Put a word that has braces in "quotes".'
     # Text pasted from a web page often has these, and they look like indentation.

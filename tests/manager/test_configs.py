@@ -76,6 +76,7 @@ def test_strings_stay_as_typed(tmp_path):
         (CLEAN + "stopwords: [a\nthreads: 1\n", 8, "from line 7"),
         (CLEAN + "\tthreads: 1\n", 7, "not tabs"),
         (CLEAN.replace(": ", ":\N{NO-BREAK SPACE}", 1), 2, "Line 1 has a no-break space"),
+        (f"```yaml\n{CLEAN}```\n", 1, "Remove the ``` lines"),
         (CLEAN + "context_size: 9\n", 7, "on line 3"),
         (CLEAN + "threads: many\n", 7, "threads cannot be 'many'"),
         (CLEAN + "cache_type_k: q9\n", 7, "'q8_0'"),
