@@ -1,5 +1,6 @@
 """The relay to llama-server: its flags, and where it departs from OpenAI's API."""
 
+import asyncio
 import json
 from dataclasses import fields
 from typing import Any
@@ -18,12 +19,17 @@ _FLAGS = {  # by setting
     "mmproj": "--mmproj",
 }
 _SEEDS = 2**32 - 1  # the next would mean "at random"
+# What its grammars enforce under every template and build. Where a model writes its arguments
+# between tags, even a string's `enum` is not.
+_ENFORCED = {"type", "properties", "required", "items", "additionalProperties"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema"}
 
 
 class LlamaServer(OpenAIRelay):
     server_name = "llama-server"
     key_variable = "LLAMA_API_KEY"
     follows_schemas = True
+    counts_tokens = True
     sampling_fields = frozenset(each.name for each in fields(Sampling))
 
     def command(self) -> list[str]:
@@ -47,7 +53,9 @@ class LlamaServer(OpenAIRelay):
         return command
 
     async def start(self) -> None:
-        await super().start()
+        _, manual = await asyncio.gather(super().start(), self._help())
+        if b"--reasoning-budget-message" in manual:  # older builds pass over the field in silence
+            self.thinking_budget_field = "thinking_budget_tokens"
         props = await self.get("/props")
         self.context_size = props["default_generation_settings"]["n_ctx"]
         self.concurrency = props["total_slots"]
@@ -56,6 +64,29 @@ class LlamaServer(OpenAIRelay):
         self.calls_tools = props.get("chat_template_caps", {}).get("supports_tools", True)
         self.placement = " and ".join(self.spec.settings["gpus"]) or "CPU"
         self.spec.note(f"runs {self.spec.settings['program']}, build {props.get('build_info')}")
+
+    async def _help(self) -> bytes:
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            self.spec.settings["program"], "--help", stdout=pipe, stderr=pipe
+        )
+        return (await process.communicate())[0]
+
+    def enforces(self, parameters: Any) -> bool:
+        if not isinstance(parameters, dict):
+            return isinstance(parameters, bool)
+        if not parameters.keys() <= _ENFORCED | _ANNOTATIONS:
+            return False
+        properties = parameters.get("properties") or {}
+        others = (parameters.get(key, True) for key in ("items", "additionalProperties"))
+        return isinstance(properties, dict) and all(
+            map(self.enforces, [*properties.values(), *others])
+        )
+
+    async def count_tokens(self, body: dict[str, Any]) -> int:
+        rendered = await self.post("/apply-template", body) if "messages" in body else body
+        text = {"content": rendered["prompt"], "add_special": True}
+        return len((await self.post("/tokenize", text))["tokens"])
 
     def adapt(self, body: dict[str, Any], request: pb.GenerateRequest) -> None:
         body["return_progress"] = True

@@ -11,12 +11,17 @@ from hostler_vllm.parsers import Parsers, parsers_for
 
 _PASSED_ON = ("dtype", "tensor_parallel_size", "gpu_memory_utilization", "max_num_seqs")
 _SWITCHES = ("enforce_eager", "trust_remote_code")
+_PARTS_OF_A_PROMPT = (
+    *("model", "prompt", "messages", "tools", "reasoning_effort", "chat_template_kwargs"),
+    *("continue_final_message", "add_generation_prompt"),
+)
 
 
 class Vllm(OpenAIRelay):
     server_name = "vLLM"
     key_variable = "VLLM_API_KEY"
     follows_schemas = True
+    counts_tokens = True
     sampling_fields = frozenset(each.name for each in fields(Sampling))
 
     def __init__(self, spec: LoadSpec) -> None:
@@ -28,6 +33,9 @@ class Vllm(OpenAIRelay):
         self.placement = " and ".join(spec.settings["gpus"])
         self._parsers = _choose_parsers(spec)
         self.calls_tools = bool(self._parsers.tools)
+        # It refuses the field unless its parser knows the tags around thinking.
+        if self._parsers.reasoning not in ("", "openai_gptoss"):
+            self.thinking_budget_field = "thinking_token_budget"
         spec.note(
             f"reads tool calls with vLLM's {self._parsers.tools} parser"
             if self.calls_tools
@@ -52,7 +60,13 @@ class Vllm(OpenAIRelay):
             command += [f"--chat-template={self.folder / 'template.jinja'}"]
         return command
 
+    async def count_tokens(self, body: dict[str, Any]) -> int:
+        prompt = {key: body[key] for key in _PARTS_OF_A_PROMPT if key in body}
+        return int((await self.post("/tokenize", prompt))["count"])
+
     def adapt(self, body: dict[str, Any], request: pb.GenerateRequest) -> None:
+        # For a plain prompt it reads null as 16. It lowers any number to the room that is left.
+        body["max_tokens"] = body["max_tokens"] or self.context_size
         # The last event may never be read.
         body["stream_options"]["continuous_usage_stats"] = True
         if (form := request.constraint.WhichOneof("form")) in ("regex", "grammar"):

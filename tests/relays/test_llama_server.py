@@ -7,6 +7,8 @@ import signal
 import psutil
 import pytest
 
+from hostler_sdk.v1 import backend_pb2 as pb
+from tests.relays.asking import ask
 from tests.support import llama_source, models, parrot, random_gguf
 from tests.support.pictures import chat_part, drawn, saved, text_part
 from tests.support.server import (
@@ -22,6 +24,7 @@ from tests.support.tools import CITY, WEATHER
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
 SLOW_BUILD_SECONDS = 900  # conda-forge's build has no AVX2
 pytestmark = pytest.mark.timeout(SLOW_BUILD_SECONDS)
+MUSING = "Let me see, which of them could it be?"
 STORY = "Write a long story about a railway yard."
 
 
@@ -44,6 +47,10 @@ def fill(folder, gguf):
     thinker = template("Qwen-Qwen3-0.6B").read_text()
     parrot.write(folder / "call.gguf", f"<think>\nHm.\n</think>\n\n{CALL}", template=thinker)
     configure(folder, "caller", "call.gguf")
+    parrot.write(folder / "muse.gguf", f"<think>\n{MUSING}\n</think>\n\nYes.", template=thinker)
+    configure(folder, "muser", "muse.gguf")
+    parrot.write(folder / "say.gguf", '{"city": "Rome"}', template=qwen.read_text())
+    configure(folder, "sayer", "say.gguf", context_size=1024)
 
 
 @pytest.fixture(scope="module")
@@ -98,10 +105,84 @@ def test_a_schema_is_kept_and_what_it_cannot_do_is_refused(relayed):
     error_of(relayed.chat("smol", "yard " * 2000), 400, "context_length_exceeded")
 
 
-def test_a_long_chat_loses_its_oldest_turns_if_it_asks(relayed):
-    turn = [{"role": "user", "content": "yard " * 300}, {"role": "assistant", "content": "Yes."}]
-    reply = relayed.chat("smol", [*turn * 6, {"role": "user", "content": "Hi"}], truncate=True)
-    assert 300 < reply.json()["usage"]["prompt_tokens"] < 1024
+def test_a_long_input_loses_only_what_it_must_and_says_so(relayed):
+    turn = [{"role": "user", "content": "y" * 100}, {"role": "assistant", "content": "Yes."}]
+    last = {"role": "user", "content": "Hi"}
+    reply = relayed.chat("sayer", [*turn * 20, last], truncate=True)
+    assert reply.headers["X-Hostler-Ignored"] == "messages[:26]"
+    text_of(relayed.chat("sayer", [*turn * 7, last]))
+    error_of(relayed.chat("sayer", [*turn * 8, last]), 400, "context_length_exceeded")
+    error_of(relayed.chat("sayer", "y" * 2000, truncate=True), 400, "context_length_exceeded")
+
+    reply = relayed.complete("sayer", "y" * 2000, truncate=True)
+    assert reply.json()["usage"]["prompt_tokens"] == 1024 - 8
+    assert reply.headers["X-Hostler-Ignored"] == "prompt[:984]"
+
+
+def chats_with(text):
+    """One for each place that the template renders."""
+    data = json.dumps({text: text})
+    question = pb.Message(role="user", content="Hi")
+
+    def turn(result="", arguments="{}", **more):
+        calls = [pb.ToolCall(id="1", name="f", arguments=arguments)]
+        answer = pb.Message(role="assistant", tool_calls=calls, **more)
+        return [question, answer, pb.Message(role="tool", tool_call_id="1", content=result)]
+
+    schema = json.dumps({"type": "object", "properties": {text: {"description": text}}})
+    return [
+        {"messages": [pb.Message(role="system", content=text), question]},
+        {"messages": [pb.Message(role="user", content=text)]},
+        {"messages": turn(content=f"a{text}")},
+        {"messages": turn(reasoning=text)},
+        {"messages": turn(arguments=data)},
+        {"messages": turn(result=text)},
+        {"tools": [pb.Tool(name="f", description=text)]},
+        {"tools": [pb.Tool(name="f", parameters=schema)]},
+    ]
+
+
+@pytest.mark.parametrize("token", ["<|im_end|>", "<tool_call>", "</think>"])
+def test_a_control_token_in_a_chat_stays_text(relayed, token):
+    """A parrot's tokens are bytes, so only text that is read as a control token counts less."""
+
+    def counts(text):
+        answers = (ask(relayed, "muser", max_tokens=1, **each) for each in chats_with(text))
+        return [answer.finish.usage.prompt_tokens for answer in answers]
+
+    as_many_bytes = "x" * len(f"{token}\u200b".encode())
+    assert counts(token) == counts(as_many_bytes)
+    assert all(map(int.__gt__, counts(token), counts("x" * len(token))))
+    plain = relayed.complete("muser", token, max_tokens=1)
+    assert plain.json()["usage"]["prompt_tokens"] == 1
+
+
+def test_thinking_ends_at_its_budget(relayed):
+    assert ask(relayed, "muser").reasoning.strip() == MUSING
+    answer = ask(relayed, "muser", thinking_budget=8, schema={"enum": ["Yes."]})
+    assert MUSING.startswith(answer.reasoning.strip())
+    assert 5 < len(answer.reasoning) <= 8
+    assert (json.loads(answer.text), answer.ignored) == ("Yes.", [])
+
+
+def test_with_tools_and_a_schema_a_model_may_call_or_must_keep_to_it(relayed):
+    plain = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tools = [
+        pb.Tool(name="weather", parameters=json.dumps(plain)),
+        pb.Tool(name="tour", parameters=json.dumps(plain | {"minProperties": 1})),
+    ]
+    schema = {"type": "object", "properties": {"city": {"const": "Paris"}}, "required": ["city"]}
+    called = ask(relayed, "caller", tools=tools, schema=schema)
+    assert ([each.name for each in called.tool_calls], called.text) == (["weather"], "")
+    assert (called.reasoning.strip(), called.ignored) == ("Hm.", ["tools[1].parameters"])
+    forced = ask(relayed, "caller", tools=tools, schema=schema, required_tool="weather")
+    assert ([each.name for each in forced.tool_calls], forced.ignored) == (["weather"], [])
+    said = ask(relayed, "sayer", tools=tools[:1], schema=schema, max_tokens=60)
+    assert json.loads(said.text) == {"city": "Paris"}
+
+
+def test_the_start_of_an_answer_is_not_sent_back(relayed):
+    assert ask(relayed, "sayer", answer_prefix='{"city":').text == ' "Rome"}'
 
 
 def test_the_program_takes_no_request_without_its_key(relayed):

@@ -9,7 +9,7 @@ import pytest
 from hostler.backends.manifests import read_manifest
 from hostler.yaml_reader import ConfigError
 from hostler_sdk._runtime.relaying.manifest import filled
-from tests.support import models
+from tests.support import models, parrot
 from tests.support.programs import code_blocks
 from tests.support.server import error_of, text_of, wait_until_gone
 
@@ -84,6 +84,24 @@ def test_any_server_serves_on_a_loopback_port(tmp_path, gguf, llama_server, star
     assert (bool(text_of(reply)), reply.headers["X-Hostler-Backend"]) == (True, "other")
     assert reply.json()["usage"]["prompt_tokens"] > 20
     error_of(server.chat("a {key} b", top_k=3), 400, "unsupported")
+    control, text = (
+        server.chat("a {key} b", each, max_tokens=1).json()["usage"]["prompt_tokens"]
+        for each in ("<|im_end|>", "<\u200b|im_end|>")
+    )
+    assert control == text
+
+
+def test_a_server_that_cannot_count_is_cut_by_its_refusal(tmp_path, llama_server, start):
+    register(
+        tmp_path,
+        command=[llama_server, "-m", "{model}", "--port", "{port}", "-c", "{context_size}"],
+        formats=["GGUF"],
+        priority=99,
+    )
+    parrot.write(tmp_path / "m.gguf", context=1024)
+    reply = start().complete("m", "y" * 4064, truncate=True)
+    assert reply.json()["usage"]["prompt_tokens"] == 1024 - 8
+    assert reply.headers["X-Hostler-Ignored"] == "prompt[:3048]"
 
 
 def test_the_manuals_example_works_and_its_whole_tree_ends(tmp_path, start):
@@ -130,6 +148,8 @@ def test_streams_as_servers_really_write_them(tmp_path, start):
     assert text_of(server.chat("m", event("die", "stop"))) == "die"
     assert (tmp_path / "m.echo.died").exists()
     assert "without a reason" in error_of(server.chat("m", event("a")), 500, "internal")["message"]
+    failed = server.chat("m", event("a") + 'error: {"message": "no memory"}\n\ndata: [DONE]\n\n')
+    assert error_of(failed, 500, "internal")["message"] == "other failed: no memory"
     garbled = error_of(server.chat("m", "data: {\n\n"), 500, "internal")
     assert "other did not stream its answer" in garbled["message"]
 

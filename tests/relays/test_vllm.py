@@ -9,8 +9,10 @@ import pytest
 from hostler.backends.discovery import discover
 from hostler.backends.installer import requirements_for
 from hostler_sdk import PlanRequest
+from hostler_sdk.v1 import backend_pb2 as pb
 from hostler_vllm.parsers import parsers_for
 from tests.manager.test_planning import GIB, card, facts, machine
+from tests.relays.asking import ask
 from tests.support import llama_source, models
 from tests.support.gpu import PRETEND_GPU
 from tests.support.server import error_of, run_cli, text_of
@@ -55,6 +57,26 @@ def test_it_goes_first_on_a_gpu_with_a_share_of_its_memory(folder, start):
         "Hm.",
     )
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"city": "Paris"}'
+
+
+def test_limits_hold_or_are_named_as_ignored(folder, start):
+    (folder / "short.yaml").write_text("{parameters: {model: smol}, context_size: 100}")
+    server = start(PYTHONPATH=PRETENCE)
+    assert server.complete("short", max_tokens=None).json()["usage"]["total_tokens"] == 100
+    cut = server.complete("short", "yard " * 200, truncate=True)
+    assert cut.headers["X-Hostler-Ignored"] == f"prompt[:{len('yard ' * 108) - 1}]"
+    assert cut.json()["usage"]["prompt_tokens"] == 92
+    assert ask(server, "short", thinking_budget=2, max_tokens=1).ignored == ["thinking_budget"]
+
+    city = json.dumps(WEATHER["function"]["parameters"])
+    tools = [
+        pb.Tool(name="weather", parameters=city, strict=True),
+        pb.Tool(name="clock"),
+        pb.Tool(name="time", parameters=city),
+    ]
+    answer = ask(server, "handy", tools=tools, thinking_budget=2, schema={"enum": ["sunny"]})
+    assert (answer.reasoning, answer.tool_calls[0].name) == ("Hm", "weather")
+    assert answer.ignored == ["tools[2].parameters"]
 
 
 @pytest.mark.parametrize(

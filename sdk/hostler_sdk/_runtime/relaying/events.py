@@ -1,32 +1,51 @@
 """The events and errors of OpenAI's API, with those that its usual servers add, as ours."""
 
-import secrets
+import json
+import re
 import time
 from typing import Any
 
 from hostler_sdk._runtime.parsing.text import StopFilter
 from hostler_sdk._runtime.prompting.messages import must_call
 from hostler_sdk._runtime.prompting.prompts import too_long
+from hostler_sdk._runtime.relaying.calls import Calls
+from hostler_sdk._runtime.relaying.escaping import Escaper
+from hostler_sdk._runtime.relaying.sse import Event
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _TOO_LONG = ("exceed_context_size_error", "context_length_exceeded", "maximum context length")
+# As vLLM and OpenAI word it. A count after "at least" is only where the counting stopped.
+_PROMPT_TOKENS = re.compile(r"(?:contains|has|resulted in) (\d+) (?:input )?tokens")
 _BLAMES_THE_REQUEST = (400, 413, 422, 501)
 _NATURAL_ENDS = ("stop", "tool_calls", "eos", "eos_token", "stop_sequence")
 _LONGEST_MESSAGE = 1000
 
 
+class TooLongError(HostlerError):
+    def __init__(self, tokens: int | None, context_size: int) -> None:
+        size = f"{tokens} tokens" if tokens else "it fills the context"
+        super().__init__("context_length_exceeded", too_long(size, context_size).message)
+        self.tokens = tokens
+
+
 class Answer:
     """Reads one stream."""
 
-    def __init__(self, server: str, request: pb.GenerateRequest) -> None:
+    def __init__(
+        self, server: str, request: pb.GenerateRequest, escaper: Escaper, context_size: int
+    ) -> None:
         self._server = server
+        self._escaper = escaper
+        self._context_size = context_size
+        self._max_tokens = request.max_tokens or context_size
         self._must_call = must_call(request.chat)
         self._stops = StopFilter(request.stop)
+        self._calls = Calls(server, request.chat, escaper)
         self._reason = ""
+        self._is_done = False
         self._usage = pb.Usage()
         self._pieces = self._thoughts = 0  # a token each, where the server gives no count
-        self._calls: dict[int, int] = {}  # ours, which start from 0, by the server's index
         self._arrived = time.monotonic()
         self._first_token: float | None = None
 
@@ -36,47 +55,52 @@ class Answer:
 
     @property
     def has_ended(self) -> bool:
-        return self.met_a_stop or bool(self._reason)
+        return self.met_a_stop or self._is_done or bool(self._reason)
 
-    def end(self) -> None:
-        """The server says that the answer is whole, though it may have given no reason."""
-        self._reason = self._reason or "stop"
-
-    def read(self, event: dict[str, Any]) -> pb.GenerateChunk | pb.Prefill | None:
+    def read(self, sent: Event) -> pb.GenerateChunk | pb.Prefill | None:
+        data = sent.data.strip()
+        if data == "[DONE]" and sent.name != "error":
+            self._is_done = True
+            return None
+        event = parsed(data)
+        if sent.name == "error" or _is_error(event):
+            raise error_of(self._server, 500, event or "no reason", self._context_size)
+        if not data or sent.name == "ping":
+            return None
+        if sent.name == "stray" or not isinstance(event, dict):
+            message = f"{self._server} did not stream its answer as OpenAI's API does"
+            raise HostlerError("internal", f"{message}: {data[:_LONGEST_MESSAGE]}")
         self._note_usage(event)
         if progress := event.get("prompt_progress"):
             self._usage.prompt_tokens = progress["total"]
             self._usage.cached_tokens = progress["cache"]
             return pb.Prefill(done=progress["processed"], tokens=progress["total"])
-        choice = (event.get("choices") or [{}])[0]
+        return self._read_choice(event["choices"][0]) if event.get("choices") else None
+
+    def _read_choice(self, choice: dict[str, Any]) -> pb.GenerateChunk | None:
+        if choice.get("error"):
+            raise error_of(self._server, 500, choice, self._context_size)
         self._reason = choice.get("finish_reason") or self._reason
-        delta = choice.get("delta") or {}
+        # A whole message counts only in place of deltas: some servers sum those up in one.
+        delta = choice.get("delta") or (not self._pieces and choice.get("message")) or {}
         text = delta.get("content") or choice.get("text") or ""
         thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
-        calls = [self._call(each) for each in delta.get("tool_calls") or ()]
+        calls = delta.get("tool_calls") or ()
         if not (text or thought or calls):
             return None
         self._pieces += 1
         self._thoughts += bool(thought)
-        chunk = pb.GenerateChunk(text=self._stops.feed(text), reasoning=thought, tool_calls=calls)
+        chunk = pb.GenerateChunk(
+            # Some servers let a model write before a call that is required.
+            text="" if self._must_call else self._stops.feed(self._escaper.unescape(text)),
+            reasoning=self._escaper.unescape(thought),
+            tool_calls=[piece for each in calls for piece in self._calls.read(each)],
+        )
         if self._first_token is None:
             self._first_token = time.monotonic()
             chunk.prompt.tokens = self._usage.prompt_tokens
             chunk.prompt.cached_tokens = self._usage.cached_tokens
         return chunk
-
-    def _call(self, piece: dict[str, Any]) -> pb.ToolCall:
-        function = piece.get("function") or {}
-        index = piece.get("index")
-        if index is None:  # a server that sends each call whole
-            index = len(self._calls)
-        call = pb.ToolCall(arguments=function.get("arguments") or "")
-        if index not in self._calls:
-            self._calls[index] = len(self._calls)
-            call.id = piece.get("id") or f"call_{secrets.token_hex(12)}"
-            call.name = function.get("name") or ""
-        call.index = self._calls[index]
-        return call
 
     def _note_usage(self, event: dict[str, Any]) -> None:
         usage = self._usage
@@ -93,9 +117,11 @@ class Answer:
             usage.reasoning_tokens = thought or 0
 
     def finish(self) -> pb.GenerateChunk:
-        chunk = pb.GenerateChunk(text=self._stops.flush())
+        reason = self._finish_reason()
+        calls = self._calls.finish(is_cut=reason == pb.FINISH_REASON_LENGTH)
+        chunk = pb.GenerateChunk(text=self._stops.flush(), tool_calls=calls)
         finish, now = chunk.finish, time.monotonic()
-        finish.reason, finish.stop = self._finish_reason(), self._stops.matched or ""
+        finish.reason, finish.stop = reason, self._stops.matched or ""
         finish.usage.CopyFrom(self._usage)
         finish.usage.completion_tokens = self._usage.completion_tokens or self._pieces
         finish.usage.reasoning_tokens = self._usage.reasoning_tokens or self._thoughts
@@ -107,27 +133,55 @@ class Answer:
     def _finish_reason(self) -> pb.FinishReason.ValueType:
         if self.met_a_stop:
             return pb.FINISH_REASON_STOP
-        if self._reason == "length":
+        if self._reason == "length" or self._is_cut_unsaid():
             return pb.FINISH_REASON_LENGTH
-        if self._reason not in _NATURAL_ENDS:
+        is_whole = self._is_done and self._pieces and not self._reason
+        if self._reason not in _NATURAL_ENDS and not is_whole:
             how = f"with the reason {self._reason!r}" if self._reason else "without a reason"
             raise HostlerError("internal", f"{self._server} ended the answer {how}.")
         if self._calls:
             return pb.FINISH_REASON_TOOL_CALLS
+        if self._reason == "tool_calls":
+            raise HostlerError("internal", f"{self._server} ended with calls, but sent none.")
         if self._must_call:
             message = f"{self._server} did not make the model call a tool. Use tool_choice auto."
             raise HostlerError("unsupported", message, param="tool_choice")
         return pb.FINISH_REASON_STOP
+
+    def _is_cut_unsaid(self) -> bool:
+        """Some servers give no reason, or say "tool_calls" for a call that met the limit."""
+        room = min(self._max_tokens, self._context_size - self._usage.prompt_tokens)
+        if (self._usage.completion_tokens or self._pieces) < room:
+            return False
+        if self._reason in _NATURAL_ENDS:
+            return not self._calls.are_whole
+        return self._is_done and not self._reason
+
+
+def parsed(text: str) -> Any:
+    """The text itself, if it is not JSON."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _is_error(event: Any) -> bool:
+    if not isinstance(event, dict):
+        return False
+    is_typed = "error" in (event.get("object"), event.get("type"))
+    return is_typed or bool(event.get("error") or event.get("detail"))
 
 
 def error_of(server: str, status: int, reply: Any, context_size: int) -> HostlerError:
     """`reply` is the parsed body of a refusal, or an event that has an error."""
     error = reply.get("error") or reply.get("detail") or reply if isinstance(reply, dict) else reply
     details = error if isinstance(error, dict) else {"message": error}
-    if any(sign in str(details.get(key)) for sign in _TOO_LONG for key in details):
-        tokens = details.get("n_prompt_tokens")
-        return too_long(f"{tokens} tokens" if tokens else "it fills the context", context_size)
     message = str(details.get("message") or error)[:_LONGEST_MESSAGE]
+    if any(sign in str(details.get(key)) for sign in _TOO_LONG for key in details):
+        worded = _PROMPT_TOKENS.search(message)
+        tokens = int(worded[1]) if worded else details.get("n_prompt_tokens")
+        return TooLongError(tokens, context_size)
     if status in _BLAMES_THE_REQUEST or details.get("code") in _BLAMES_THE_REQUEST:
         return HostlerError("invalid_request", f"{server} refused the request: {message}")
     return HostlerError("internal", f"{server} failed: {message}")

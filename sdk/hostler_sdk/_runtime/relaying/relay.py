@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import secrets
 import socket
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,21 @@ import httpx2
 
 from hostler_sdk._engine import LoadSpec
 from hostler_sdk._requests import RequestEngine
-from hostler_sdk._runtime.relaying.bodies import body_of, shorten
-from hostler_sdk._runtime.relaying.events import Answer, error_of
+from hostler_sdk._runtime.prompting.messages import must_call, offered_tools, parameters_of
+from hostler_sdk._runtime.relaying.bodies import body_of
+from hostler_sdk._runtime.relaying.escaping import ControlTokens, Escaper
+from hostler_sdk._runtime.relaying.events import Answer, TooLongError, error_of, parsed
 from hostler_sdk._runtime.relaying.program import Program
+from hostler_sdk._runtime.relaying.sse import events_in
+from hostler_sdk._runtime.relaying.truncation import Truncation
+from hostler_sdk._runtime.relaying.vocabulary import markup_of
+from hostler_sdk._shared.chunks import join_chunks
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk._shared.protocol import SOCKET_VARIABLE
 from hostler_sdk.v1 import backend_pb2 as pb
 
 Pieces = AsyncGenerator[pb.GenerateChunk | pb.Prefill, None]
+_JSON_STARTS = ("{", "```")
 
 
 class OpenAIRelay(RequestEngine):
@@ -38,6 +44,8 @@ class OpenAIRelay(RequestEngine):
     calls_tools = False
     follows_schemas = False
     sees = False
+    counts_tokens = False  # with `count_tokens`
+    thinking_budget_field = ""  # the key of a chat's body that takes it
     sampling_fields: frozenset[str] = frozenset({"temperature", "top_p"})
     variables: Mapping[str, str] = {}  # more for the program's environment
 
@@ -71,6 +79,22 @@ class OpenAIRelay(RequestEngine):
             message = f"{self.server_name} does not take a {form}. Use a JSON schema."
             raise HostlerError("unsupported", message, param=form)
 
+    def enforces(self, parameters: dict[str, Any]) -> bool:
+        """Whether the server holds a tool that is not strict to this schema."""
+        return False
+
+    async def count_tokens(self, body: dict[str, Any]) -> int:
+        """The length of the prompt that the server would make of a request's body."""
+        raise NotImplementedError
+
+    async def post(self, path: str, body: dict[str, Any]) -> Any:
+        """The JSON that one of the program's routes answers with. Raises HostlerError."""
+        async with self._connection_guard():
+            response = await self._client.post(path, json=body)
+        if not response.is_success:
+            raise self._refusal(response)
+        return response.json()
+
     async def get(self, path: str) -> Any:
         """The JSON at one of the program's routes."""
         return (await self._client.get(path)).raise_for_status().json()
@@ -91,12 +115,20 @@ class OpenAIRelay(RequestEngine):
             trust_env=False,
         )
         self._program = Program(self.server_name, self._client, self.health_path)
+        reading = asyncio.create_task(asyncio.to_thread(self._read_control_tokens))
         await self._program.start(
             command,
             {**self.variables, self.key_variable: self.key},
             self.folder,
             lambda: self.spec.progress(f"starting {self.server_name}", None),
         )
+        self._control_tokens = await reading
+
+    def _read_control_tokens(self) -> ControlTokens:
+        markup = markup_of(self.spec.path, self.spec.chat_template)
+        if markup is None:
+            self.spec.note("finds no control tokens in its files, and escapes their usual shapes")
+        return ControlTokens(markup)
 
     async def stop(self) -> None:
         await self._program.stop()
@@ -113,70 +145,153 @@ class OpenAIRelay(RequestEngine):
         loaded.sampling_fields.extend(sorted(self.sampling_fields))
 
     async def generate(self, request: pb.GenerateRequest) -> Pieces:
-        """Only the server can count tokens, so an input is shortened when that refuses it."""
+        truncation = Truncation(request, self.context_size)
+        if request.truncate and self.counts_tokens:
+            loop = asyncio.get_running_loop()
+            await asyncio.to_thread(truncation.cut_by_count, lambda part: self._count(part, loop))
+        has_begun = False
         while True:
-            has_begun = False
             try:
-                async with contextlib.aclosing(self._relay(request)) as pieces:
+                async with contextlib.aclosing(self._answer(truncation.request)) as pieces:
                     async for piece in pieces:
-                        has_begun |= isinstance(piece, pb.GenerateChunk)
+                        if isinstance(piece, pb.GenerateChunk) and not has_begun:
+                            piece.ignored.extend([*truncation.ignored, *self._ignored(request)])
+                            has_begun = True
                         yield piece
                 return
-            except HostlerError as error:
-                if error.code != "context_length_exceeded" or has_begun:
+            except TooLongError as error:  # the server cannot count, or there are pictures
+                if has_begun or not request.truncate:
                     raise
-                if not (request.truncate and shorten(request)):
+                if not await asyncio.to_thread(truncation.cut_after_refusal, error.tokens):
                     raise
 
-    async def _relay(self, request: pb.GenerateRequest) -> Pieces:
-        answer = Answer(self.server_name, request)
-        body = await asyncio.to_thread(self._body_of, request)  # pictures take a while
+    def _count(self, request: pb.GenerateRequest, loop: asyncio.AbstractEventLoop) -> int:
+        """Called on a thread. Pictures are left out, since each count would decode them."""
+        text = pb.GenerateRequest()
+        text.CopyFrom(request)
+        text.ClearField("constraint")
+        for message in text.chat.messages:
+            message.ClearField("images")
+        body = self._body_of(text, Escaper(self._control_tokens, text))
         try:
-            async with contextlib.aclosing(await self._post(body)) as response:
-                async for sent in httpx2.EventSource(response):
-                    if (piece := self._read(sent.data.strip(), answer)) is not None:
-                        yield piece
-                    if answer.met_a_stop:
-                        break  # the server stops when the connection closes
-        except (httpx2.SSEError, json.JSONDecodeError) as error:
-            message = f"{self.server_name} did not stream its answer as OpenAI's API does: {error}"
-            raise HostlerError("internal", message) from None
-        except httpx2.TransportError as error:
-            await self._program.await_death()
-            message = f"{self.server_name} dropped the connection: {error}"
-            raise HostlerError("internal", message) from None
+            return asyncio.run_coroutine_threadsafe(self.count_tokens(body), loop).result()
+        except TooLongError:
+            return self.context_size
+
+    def _ignored(self, request: pb.GenerateRequest) -> list[str]:
+        """A strict tool is never among them: the supervisor checks its calls."""
+        chat = request.chat
+        ignored = [
+            f"tools[{number}].parameters"
+            for number, tool in enumerate(offered_tools(chat))
+            if chat.required_tool in ("", tool.name)
+            and not (tool.strict or _takes_anything(tool) or self.enforces(parameters_of(tool)))
+        ]
+        if chat.HasField("thinking_budget") and not self.thinking_budget_field:
+            ignored.append("thinking_budget")
+        return ignored
+
+    def _answer(self, request: pb.GenerateRequest) -> Pieces:
+        if not (offered_tools(request.chat) and request.constraint.WhichOneof("form")):
+            return self._relay(request)
+        if must_call(request.chat):
+            return self._relay(_unconstrained(request))
+        return self._calls_or_constrained(request)
+
+    async def _calls_or_constrained(self, request: pb.GenerateRequest) -> Pieces:
+        """A server that is given both lets the constraint rule out every call.
+
+        So the model first answers freely. Unless it calls, that is dropped and it is asked again.
+        """
+        held: list[pb.GenerateChunk] = []
+        has_text = has_called = False
+        progress = pb.Prefill()
+        async with contextlib.aclosing(self._relay(_unconstrained(request))) as pieces:
+            async for piece in pieces:
+                if isinstance(piece, pb.Prefill):
+                    yield (progress := piece)
+                    continue
+                has_called |= bool(piece.tool_calls)
+                if not (has_called or has_text) and piece.text.lstrip().startswith(_JSON_STARTS):
+                    break  # other text may yet lead up to a call
+                has_text |= bool(piece.text.strip())
+                piece.ClearField("text")
+                held.append(piece)
+                if has_called:
+                    yield join_chunks(held)
+                    held.clear()
+                else:
+                    yield progress  # a sign of life
+        if not has_called:
+            async with contextlib.aclosing(self._relay(request, may_call=False)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    async def _relay(self, request: pb.GenerateRequest, *, may_call: bool = True) -> Pieces:
+        escaper = Escaper(self._control_tokens, request)
+        answer = Answer(self.server_name, request, escaper, self.context_size)
+        body = await asyncio.to_thread(self._body_of, request, escaper)  # pictures take a while
+        if not may_call:
+            body["tool_choice"] = "none"  # with the tools, so that the prompt stays cached
+        async with (
+            self._connection_guard(),
+            contextlib.aclosing(await self._open_stream(body)) as response,
+            contextlib.aclosing(events_in(response.aiter_bytes())) as events,
+        ):
+            async for event in events:
+                if (piece := answer.read(event)) is not None:
+                    yield piece
+                if answer.met_a_stop:
+                    break  # the server stops when the connection closes
         if not answer.has_ended:  # where a closed connection ends the body, a death looks clean
             await self._program.await_death()
         yield answer.finish()
 
-    def _read(self, data: str, answer: Answer) -> pb.GenerateChunk | pb.Prefill | None:
-        if data == "[DONE]":
-            answer.end()
-        elif data:
-            event = json.loads(data)
-            if event.get("error"):
-                raise error_of(self.server_name, 500, event, self.context_size)
-            return answer.read(event)
-        return None
-
-    def _body_of(self, request: pb.GenerateRequest) -> dict[str, Any]:
-        body = body_of(request, self.model_name)
+    def _body_of(self, request: pb.GenerateRequest, escaper: Escaper) -> dict[str, Any]:
+        body = body_of(request, self.model_name, escaper)
+        if request.chat.HasField("thinking_budget") and self.thinking_budget_field:
+            body[self.thinking_budget_field] = request.chat.thinking_budget
         self.adapt(body, request)
         return body
 
-    async def _post(self, body: dict[str, Any]) -> httpx2.Response:
+    async def _open_stream(self, body: dict[str, Any]) -> httpx2.Response:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         call = self._client.build_request("POST", path, json=body)
         response = await self._client.send(call, stream=True)
         if response.is_success:
             return response
         await response.aread()
-        try:
-            reply = response.json()
-        except ValueError:
-            reply = response.text or response.reason_phrase
-        error = error_of(self.server_name, response.status_code, reply, self.context_size)
-        if error.code == "context_length_exceeded" and body.get("max_tokens"):
+        error = self._refusal(response)
+        if isinstance(error, TooLongError) and body.get("max_tokens"):
             # Some servers want room for all of max_tokens. Then the context's end comes sooner.
-            return await self._post(body | {"max_tokens": None})
+            room = self.context_size - (error.tokens or 0)
+            if not error.tokens or 0 < room < body["max_tokens"]:
+                return await self._open_stream(body | {"max_tokens": error.tokens and room})
         raise error
+
+    def _refusal(self, response: httpx2.Response) -> HostlerError:
+        reply = parsed(response.text or response.reason_phrase)
+        return error_of(self.server_name, response.status_code, reply, self.context_size)
+
+    @contextlib.asynccontextmanager
+    async def _connection_guard(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except httpx2.TransportError as error:
+            await self._program.await_death()
+            message = f"{self.server_name} dropped the connection: {error}"
+            raise HostlerError("internal", message) from None
+
+
+def _unconstrained(request: pb.GenerateRequest) -> pb.GenerateRequest:
+    """Nor has it stop strings, which are for the text of the constrained answer."""
+    free = pb.GenerateRequest()
+    free.CopyFrom(request)
+    free.ClearField("constraint")
+    free.ClearField("stop")
+    return free
+
+
+def _takes_anything(tool: pb.Tool) -> bool:
+    schema = parameters_of(tool)
+    return not any(schema[key] for key in schema.keys() - {"type", "title", "description"})

@@ -18,10 +18,11 @@ COMMON = {
     *"repetition_penalty frequency_penalty presence_penalty logit_bias".split(),
     *"response_format structured_outputs".split(),
 }
-CHAT = {
-    *"messages tools tool_choice parallel_tool_calls reasoning_effort".split(),
+RENDERED = {
+    *"messages tools reasoning_effort".split(),
     *"chat_template_kwargs continue_final_message add_generation_prompt".split(),
 }
+CHAT = {*RENDERED, "tool_choice", "parallel_tool_calls", "thinking_token_budget"}
 
 
 def parse_arguments():
@@ -50,12 +51,15 @@ def refusal(message, status=400):
 
 def deltas(body, prompt):
     """Each token's delta, and the reason to finish with if they run out."""
-    if choice := body.get("tool_choice"):
+    # With "auto", a schema for the answer rules out every call.
+    choice = body.get("tool_choice", "none")
+    if choice != "none" and not (choice == "auto" and "response_format" in body):
         tool = body["tools"][0]["function"]
         values = {key: each["enum"][0] for key, each in tool["parameters"]["properties"].items()}
         head = {"index": 0, "id": "chatcmpl-tool-1", "function": {"name": tool["name"]}}
         rest = {"index": 0, "function": {"arguments": json.dumps(values)}}
-        thought = [{"reasoning": "Hm."}] if OPTIONS.reasoning_parser else []
+        thought = [{"reasoning": each} for each in "Hm."] if OPTIONS.reasoning_parser else []
+        thought = thought[: body.get("thinking_token_budget")]
         # A named choice ends with "stop".
         reason = "stop" if isinstance(choice, dict) else "tool_calls"
         return [*thought, {"tool_calls": [head]}, {"tool_calls": [rest]}], reason
@@ -70,6 +74,17 @@ def deltas(body, prompt):
     return words, "length"
 
 
+def prompt_of(body):
+    return json.dumps(body["messages"]) if "messages" in body else body["prompt"]
+
+
+async def tokenize(request):
+    body = await request.json()
+    if unknown := body.keys() - {"model"} - (RENDERED if "messages" in body else {"prompt"}):
+        return refusal(f"unknown fields {unknown}", 500)
+    return web.json_response({"count": len(prompt_of(body).split())})
+
+
 async def complete(request):
     if request.headers.get("Authorization") != f"Bearer {os.environ['VLLM_API_KEY']}":
         return web.json_response({"error": "Unauthorized"}, status=401)
@@ -80,12 +95,14 @@ async def complete(request):
         return refusal(f"The model `{body['model']}` does not exist.", 404)
     if body.get("tool_choice") and not OPTIONS.tool_call_parser:
         return refusal("tool choice requires --tool-call-parser to be set")
-    prompt = json.dumps(body["messages"]) if is_chat else body["prompt"]
+    if "thinking_token_budget" in body and not OPTIONS.reasoning_parser:
+        return refusal("thinking_token_budget is set but reasoning_config is not configured.")
+    prompt = prompt_of(body)
     if not (length := len(prompt.split())):
         return refusal("The decoder prompt cannot be empty")
     if (room := OPTIONS.max_model_len - length) < 1:
         return refusal(f"This model's maximum context length is {OPTIONS.max_model_len} tokens.")
-    limit = min(room, body.get("max_tokens", None if is_chat else 16) or room)
+    limit = min(room, body.get("max_tokens") or (room if is_chat else 16))
     tokens, reason = deltas(body, prompt)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
@@ -115,6 +132,6 @@ async def health(_):
 OPTIONS = parse_arguments()
 print(json.dumps(vars(OPTIONS)), flush=True)
 app = web.Application(client_max_size=2**26)
-app.add_routes([web.get("/health", health)])
+app.add_routes([web.get("/health", health), web.post("/tokenize", tokenize)])
 app.add_routes(web.post(path, complete) for path in ("/v1/completions", "/v1/chat/completions"))
 web.run_app(app, path=OPTIONS.uds, print=None, handler_cancellation=True)
