@@ -76,7 +76,7 @@ def test_what_is_meant_as_markup_or_is_none_stays():
     user, assistant = sent(chat_of(thought, thought), markup)["messages"]
     assert (user["content"], assistant["content"]) == (f"<think>a<{MARK}/think>b", thought)
     assert sent(pb.GenerateRequest(prompt="<|end|>"), markup)["prompt"] == "<|end|>"
-    code = "<div>a <|> b[0]</div>"
+    code = "<div>a <|> b[0] [ERROR]</div>"
     assert sent(chat_of(code), None)["messages"][0]["content"] == code
 
 

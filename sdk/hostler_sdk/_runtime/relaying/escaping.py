@@ -23,7 +23,7 @@ _THINKING_TAGS = tuple(tag for each in USUAL_THINKING for tag in (each.opening, 
 _USUAL_SHAPES = (
     r"<(?=[|\uff5c][^<>\s]{1,64}>|[^<>\s]{1,64}[|\uff5c]>"
     r"|/?(?:s|bos|eos|think|[a-z]{1,32}[_:][\w:]{1,32})>)"
-    r"|\[(?=/?[A-Z_]{4,32}\])"
+    r"|\[(?=/?(?:INST|THINK|ARGS|IMG|[A-Z]{1,32}_[A-Z_]{1,32})\])"
 )
 _LONGEST_SPELLING = 64  # a longer one is known by its start
 _JSON_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|.)", re.DOTALL)

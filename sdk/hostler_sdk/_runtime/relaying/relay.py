@@ -28,7 +28,6 @@ from hostler_sdk._shared.protocol import SOCKET_VARIABLE
 from hostler_sdk.v1 import backend_pb2 as pb
 
 Pieces = AsyncGenerator[pb.GenerateChunk | pb.Prefill, None]
-_JSON_STARTS = ("{", "```")
 
 
 class OpenAIRelay(RequestEngine):
@@ -202,9 +201,11 @@ class OpenAIRelay(RequestEngine):
         """A server that is given both lets the constraint rule out every call.
 
         So the model first answers freely. Unless it calls, that is dropped and it is asked again.
+        The first answer is read to its end: text may lead up to a call, and a server that is still
+        ending it would compute the prompt anew, or have no room for it.
         """
         held: list[pb.GenerateChunk] = []
-        has_text = has_called = False
+        has_called = False
         progress = pb.Prefill()
         async with contextlib.aclosing(self._relay(_unconstrained(request))) as pieces:
             async for piece in pieces:
@@ -212,9 +213,6 @@ class OpenAIRelay(RequestEngine):
                     yield (progress := piece)
                     continue
                 has_called |= bool(piece.tool_calls)
-                if not (has_called or has_text) and piece.text.lstrip().startswith(_JSON_STARTS):
-                    break  # other text may yet lead up to a call
-                has_text |= bool(piece.text.strip())
                 piece.ClearField("text")
                 held.append(piece)
                 if has_called:
