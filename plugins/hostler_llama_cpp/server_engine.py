@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from hostler_llama_cpp import sizes
-from hostler_sdk import OpenAIRelay, Sampling
+from hostler_sdk import HostlerError, OpenAIRelay, Sampling
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _FLAGS = {  # by setting
@@ -62,6 +62,7 @@ class LlamaServer(OpenAIRelay):
         self.sees = props.get("modalities", {}).get("vision", False)
         # It would leave the tools out of a prompt whose template has no place for them.
         self.calls_tools = props.get("chat_template_caps", {}).get("supports_tools", True)
+        self.continues_answers = await self._continues_answers()
         self.placement = " and ".join(self.spec.settings["gpus"]) or "CPU"
         self.spec.note(f"runs {self.spec.settings['program']}, build {props.get('build_info')}")
 
@@ -71,6 +72,15 @@ class LlamaServer(OpenAIRelay):
             self.spec.settings["program"], "--help", stdout=pipe, stderr=pipe
         )
         return (await process.communicate())[0]
+
+    async def _continues_answers(self) -> bool:
+        """Older builds pass over the field, and end the turn."""
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+        body = {"messages": turns, "continue_final_message": True, "add_generation_prompt": False}
+        try:
+            return str((await self.post("/apply-template", body))["prompt"]).endswith("Well")
+        except HostlerError:  # a template that takes no such chat
+            return False
 
     def enforces(self, parameters: Any) -> bool:
         if not isinstance(parameters, dict):

@@ -21,6 +21,7 @@ class Vllm(OpenAIRelay):
     server_name = "vLLM"
     key_variable = "VLLM_API_KEY"
     follows_schemas = True
+    continues_answers = True
     counts_tokens = True
     sampling_fields = frozenset(each.name for each in fields(Sampling))
 

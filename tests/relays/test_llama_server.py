@@ -182,7 +182,8 @@ def test_with_tools_and_a_schema_a_model_may_call_or_must_keep_to_it(relayed):
 
 
 def test_the_start_of_an_answer_is_not_sent_back(relayed):
-    assert ask(relayed, "sayer", answer_prefix='{"city":').text == ' "Rome"}'
+    answer = ask(relayed, "sayer", answer_prefix='{"city":')
+    assert (answer.text, answer.ignored) == (' "Rome"}', [])
 
 
 def test_the_program_takes_no_request_without_its_key(relayed):

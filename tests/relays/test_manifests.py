@@ -9,6 +9,7 @@ import pytest
 from hostler.backends.manifests import read_manifest
 from hostler.yaml_reader import ConfigError
 from hostler_sdk._runtime.relaying.manifest import filled
+from tests.relays.asking import ask
 from tests.support import models, parrot
 from tests.support.programs import code_blocks
 from tests.support.server import error_of, text_of, wait_until_gone
@@ -150,6 +151,8 @@ def test_streams_as_servers_really_write_them(tmp_path, start):
     assert "without a reason" in error_of(server.chat("m", event("a")), 500, "internal")["message"]
     failed = server.chat("m", event("a") + 'error: {"message": "no memory"}\n\ndata: [DONE]\n\n')
     assert error_of(failed, 500, "internal")["message"] == "other failed: no memory"
+    unsure = ask(server, "m", answer_prefix=event("a", "stop"), thinking_budget=5)
+    assert unsure.ignored == ["thinking_budget", "answer_prefix"]
     garbled = error_of(server.chat("m", "data: {\n\n"), 500, "internal")
     assert "other did not stream its answer" in garbled["message"]
 

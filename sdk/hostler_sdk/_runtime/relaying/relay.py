@@ -43,6 +43,7 @@ class OpenAIRelay(RequestEngine):
     calls_tools = False
     follows_schemas = False
     sees = False
+    continues_answers = False  # it is known to take `continue_final_message`
     counts_tokens = False  # with `count_tokens`
     thinking_budget_field = ""  # the key of a chat's body that takes it
     sampling_fields: frozenset[str] = frozenset({"temperature", "top_p"})
@@ -188,6 +189,8 @@ class OpenAIRelay(RequestEngine):
         ]
         if chat.HasField("thinking_budget") and not self.thinking_budget_field:
             ignored.append("thinking_budget")
+        if chat.answer_prefix and not self.continues_answers:
+            ignored.append("answer_prefix")
         return ignored
 
     def _answer(self, request: pb.GenerateRequest) -> Pieces:
