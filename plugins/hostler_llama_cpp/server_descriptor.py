@@ -105,8 +105,8 @@ def _attempt(request: PlanRequest, offload: Offload, context_size: int) -> Attem
     }
     if model.projector:
         settings["mmproj"] = str(model.projector)
-    if model.adapter:
-        settings |= {"lora_adapter": str(model.adapter.path), "lora_scale": model.adapter.scale}
+    if adapters := model.adapters:
+        settings["adapters"] = [{"path": str(each.path), "scale": each.scale} for each in adapters]
     return Attempt(
         context_size=context_size,
         settings=settings,

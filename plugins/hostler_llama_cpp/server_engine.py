@@ -47,9 +47,13 @@ class LlamaServer(OpenAIRelay):
         if spec.chat_template:
             (self.folder / "template.jinja").write_text(spec.chat_template, encoding="utf-8")
             command += ["--chat-template-file", "template.jinja"]
-        if "lora_adapter" in settings:  # by a link, since the flag splits at commas and colons
-            (self.folder / "adapter.gguf").symlink_to(settings["lora_adapter"])
-            command += ["--lora-scaled", f"adapter.gguf:{settings['lora_scale']}"]
+        scaled = []
+        for number, adapter in enumerate(settings.get("adapters", ())):
+            # By a link, since the flag splits at commas and colons.
+            (link := self.folder / f"adapter{number}.gguf").symlink_to(adapter["path"])
+            scaled.append(f"{link.name}:{adapter['scale']}")
+        if scaled:
+            command += ["--lora-scaled", ",".join(scaled)]
         return command
 
     async def start(self) -> None:

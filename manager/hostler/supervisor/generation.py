@@ -68,6 +68,11 @@ class GenerationRelay(Relay):
                 work.trace.id,
                 lambda wrapped: self._receive(wrapped, instance),
             )
+        except HostlerError as error:
+            if error.param != "grammar" or work.request.constraint.WhichOneof("form"):
+                raise
+            place = work.entry.config.place_of("grammar")  # the client sent none
+            raise HostlerError("model_invalid", f"{place}: {error.message}") from None
         finally:
             work.runner.prefills.pop(self, None)
         if not finished:

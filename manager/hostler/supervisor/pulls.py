@@ -69,11 +69,17 @@ class Pulls:
     async def watch(self, name: str) -> AsyncGenerator[pb.PullProgress, None]:
         """Closing this gives the download up, unless another caller still waits for it."""
         # Apps pull a model to make sure that it is there, under whatever name they know it by.
-        entry = (await self._catalog.refresh()).find_exactly(name)
+        snapshot = await self._catalog.refresh()
+        entry = snapshot.find_exactly(name)
         if entry and not entry.error and all(file.stamp for file in entry.files):
             yield pb.PullProgress(model=entry.name, finished=True)
             return
-        source = _hub_source(name)
+        try:
+            source = _hub_source(name)
+        except HostlerError as error:  # `ollama run` pulls any name that it does not find
+            hint = await anyio.to_thread.run_sync(snapshot.hint_for, name)
+            message = f"{error.message} {hint}".rstrip()
+            raise HostlerError(error.code, message, param=error.param) from None
         if (pull := self._running.get(source.name)) is None:
             if len(self._running) >= _MAX_AT_ONCE:
                 message = f"{_MAX_AT_ONCE} models are being pulled. Wait for one of them."

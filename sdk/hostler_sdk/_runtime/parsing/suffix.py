@@ -35,7 +35,9 @@ class SuffixFilter(StopFilter):
         self._undecided = ""
 
     def feed(self, text: str) -> str:
-        if not self._start or self.matched is not None:
+        if self.matched is not None:
+            return ""
+        if not self._start:
             return super().feed(text)
         text, self._undecided = self._undecided + text, ""
         for place, previous in zip(range(len(text)), self._previous + text, strict=False):
