@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import openai
 import pytest
 
 from tests.support import models, parrot
@@ -123,8 +124,7 @@ def test_a_sentencepiece_vocabulary_adds_no_spaces(server):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"response_format": form({"type": "array", "uniqueItems": True})}, "uniqueItems"),
-        ({"response_format": form({"type": "string", "format": "colour"})}, "format"),
+        ({"response_format": form({"type": "integer", "minimum": 2, "maximum": 1})}, "no value"),
         ({"response_format": form({"$ref": "#/nowhere"})}, "nowhere"),
         ({"response_format": form({"type": "strnig"})}, "strnig"),
         ({"response_format": {"type": "json_schema"}}, "schema"),
@@ -139,3 +139,81 @@ def test_what_cannot_be_enforced_is_refused(server, fields, named):
         named
         in error_of(server.chat("smol", stream=True, **fields), 400, "invalid_request")["message"]
     )
+
+
+GREEDY = {"temperature": 0, "max_tokens": 200}
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def parrot_saying(server, name, answer):
+    parrot.write(server.folder / f"{name}.gguf", answer)
+    return name
+
+
+def test_legal_numbers_and_escapes_pass_on_the_real_engine(server):
+    written = r'{"small": -1e-05, "large": 3e+2, "word": "caf\u00e9", "count": 1.5e3}'
+    schema = object_of(
+        small={"type": "number", "minimum": -1, "maximum": 1},
+        large={"type": "number", "minimum": 0, "maximum": 1000},
+        word={"type": "string", "pattern": "^[a-zé]+$"},
+        count={"type": "integer"},
+    )
+    model = parrot_saying(server, "speller", written)
+    reply = server.chat(model, response_format=form(schema), logprobs=True, **GREEDY)
+    assert text_of(reply) == written.replace("1.5e3", "1500")
+    assert reply.json()["usage"]["completion_tokens"] == len(written) + 1
+    tokens = reply.json()["choices"][0]["logprobs"]["content"]
+    assert "".join(each["token"] for each in tokens) == written
+
+
+def test_a_number_past_its_bound_is_taken_back_on_the_real_engine(server):
+    model, schema = parrot_saying(server, "boaster", "[15000]"), {"const": [15]}
+    reply = server.chat(model, "A new question", response_format=form(schema), **GREEDY)
+    assert text_of(reply) == "[15]"
+    usage = reply.json()["usage"]
+    assert (usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (5, 0)
+
+
+@pytest.mark.parametrize("place", [3, 5, 8, 11, 13])
+def test_a_crash_anywhere_in_a_trial_is_resumed(server, place):
+    fault = f"if count == {place} and once('trial{place}'): die(after=0.1)"
+    model = server.script(first={"say": list("[-1e-05, 3.0]"), "on_token": fault})
+    items = [{"type": "number", "minimum": -1}, {"type": "integer"}]
+    reply = server.chat(model, response_format=form({"prefixItems": items}), **GREEDY)
+    assert (text_of(reply), server.status(model)["crashes"]) == ("[-1e-05, 3]", 1)
+
+
+def test_only_keys_that_the_schema_names_are_written_unless_it_asks_for_more(server):
+    model = server.script(first={"say": list('{"a": 1, "b": 2}')})
+    schema = object_of(a=DIGIT)
+    assert text_of(server.chat(model, response_format=form(schema), **GREEDY)) == '{"a": 1}'
+    more = form(schema | {"additionalProperties": True})
+    assert text_of(server.chat(model, response_format=more, **GREEDY)) == '{"a": 1, "b": 2}'
+
+
+def test_the_model_is_shown_the_schema(server):
+    model = server.script()
+    schema = object_of(title={"type": "string", "title": "Title", "description": "In capitals."})
+    named = {"name": "book", "description": "A book.", "schema": schema}
+    fields = {"response_format": {"type": "json_schema", "json_schema": named}}
+    body = {"model": model, "messages": models.FRANCE, **fields}
+    tokens = server.http.post("/v1/tokenize", json=body).json()["tokens"]
+    prompt = server.http.post("/v1/detokenize", json={"model": model, "tokens": tokens}).json()
+    assert '"title": {"type": "string", "description": "In capitals."}' in prompt["text"]
+    assert "A book." in prompt["text"]
+    reply = server.chat(model, models.FRANCE, **fields)
+    assert reply.json()["usage"]["prompt_tokens"] == len(tokens)
+
+
+def test_an_answer_that_breaks_its_schema_is_no_success(server):
+    twice, once = (server.script(first={"say": list(text)}) for text in ("[1, 1]", "[1, 2]"))
+    fields = {"response_format": form({"type": "array", "uniqueItems": True}), **GREEDY}
+    assert text_of(server.chat(once, **fields)) == "[1, 2]"
+    assert "uniqueItems" in error_of(server.chat(twice, **fields), 502, "invalid_answer")["message"]
+    with pytest.raises(openai.APIError, match="uniqueItems"):
+        list(server.stream(twice, **fields))
+    cut = error_of(server.chat(once, stop=[","], **fields), 502, "invalid_answer")
+    assert "stop string" in cut["message"]

@@ -180,12 +180,23 @@ def test_the_real_model_gives_valid_arguments_when_a_call_is_required(server):
         jsonschema.validate(arguments, tools.CITY)
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(server):
+def test_a_strict_tools_call_that_breaks_its_schema_is_no_success(server):
     parameters = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    function = {"name": "tag", "parameters": parameters}
+    call = '{"tool_calls": [{"name": "tag", "arguments": {"tags": [1, 1]}}]}'
+    model = server.script(first={"say": list(call)})
+    failure = server.chat(model, **ASK | {"tools": [{"function": function | {"strict": True}}]})
+    assert "uniqueItems" in error_of(failure, 502, "invalid_answer")["message"]
+    lax = server.chat(model, **ASK | {"tools": [{"function": function}]})
+    assert calls_of(lax) == [("tag", {"tags": [1, 1]})]
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(server):
+    parameters = {"type": "object", "properties": {"tags": {"$ref": "#/nowhere"}}}
     function = {"name": "tag", "parameters": parameters}
     model = server.script(first={"say": ["ok"]})
     refusal = server.chat(model, tools=[{"function": function | {"strict": True}}])
-    assert "uniqueItems" in error_of(refusal, 400, "invalid_request")["message"]
+    assert "nowhere" in error_of(refusal, 400, "invalid_request")["message"]
     assert (
         server.chat(model, tools=[{"function": function}], tool_choice="required").status_code
         == 200

@@ -61,7 +61,7 @@ class Reciter:
         tokens = self.driver.tokenize(pb.TokenizeRequest(chat=chat))
         return b"".join(map(self.tokenizer.piece, tokens)).decode()
 
-    def answer(self, text, **request):
+    def answer(self, text, second_best="", **request):
         """The whole answer as one chunk."""
         job, chunks = self._start({"max_tokens": len(text.encode()) + 200} | request)
         wanted = self.tokenizer.encode(text + EOS, control=True)
@@ -71,6 +71,7 @@ class Reciter:
             token = wanted[min(count, len(wanted) - 1)]
             logits = np.zeros(self.tokenizer.vocab_size, np.float32)
             logits[[*b'"}]', wanted[-1]]], logits[token] = 1, 9  # once steered, it tries to end
+            logits[self.tokenizer.encode(second_best, control=True)] = 2
             if _advance(job, logits)[prompt_length + count :] != [token] and self.steered is None:
                 self.steered = b"".join(map(self.tokenizer.piece, wanted[:count]))
         return join_chunks(chunks)

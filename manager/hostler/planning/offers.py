@@ -21,6 +21,8 @@ def expected_offer(
     offer = pb.Loaded(context_size=_context_limit(facts, settings, plugins, hardware))
     if facts.task in _BY_TASK:
         offer.capabilities.append(_BY_TASK[facts.task])
+    if facts.task == "speak":
+        offer.voices.extend(facts.metadata.get("voices", ()))
     if facts.task == "generate" and (facts.has_chat_template or settings.chat_template):
         offer.capabilities.append(pb.CAPABILITY_CHAT)
         if facts.projector or "vision_config" in facts.metadata:

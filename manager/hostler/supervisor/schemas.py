@@ -2,32 +2,52 @@
 
 import asyncio
 import json
+from typing import Any
 
 from hostler_sdk._shared.chunks import join_chunks
+from hostler_sdk._shared.schemas import subschemas
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _ANY_OBJECT = {"type": "object"}
+_SAFE_INTEGER = 2**53 - 1  # zod bounds every integer by it
 
 
 def show_schema(chat: pb.Chat, constraint: pb.Constraint) -> None:
     """A mask alone gives the right form with the wrong content, since the model cannot see it.
 
-    The note follows the user's last words. A system message of ours would replace the one that
-    many templates have by default, with its instructions for tools and thinking.
+    The note goes before the user's last words. After them, small models copy from the schema. A
+    system message of ours would replace the one that many templates have by default, with its
+    instructions for tools and thinking.
     """
     if not constraint.HasField("json_schema") or not chat.messages:
         return
-    schema = json.loads(constraint.json_schema)
+    schema = _without_noise(json.loads(constraint.json_schema))
     form = "a JSON object."
     if schema != _ANY_OBJECT:
         form = f"JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
     has_tools = chat.tools and chat.tool_choice != pb.TOOL_CHOICE_NONE
-    note = f"{'Give your final answer as' if has_tools else 'Answer with'} {form}"
+    note = f"{'Give your final answer as' if has_tools else 'Answer with'} {form}\n\n"
     users = (message for message in reversed(chat.messages) if message.role == "user")
-    if (last := next(users, None)) is not None:
-        last.content += f"\n\n{note}"
-    else:
-        chat.messages.add(role="user", content=note)
+    last = next(users, None) or chat.messages.add(role="user")
+    last.content = note + last.content
+    attachments: list[pb.Image | pb.Document] = [*last.images, *last.documents]
+    for each in attachments:
+        each.position = min(each.position + len(note), len(last.content))
+
+
+def _without_noise(schema: dict[str, Any]) -> dict[str, Any]:
+    """What pydantic and zod add by themselves costs tokens, and tells a model nothing."""
+    for part in subschemas(schema):
+        part.pop("$schema", None)
+        title = part.get("title")
+        if isinstance(title, str) and (title.istitle() or title.isidentifier()):
+            del part["title"]  # made from a key or a class
+        if part.get("additionalProperties") is False:
+            del part["additionalProperties"]
+        for keyword, bound in (("minimum", -_SAFE_INTEGER), ("maximum", _SAFE_INTEGER)):
+            if part.get(keyword) == bound:
+                del part[keyword]
+    return schema
 
 
 class AnswerCheck:

@@ -339,10 +339,7 @@ def _offer_of_files(
 ) -> backend_pb2.Loaded:
     if not isinstance(finding, HostlerError):
         with contextlib.suppress(ValueError):  # a context that no field can hold
-            offer = expected_offer(finding, entry.config.load, plugins, machine)
-            if finding.task == "speak":
-                offer.voices.extend(finding.metadata.get("voices", ()))
-            return offer
+            return expected_offer(finding, entry.config.load, plugins, machine)
     return backend_pb2.Loaded()
 
 

@@ -42,8 +42,6 @@ def validate_generate(request: pb.GenerateRequest) -> None:
     check_count("stop", len(request.stop), limits.MAX_STOPS)
     if any(len(stop) > limits.MAX_STOP_LENGTH for stop in request.stop):
         raise invalid("stop", f"strings may have at most {limits.MAX_STOP_LENGTH} characters.")
-    if request.sampling.seed == -1:  # how llama.cpp, Ollama and their clients say "any"
-        request.sampling.ClearField("seed")
     for field, value in request.sampling.ListFields():
         if field.name in _RANGES:
             _check_range(field.name, value, *_RANGES[field.name])

@@ -152,7 +152,8 @@ class Failure(google.protobuf.message.Message):
     code: builtins.str
     """The same as `error.code` over HTTP: invalid_request, context_length_exceeded, unsupported,
     unauthenticated, forbidden, model_not_found, response_not_found, request_too_large,
-    model_invalid, overloaded, internal, backend_failed, model_load_failed or shutting_down.
+    model_invalid, overloaded, internal, invalid_answer, backend_failed, model_load_failed or
+    shutting_down.
     """
     param: builtins.str
     """The request field at fault, if there is one."""
@@ -565,7 +566,7 @@ class Tool(google.protobuf.message.Message):
     parameters: builtins.str
     """The JSON Schema of its arguments, as JSON text. Empty: it takes none."""
     strict: builtins.bool
-    """Refuse the request if the schema cannot be enforced in full."""
+    """Hold the arguments to all of the schema. A call that breaks it fails with invalid_answer."""
     def __init__(
         self,
         *,
@@ -661,7 +662,7 @@ Global___Chat: typing_extensions.TypeAlias = Chat
 
 @typing.final
 class Constraint(google.protobuf.message.Message):
-    """A form that the answer must have. One that cannot be enforced is refused."""
+    """A form that the answer must have. One that is malformed or too large is refused."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -669,7 +670,9 @@ class Constraint(google.protobuf.message.Message):
     REGEX_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
     json_schema: builtins.str
-    """As JSON text."""
+    """As JSON text. The supervisor shows it to the model in a chat, and fails a finished answer that
+    breaks it with invalid_answer.
+    """
     regex: builtins.str
     """Matches the whole answer; Rust's regex syntax."""
     grammar: builtins.str
@@ -1508,7 +1511,7 @@ class SpeakRequest(google.protobuf.message.Message):
     model: builtins.str
     text: builtins.str
     voice: builtins.str
-    """One of the model's speakers. Empty, or the name of one of OpenAI's voices: its default."""
+    """One of the model's speakers. Empty, "default" or one of OpenAI's voices: its default."""
     speed: builtins.float
     """0.25 to 4, default 1."""
     format: builtins.str

@@ -27,10 +27,13 @@ _FINISH_REASONS = {
 }
 
 
-def schema_for(kind: str, schema: Json | None, param: str) -> Json | None:
+def schema_for(kind: str, schema: Json | None, description: str, param: str) -> Json | None:
     """What a response format of this type holds the answer to."""
     if kind == "json_schema" and schema is None:
         raise invalid(param, "is missing.")
+    if schema is not None and description:  # it is meant for the model, which is shown the schema
+        both = dict.fromkeys([description, str(schema.get("description", description))])
+        schema = schema | {"description": "\n".join(both)}
     return {"text": None, "json_object": {"type": "object"}, "json_schema": schema}[kind]
 
 
@@ -60,7 +63,8 @@ class WithChoices(Generating):
 
     def common_request(self, max_tokens: int | None) -> pb.GenerateRequest:
         form = self.response_format
-        schema = schema_for(form.type, form.json_schema.body, "response_format.json_schema.schema")
+        named, param = form.json_schema, "response_format.json_schema.schema"
+        schema = schema_for(form.type, named.body, named.description, param)
         if max_tokens is None and self.n_predict is not None:
             max_tokens = self.n_predict or 1  # editors send 0 to have a prompt computed for later
         request = self.request(max_tokens, schema, self.stop)

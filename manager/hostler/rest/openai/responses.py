@@ -90,7 +90,7 @@ class _Request(Chatting):
         """`keeper` takes the conversation, and gives the function that stores it with an output."""
         self.refuse_any_of(_REFUSED)
         form = self.text.format
-        schema = schema_for(form.type, form.body, "text.format.schema")
+        schema = schema_for(form.type, form.body, form.description, "text.format.schema")
         request = self.request(self.max_output_tokens, schema)
         request.truncate |= self.truncation == "auto"
         chat, toolbox = request.chat, Toolbox()

@@ -1,5 +1,6 @@
 """The grammar of an answer's tool calls."""
 
+import bisect
 import contextlib
 from collections.abc import Collection, Mapping
 
@@ -36,11 +37,10 @@ class CallGrammar:
     def build(self) -> str:
         """A tool whose schema cannot be enforced is refused if it is strict, or else unenforced."""
         limits.check_schemas([tool.parameters for tool in self._tools if tool.strict], "tools")
-        loose = {tool.name for tool in self._tools if not tool.strict}
         try:
             limits.check_schemas([tool.parameters for tool in self._tools], "tools")
         except HostlerError:
-            self.unenforced = loose
+            self._leave_out_the_largest()
         with contextlib.suppress(UnenforceableError):
             if not grammar_problem(grammar := self._grammar()):
                 return grammar
@@ -51,6 +51,20 @@ class CallGrammar:
                     raise HostlerError("invalid_request", message, param="tools")
                 self.unenforced.add(tool.name)
         return self._grammar()
+
+    def _leave_out_the_largest(self) -> None:
+        """The fewest tools with which the others are within the limits."""
+        by_size = sorted(self._tools, key=lambda tool: (not tool.strict, len(tool.parameters)))
+
+        def are_too_many(count: int) -> bool:
+            try:
+                limits.check_schemas([tool.parameters for tool in by_size[:count]], "tools")
+            except HostlerError:
+                return True
+            return False
+
+        first_too_many = bisect.bisect(range(len(by_size)), False, key=are_too_many)
+        self.unenforced = {tool.name for tool in by_size[first_too_many - 1 :]}
 
     def _problem_of(self, tool: pb.Tool) -> str:
         rules = Rules(self._control_tokens)

@@ -60,7 +60,11 @@ class Guide:
         self._live: list[LLMatcher] = []
         self._prelude: LLMatcher | None = None  # the markers that may come before the answer
         self._markers_seen = 0
-        self._spaces_left = 0
+        # Only calls may begin with white space, so without this it would decide for them.
+        has_a_choice = self._answer is not None and self._calls is not None
+        self._spaces_left = _SPACES_AFTER_A_MARKER if has_a_choice else 0
+        self._follows_results = has_a_choice and _follows_results(chat)
+        self._live_calls: list[LLMatcher] = []  # while the model has yet to choose
         # A client's own grammar is about the text, and not about what the text means.
         self._holds_values = request.constraint.WhichOneof("form") in (None, "json_schema")
         self._open_value = OpenValue()
@@ -75,8 +79,16 @@ class Guide:
                 logits = logits.copy()
                 logits[[each for each in end_tokens if each not in self._thinking_ends]] = -np.inf
             return logits
+        self._keep_words_from_becoming_a_call(logits)
         allowed = self._mask(self._live, len(logits), ends_number=self._number_has_ended)
         return np.where(allowed, logits, np.float32(-np.inf))
+
+    def _keep_words_from_becoming_a_call(self, logits: NDArray[np.float32]) -> None:
+        """A model that has its results and begins a sentence means to answer. If the mask let it
+        take the next best token instead, it would call its tools for ever."""
+        others = [each for each in self._live if each not in self._live_calls]
+        if self._live_calls and others and self.forbids(int(logits.argmax())):
+            self._live = others
 
     def _mask(self, matchers: list[LLMatcher], size: int, *, ends_number: bool) -> NDArray[np.bool]:
         allowed = np.zeros(size, bool)
@@ -111,7 +123,7 @@ class Guide:
         elif self._live and self._text_may_follow and parser.stage is Stage.TEXT and parser.calls:
             self._live = [] if parser.begun_call is None else self._live
         elif not self._live and parser.begun_call is not None:
-            self._live = self._replayed([self._calls], parser.begun_call)
+            self._live = _some(self._replayed([self._calls], parser.begun_call), parser.begun_call)
 
     def forced_tokens(self) -> list[int]:
         return self._live[0].compute_ff_tokens() if len(self._live) == 1 else []
@@ -179,8 +191,10 @@ class Guide:
         self._prelude = self._compile_prelude(markers)
         needs_opening = parser.stage is Stage.START and form.text_openings
         is_past_calls = parser.stage is Stage.TEXT and form.text_openings and self._answer
-        matchers = [None if needs_opening else self._answer, None if is_past_calls else self._calls]
-        self._live = self._replayed([*matchers, self._prelude], written)
+        calls = self._replayed([None if is_past_calls else self._calls], written)
+        others = self._replayed([None if needs_opening else self._answer, self._prelude], written)
+        self._live = _some([*others, *calls], written)
+        self._live_calls = calls if self._follows_results else []
         self._spaces_left = 0 if written else self._spaces_left
 
     def _compile_prelude(self, markers: list[str]) -> LLMatcher | None:
@@ -199,16 +213,23 @@ class Guide:
             tokens += [self._markup[part]] if is_control else self._vocabulary.tokenize_str(part)
         given = (each for each in matchers if each is not None)
         copies = [each if each is self._prelude else each.deep_copy() for each in given]
-        live = [each for each in copies if each.try_consume_tokens(tokens) == len(tokens)]
-        if not live:
-            message = f"The model began with {text[-40:]!r}, which the constraint does not allow."
-            raise HostlerError("internal", f"{message} Send the request again.")
-        return live
+        return [each for each in copies if each.try_consume_tokens(tokens) == len(tokens)]
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         _check(matcher)
         return matcher
+
+
+def _follows_results(chat: pb.Chat) -> bool:
+    return any(message.role == "tool" for message in chat.messages[-2:])
+
+
+def _some(matchers: list[LLMatcher], written: str) -> list[LLMatcher]:
+    if not matchers:
+        message = f"The model began with {written[-40:]!r}, which the constraint does not allow."
+        raise HostlerError("internal", f"{message} Send the request again.")
+    return matchers
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -61,7 +61,7 @@ class AnswerParser:
         self._markers: dict[object, Markers] = {}
         self._reader: ArgumentReader | None = None
         self._held = ""
-        self._skips_space = stage is Stage.THINKING
+        self._skips_space = stage is Stage.THINKING or (verbatim and bool(tools))
         self._last = False
         self._thoughts: list[str] = []
         self._texts: list[str] = []

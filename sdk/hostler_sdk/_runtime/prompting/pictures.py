@@ -81,14 +81,14 @@ def leave_out_unreadable(chat: pb.Chat) -> list[str]:
             continue
         notes = []
         for number in reversed(range(len(message.images))):
-            if text := note_if_unreadable(message.images[number].data):
+            if text := _note_if_unreadable(message.images[number].data):
                 notes.append((message.images.pop(number).position, text))
                 ignored = ["images"]
         insert_texts(message, reversed(notes))
     return ignored
 
 
-def note_if_unreadable(data: bytes) -> str:
+def _note_if_unreadable(data: bytes) -> str:
     from hostler_sdk._runtime.media.pictures import read_picture
 
     try:

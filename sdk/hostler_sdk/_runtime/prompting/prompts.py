@@ -153,7 +153,8 @@ def too_long(size: str, context_size: int) -> HostlerError:
         "context_length_exceeded",
         f"The prompt is too long: {excess}. "
         f"This model's maximum context length is {context_size} tokens, answer included. "
-        "Shorten the prompt, ask for truncate, or raise context_size in the model's config.",
+        "Shorten the prompt, or raise context_size in the model's config. "
+        "With truncate, a chat's earlier turns are dropped to make room.",
     )
 
 

@@ -11,7 +11,6 @@ from hostler_sdk._runtime.prompting.messages import (
     offered_tools,
     plain_tools,
 )
-from hostler_sdk._runtime.prompting.pictures import note_if_unreadable
 from hostler_sdk._runtime.prompting.probes import thinking_switches
 from hostler_sdk._runtime.relaying.escaping import Escaper
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -82,11 +81,8 @@ def _parts(message: pb.Message, param: str, escaper: Escaper) -> list[Body]:
     for number, image in enumerate(message.images):
         parts.append(text(message.content[done : image.position]))
         done = max(done, image.position)
-        if message.role == "tool" and (note := note_if_unreadable(image.data)):
-            parts.append(text(note))
-        else:
-            url = _data_url(image.data, f"{param}.images[{number}]")
-            parts.append({"type": "image_url", "image_url": {"url": url}})
+        url = _data_url(image.data, f"{param}.images[{number}]")
+        parts.append({"type": "image_url", "image_url": {"url": url}})
     parts.append(text(message.content[done:]))
     return [part for part in parts if part.get("text") != ""]
 
