@@ -91,8 +91,8 @@ def fit(
     for layer in (defaults, *layers):
         fitted.MergeFrom(layer)
     fitted.ClearField("n")  # the backend is asked for each answer apart
-    if request.sampling.seed == -1:  # how llama.cpp, Ollama and their clients say "any"
-        request.sampling.ClearField("seed")
+    if fitted.sampling.seed == -1:  # how llama.cpp, Ollama and their clients say "any"
+        fitted.sampling.ClearField("seed")
     if config.grammar and not fitted.constraint.WhichOneof("form"):
         _apply_grammar(fitted, config, instance)
     apply_preset(fitted, config)
