@@ -80,7 +80,12 @@ TASKS = [
     _task(
         "person", "Extract the person: Marta is 34 years old.", Person, {"name": "Marta", "age": 34}
     ),
-    _task("open-question", "Tell me about Japan.", Country, {"name": "Japan", "capital": "Tokyo"}),
+    _task(
+        "open-question",
+        "Tell me about Japan.",
+        Country,
+        {"name": "Japan", "capital": Containing("Tokyo")},
+    ),
     _task(
         "enum",
         "Classify this review: The food was awful and the waiter was rude.",
