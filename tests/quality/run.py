@@ -1,6 +1,6 @@
 """Puts the quality suite's tasks to hostler and llama-server, and prints the scores.
 
-Both get the same GGUF and the same requests, one at a time, at temperature 0. It fails if hostler
+Both get the same GGUF and the same requests, at temperature 0. It fails if hostler
 scores lower for a model and a kind of task, if a schema answer that ended normally is invalid, if
 under 95% of them end normally, or if a call comes back as text.
 """
@@ -11,6 +11,8 @@ import json
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tests.benchmarks import servers
@@ -44,9 +46,9 @@ def _records(model, server, options):
         running = hostler(model)
     else:
         running = servers.llama_server(options.llama_server, [], gguf(model), cold=False)
-    with running:
-        for task in tasks:
-            yield record(model, server, task, ask(running.url, task))
+    with running, ThreadPoolExecutor(options.at_once) as pool:
+        for task, answer in zip(tasks, pool.map(partial(ask, running.url), tasks), strict=True):
+            yield record(model, server, task, answer)
 
 
 def _options():
@@ -57,6 +59,9 @@ def _options():
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
     parser.add_argument("--llama-server", default="llama-server", metavar="PATH")
+    parser.add_argument(
+        "--at-once", type=int, default=1, metavar="N", help="quicker, but runs repeat only with 1"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="keeps each answer and verdict")
     options = parser.parse_args()
     if PEER in options.servers and not shutil.which(options.llama_server):
