@@ -88,7 +88,7 @@ class Guide:
         take the next best token instead, it would call its tools for ever."""
         others = [each for each in self._live if each not in self._live_calls]
         if self._live_calls and others and self.forbids(int(logits.argmax())):
-            self._live = others
+            self._live, self._live_calls, self._calls = others, [], None
 
     def _mask(self, matchers: list[LLMatcher], size: int, *, ends_number: bool) -> NDArray[np.bool]:
         allowed = np.zeros(size, bool)
