@@ -278,7 +278,14 @@ def test_a_config_that_an_earlier_import_wrote_still_opens(tmp_path):
 
 @pytest.mark.parametrize(
     ("wrong", "meant"),
-    [("smal", "smol"), ("SMAL:latest", "smol"), ("gpt-4p", "gpt-4o"), ("q3", "q4"), ("zzz", None)],
+    [
+        ("smal", "smol"),
+        ("SMAL:latest", "smol"),
+        ("gpt-4p", "gpt-4o"),
+        ("q3", "q4"),
+        ("zzz", None),
+        ("smol", None),
+    ],
 )
 def test_a_mistyped_name_gets_the_nearest(tmp_path, wrong, meant):
     (tmp_path / "q4.gguf").touch()

@@ -198,6 +198,7 @@ def test_a_backend_that_reads_no_documents_does_not_lose_them_silently():
         ({"type": "image_url", "image_url": {"url": "cat.png"}}, "messages.content.image_url"),
         ({"type": "image_url", "image_url": "data:;base64,?"}, "messages.content.image_url"),
         ({"type": "file", "file": {"file_id": "f"}}, "messages.content.file"),
+        ({"type": "file", "file": {"file_id": "f", "file_data": ""}}, "messages.content.file"),
         ({"type": "input_audio", "input_audio": {}}, "messages.content.input_audio"),
     ],
 )

@@ -4,12 +4,14 @@ import json
 
 import pytest
 
+from hostler.rest.openai.chat import Chat
 from tests.support import mirror
 from tests.support.server import Server, error_of
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = {"role": "user", "content": "hi"}
 SAMPLERS = {"dry_multiplier": 0.8, "xtc_probability": 0.5, "typical_p": 0.9}
+NAMED = {"type": "object", "required": ["name"]}
 BASICS = {
     CHAT: {"messages": [HI]},
     RESPONSES: {"input": "hi"},
@@ -52,6 +54,8 @@ def ignored(reply):
         (CHAT, {}, None),
         (CHAT, {"reasoning_effort": "none"}, "none"),
         (CHAT, {"reasoning": {"effort": "low"}}, "low"),
+        (CHAT, {"thinking": False}, "none"),
+        (CHAT, {"thinking": True}, None),
         (RESPONSES, {"reasoning": {"effort": "xhigh"}}, "xhigh"),
         (MESSAGES, {"output_config": {"effort": "max"}}, "max"),
         (MESSAGES, {"thinking": {"type": "adaptive"}}, None),
@@ -76,6 +80,7 @@ def test_reasoning_effort(server, path, fields, effort):
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, 1024),
         (MESSAGES, {"thinking": {"type": "adaptive"}}, None),
         (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 50}}, 50),
+        (CHAT, {"thinking": {"budget_tokens": 50}}, 50),
         (CHAT, {"reasoning": {"max_tokens": 50}}, 50),
         (RESPONSES, {"reasoning": {"max_tokens": 50}}, 50),
         (CHAT, {"reasoning_budget_tokens": 0}, 0),
@@ -102,6 +107,20 @@ def test_the_same_values_on_ollamas_route(server):
     reply = server.http.post("/api/generate", json=body)
     assert not json.loads(reply.json()["response"]).get("sampling")
     assert ignored(reply) == sorted(f"options.{name}" for name in SAMPLERS)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_object", "schema": NAMED}},
+        {"response_format": {"type": "json_schema", "schema": NAMED}},
+        {"response_format": {"type": "json_object"}, "json_schema": NAMED},
+    ],
+)
+def test_a_schema_where_llama_server_takes_it(fields):
+    body = Chat.model_validate({"model": "mirror", "messages": [HI], **fields})
+    assert json.loads(body.translate().request.constraint.json_schema) == NAMED
+    assert not list(body.ignored_fields())
 
 
 def test_an_unknown_effort_is_refused(server):

@@ -100,6 +100,8 @@ class Snapshot:
 
     def hint_for(self, name: str) -> str:
         """Offers the nearest name, if one is near."""
+        if self.find_exactly(name):  # a pull of a model that is here, but broken
+            return ""
         # Of two spellings that differ only in case, the later stands: a model's own name.
         names = {each.casefold(): each for each in (*self.aliases, *self.entries)}
         wanted = _plain(name[:200]).casefold()

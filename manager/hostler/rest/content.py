@@ -124,7 +124,7 @@ class Part(_WithDetail):
     def _file(self, param: str) -> bytes | None:
         url = self.image_url if isinstance(self.image_url, str) else self.image_url.url
         for text in (url if _is_data_url(url) else None, self.file.file_data, self.file_data):
-            if text is not None:
+            if text:  # typed clients send an empty one beside a file's id
                 return file_in(text, param)
         return self.source.file(param) if isinstance(self.source, _Source) else None
 

@@ -111,7 +111,7 @@ class Reasoning(Body):
 class _Thinking(Body):
     """Anthropic's, which clients also send to the other routes."""
 
-    type: str
+    type: str = "enabled"
     budget_tokens: Count | None = None
 
     def effort(self, asked: str) -> str:
@@ -124,10 +124,14 @@ class _Thinking(Body):
         return "medium" if self.budget_tokens < 16384 else "high"
 
 
+def _switch_as_object(given: Any) -> Any:
+    return {"type": "enabled" if given else "disabled"} if isinstance(given, bool) else given
+
+
 class Chatting(Generating):
     chat_template_kwargs: Json = {}
     reasoning: Reasoning = Reasoning()
-    thinking: _Thinking | None = None
+    thinking: Annotated[_Thinking | None, BeforeValidator(_switch_as_object)] = None
     reasoning_budget_tokens: MaxTokens | None = None  # llama-server's two
     thinking_budget_tokens: MaxTokens | None = None
     thinking_token_budget: MaxTokens | None = None  # vLLM's

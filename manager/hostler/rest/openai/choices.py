@@ -51,6 +51,7 @@ class _Schema(Body):
 class _ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema = _Schema.model_validate({})
+    body: Json | None = Field(None, alias="schema")  # where llama-server takes it
 
 
 class WithChoices(Generating):
@@ -59,12 +60,15 @@ class WithChoices(Generating):
     n_predict: MaxTokens | None = None  # llama-server's name for it
     stop: str | Strings = []
     n: Count = 1
-    response_format: _ResponseFormat = _ResponseFormat(type="text")
+    response_format: _ResponseFormat = _ResponseFormat.model_validate({"type": "text"})
 
     def common_request(self, max_tokens: int | None) -> pb.GenerateRequest:
         form = self.response_format
         named, param = form.json_schema, "response_format.json_schema.schema"
-        schema = schema_for(form.type, named.body, named.description, param)
+        given = form.body if named.body is None else named.body
+        schema = schema_for(form.type, given, named.description, param)
+        if form.type == "json_object":  # any object, unless a schema says which
+            schema = form.body or self.json_schema or schema
         if max_tokens is None and self.n_predict is not None:
             max_tokens = self.n_predict or 1  # editors send 0 to have a prompt computed for later
         request = self.request(max_tokens, schema, self.stop)
