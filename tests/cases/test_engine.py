@@ -122,6 +122,7 @@ TOO_COSTLY = {
         lambda: as_format({"patternProperties": {f"^p{n}$": {} for n in range(201)}}),
         "pairs of patternProperties",
     ),
+    "tuple": (lambda: as_format({"prefixItems": [True] * 6000}), "places in tuples"),
     "classes": (lambda: {"regex": r"\w" * 20_001}, "Unicode classes"),
     "brackets": (lambda: rule_chain(16_000, brackets=25), "rules, alternatives and brackets"),
     "gbnf": (lambda: rule_chain(10_000, gbnf=True), "GBNF rules"),

@@ -12,7 +12,7 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 
 
 def check(schema, text):
-    answer_checks.check(text, json.dumps(schema), "The answer", "json_schema")
+    answer_checks.Checker(json.dumps(schema), "json_schema").check(text, "The answer")
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,8 @@ def check(schema, text):
         (PAIR | DRAFT_7, '[1, "a"]', '[1, "a", 2]'),
         (PAIR, '[1, "a"]', "[1, 2]"),
         ({"patternProperties": {"^x": {}}, "additionalProperties": False}, '{"x1": 1}', '{"y": 1}'),
+        ({"pattern": r"^[\u{1F600}-\u{1F64F}]{1,3}$"}, '"😀"', '"a"'),
+        ({"type": "object", "required": True}, "{}", "1"),
         ({}, "1", "NaN"),
         ({}, "[]", "["),
     ],
@@ -36,6 +38,16 @@ def test_right_and_wrong_answers(schema, right, wrong):
     with pytest.raises(HostlerError) as raised:
         check(schema, wrong)
     assert raised.value.code == "invalid_answer"
+
+
+def test_a_deep_value_of_a_recursive_union():
+    def node(name):
+        return {"properties": {"left": {"$ref": "#"}, "op": {"const": name}}, "required": ["op"]}
+
+    value = {"op": "div"}
+    for _ in range(30):
+        value = {"left": value, "op": "div"}
+    check({"oneOf": list(map(node, ["add", "sub", "mul", "div"]))}, json.dumps(value))
 
 
 def doubling(levels):
@@ -48,6 +60,7 @@ def doubling(levels):
     [
         (doubling(60), "TimeoutError"),
         ({"pattern": "^(a|aa)+$"}, "TimeoutError"),
+        ({"pattern": "(?=a)(a{1000}){2000}"}, "repeats written out"),
         ({"$ref": "#"}, "RecursionError"),
         ({"minLength": "long"}, "TypeError"),
         ({"$ref": "file:///nowhere.json"}, "Unresolvable"),

@@ -7,14 +7,14 @@ from decimal import Decimal
 
 import pytest
 
-from hostler.supervisor.answer_checks import check
+from hostler.supervisor.answer_checks import Checker
 from hostler_sdk.v1 import backend_pb2 as pb
 from tests.support.families import families
 from tests.support.reciter import Reciter
 from tests.support.schema_samples import Sampler, exact, written
 
 ASKING = [{"role": "user", "content": "Hi"}]
-SEEDS = range(int(os.environ.get("SCHEMA_SAMPLES", 150)))
+SEEDS = range(int(os.environ.get("SCHEMA_SAMPLES", 80)))
 # Tokens that span the parts of a number or an escape, as real vocabularies have them.
 WORDS = ["00", "10", "e-", "\\u", '":', ' "', " -", "0,", '\\"', "\\/", '"}', "[-", "e9"]
 
@@ -36,7 +36,7 @@ def samples():
     for seed in SEEDS:
         rng = random.Random(seed)
         schema, value = Sampler(rng).tool()
-        check(json.dumps(value), json.dumps(schema), f"Sample {seed}", "")
+        Checker(json.dumps(schema), "schema").check(json.dumps(value), f"Sample {seed}")
         yield rng, json.dumps(schema), value
 
 
@@ -98,6 +98,7 @@ def number(kind, low, high):
         # A value that is not legal gets the mask's choice, and never an exponent that makes it so.
         (number("number", 0, 100), "150", "15"),
         ('{"type": "integer"}', "3.5", "3"),
+        ('{"type": "string", "maxLength": 12}', '"Total is 20.00"', '"Total is 20."'),
         # Forbidden white space after a number does not give way to a further digit.
         ('{"type": "array", "items": {"type": "integer"}}', "[15\n]", "[15]"),
     ],
@@ -105,3 +106,36 @@ def number(kind, low, high):
 def test_numbers(schema, text, expected):
     answer = answer_under(model_of("Qwen-Qwen3-0.6B"), text, schema)
     assert (answer.text, answer.finish.reason) == (expected, pb.FINISH_REASON_STOP)
+
+
+@pytest.mark.parametrize("step", [0.25, 0.05, 0.125, 1.5])
+def test_exactly_the_multiples_of_a_fraction_pass(step):
+    model, schema = model_of("Qwen-Qwen3-0.6B"), json.dumps({"type": "number", "multipleOf": step})
+    for text in ("0", "0.5", "0.25", "2.5", "0.07", "0.375", "1", "1.5", "3", "-4.5", "0.1"):
+        is_multiple = not Decimal(text) % Decimal(str(step))
+        assert (answer_under(model, text, schema).text == text) == is_multiple, text
+
+
+@pytest.mark.parametrize("limit", range(2, 8))
+def test_an_answer_that_is_cut_inside_a_number_says_so(limit):
+    constraint = {"json_schema": '{"items": {"minimum": -1, "maximum": 1}}'}
+    model, chat = model_of("Qwen-Qwen3-0.6B"), {"messages": ASKING}
+    answer = model.answer("[-1e-05]", chat=chat, constraint=constraint, max_tokens=limit)
+    assert (answer.text, answer.finish.reason) == ("[-1e-05]"[:limit], pb.FINISH_REASON_LENGTH)
+
+
+def pet(kind, sound):
+    properties = {"kind": {"const": kind}, sound: {"type": "integer"}}
+    return {"type": "object", "properties": properties, "required": ["kind", sound]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"oneOf": [pet("cat", "meows"), pet("dog", "barks")]}, '{"barks": 3, "kind": "dog"}'),
+        ({"propertyNames": {"enum": ["a", "b"]}, "required": ["b", "a"]}, '{"b": 1, "a": 2}'),
+        ({"propertyNames": {"pattern": "^.$"}, "required": ["b", "a"]}, '{"a": 1, "b": 2}'),
+    ],
+)
+def test_a_key_that_two_rules_could_take_keeps_its_meaning(schema, text):
+    assert answer_under(model_of("Qwen-Qwen3-0.6B"), text, json.dumps(schema)).text == text

@@ -12,7 +12,9 @@ CASES = [
     ("def f():\n", "    return total\n", "    total = 1\n    return total", "    total = 1\n"),
     ("def f():\n", "    return total\n", "    return total\n\ndef g():", ""),
     ("x = ", "\r\n\r\n\r\ndef second():\r\n", "1\r\n  \r\ndef second():\r\n", "1"),
+    ("def f():\n    ", "return total\n", "total = 1\n    return total\n", "total = 1\n    "),
     # These only look like the suffix.
+    ("def f():\n    ", "return total\n", "if x:\n        return total\n    ", None),
     ("def f():\n", "    return None\n", "    if x:\n        return None\n", None),
     ("def f():\n", "    return total\n", "    return total + 1\n", None),
     ("int f() {", "\n}\n", "\n  if (x) {\n}\n  return 1;", None),

@@ -16,7 +16,7 @@ from hostler.supervisor.instance import Instance
 from hostler.supervisor.loading import Load
 from hostler.supervisor.relay import Relay
 from hostler.supervisor.retries import death_of
-from hostler.supervisor.schemas import AnswerCheck, show_schema
+from hostler.supervisor.schemas import AnswerCheck, needs_a_check, show_schema
 from hostler_sdk import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
 
@@ -37,7 +37,7 @@ class GenerationRelay(Relay):
         self._tokens = array("I")
         self._resumed_at = 0
         self._counted: dict[str, int] = {}
-        self._check = AnswerCheck(pb.GenerateRequest())
+        self._check: AnswerCheck | None = None
         self._last_chunk = pb.GenerateChunk()
 
     @classmethod
@@ -55,6 +55,8 @@ class GenerationRelay(Relay):
             self._message = await off_the_loop_if_large(
                 work.part_size, lambda: self._message_for(instance)
             )
+            if needs_a_check(work.request):
+                self._check = await asyncio.to_thread(AnswerCheck, work.request)
         elif obstacle := self._obstacle_to_resuming(self._delivered_by, load, instance):
             raise death_of(self._delivered_by, work.trace, f"in mid-answer, and {obstacle}")
         self._load, self._resumed_at = load, len(self._tokens)
@@ -78,8 +80,8 @@ class GenerationRelay(Relay):
         if not finished:
             message = f"{instance.backend} ended an answer without saying why it finished."
             raise HostlerError("backend_failed", message)
-        if self._check.is_needed:
-            await self._check.verify(self._last_chunk.finish)
+        if self._check is not None:
+            await asyncio.to_thread(self._check.verify, self._last_chunk.finish)
             self._deliver(self._last_chunk, instance)
 
     def _message_for(self, instance: Instance) -> bytes:
@@ -88,7 +90,6 @@ class GenerationRelay(Relay):
         require_features(wrapped.request, instance)
         fit_attachments(instance, wrapped.request.chat, work.trace)
         show_schema(wrapped.request.chat, wrapped.request.constraint)
-        self._check = AnswerCheck(wrapped.request)
         if wrapped.request.sampling.HasField("seed"):
             wrapped.request.sampling.seed ^= self._number  # or all n answers would be the same
         return wrapped.SerializeToString()
@@ -111,9 +112,10 @@ class GenerationRelay(Relay):
         chunk = wrapped.chunk
         if not chunk.ListFields():
             return False
-        self._check.add(chunk)
+        if self._check is not None:
+            self._check.add(chunk)
         is_last = chunk.HasField("finish")
-        if is_last and self._check.is_needed:
+        if is_last and self._check is not None:
             self._last_chunk = chunk  # it says that all went well, so it waits for the check
         else:
             self._deliver(chunk, instance)
@@ -123,9 +125,16 @@ class GenerationRelay(Relay):
         is_first, is_last = self._delivered_by is None, chunk.HasField("finish")
         self._delivered_by = instance
         chunk.index = self.index
-        trace = self._work.trace
-        trace.note_ignored(chunk.ignored)
-        chunk.ignored[:] = trace.ignored if is_first else []
+        if is_first:
+            trace, own = self._work.trace, set(chunk.ignored)
+            trace.note_ignored(chunk.ignored)
+            # Another prompt's cut is not this answer's.
+            parts = (
+                each for each in trace.ignored if each in own or not each.startswith("prompt[")
+            )
+            chunk.ignored[:] = list(parts)
+        elif chunk.ignored:  # a resumed answer's backend says it again
+            chunk.ClearField("ignored")
         if is_last:
             chunk.finish.timings.queue_seconds = self._queue_seconds
         self._work.deliver(chunk)

@@ -78,7 +78,7 @@ class Pulls:
             source = _hub_source(name)
         except HostlerError as error:  # `ollama run` pulls any name that it does not find
             hint = await anyio.to_thread.run_sync(snapshot.hint_for, name)
-            message = f"{error.message} {hint}".rstrip()
+            message = f"{hint} {error.message}".lstrip()  # the error ends with a command
             raise HostlerError(error.code, message, param=error.param) from None
         if (pull := self._running.get(source.name)) is None:
             if len(self._running) >= _MAX_AT_ONCE:

@@ -1,6 +1,5 @@
 """What the supervisor does for an answer's schema on every backend: it shows it, and checks it."""
 
-import asyncio
 import json
 from typing import Any
 
@@ -54,27 +53,33 @@ class AnswerCheck:
     """Gathers one answer, to check its text and the arguments of its strict tools."""
 
     def __init__(self, request: pb.GenerateRequest) -> None:
-        self._schema = request.constraint.json_schema
-        self._strict = {tool.name: tool.parameters for tool in request.chat.tools if tool.strict}
-        self.is_needed = bool(self._strict or self._schema)
+        """It may take seconds, as may `verify`."""
+        # Imported only now, since its libraries would slow every start.
+        from hostler.supervisor.answer_checks import Checker
+
+        schema = request.constraint.json_schema
+        self._for_text = Checker(schema, "json_schema") if schema else None
+        self._for_calls = {
+            tool.name: Checker(tool.parameters or "{}", f"tools[{position}].parameters")
+            for position, tool in enumerate(request.chat.tools)
+            if tool.strict
+        }
         self._pieces: list[pb.GenerateChunk] = []
 
     def add(self, chunk: pb.GenerateChunk) -> None:
-        if self.is_needed:
-            self._pieces.append(pb.GenerateChunk(text=chunk.text, tool_calls=chunk.tool_calls))
+        self._pieces.append(pb.GenerateChunk(text=chunk.text, tool_calls=chunk.tool_calls))
 
-    async def verify(self, finish: pb.Finish) -> None:
-        """An answer that was cut at its length says so itself."""
-        if finish.reason != pb.FINISH_REASON_LENGTH:
-            await asyncio.to_thread(self._verify)
-
-    def _verify(self) -> None:
-        from hostler.supervisor.answer_checks import check  # its libraries would slow every start
-
+    def verify(self, finish: pb.Finish) -> None:
+        if finish.reason == pb.FINISH_REASON_LENGTH:
+            return  # it says itself that it is not whole
         answer = join_chunks(self._pieces)
         for call in answer.tool_calls:
-            if call.name in self._strict:
-                what = f"The model's call of {call.name}"
-                check(call.arguments, self._strict[call.name] or "{}", what, "tools")
-        if self._schema and not answer.tool_calls:
-            check(answer.text, self._schema, "The model's answer", "json_schema")
+            if call.name in self._for_calls:
+                self._for_calls[call.name].check(call.arguments, f"The model's call of {call.name}")
+        if self._for_text is not None and not answer.tool_calls:
+            self._for_text.check(answer.text, "The model's answer")
+
+
+def needs_a_check(request: pb.GenerateRequest) -> bool:
+    has_strict_tools = any(tool.strict for tool in request.chat.tools)
+    return has_strict_tools or request.constraint.HasField("json_schema")

@@ -14,7 +14,7 @@ from hostler_sdk._runtime.decoding.grammars import answer_grammar
 from hostler_sdk._runtime.decoding.lark import Rules, either
 from hostler_sdk._runtime.decoding.spellings import OpenValue, Trial
 from hostler_sdk._runtime.decoding.vocabulary import number_tokens, vocabulary_of
-from hostler_sdk._runtime.parsing.formats import AnswerFormat
+from hostler_sdk._runtime.parsing.formats import AnswerFormat, Notation
 from hostler_sdk._runtime.parsing.parsers import AnswerParser, Stage
 from hostler_sdk._runtime.parsing.token_roles import TokenRoles
 from hostler_sdk._runtime.prompting.messages import must_call, offered_tools
@@ -67,6 +67,8 @@ class Guide:
         self._live_calls: list[LLMatcher] = []  # while the model has yet to choose
         # A client's own grammar is about the text, and not about what the text means.
         self._holds_values = request.constraint.WhichOneof("form") in (None, "json_schema")
+        syntax = form.calls.arguments if self._calls and form.calls else Notation()
+        self._is_json = isinstance(syntax, Notation) and syntax.is_json
         self._open_value = OpenValue()
         self._number_has_ended = False
         if self._required:
@@ -206,7 +208,7 @@ class Guide:
 
     def _replayed(self, matchers: list[LLMatcher | None], text: str) -> list[LLMatcher]:
         """Fresh copies of those that allow `text`, after it."""
-        self._open_value = OpenValue()
+        self._open_value = OpenValue(text.encode(), is_json=self._is_json)
         tokens = []
         for part in Rules(self._markup).split_at_control_tokens(text):
             is_control = part in self._markup
@@ -222,7 +224,8 @@ class Guide:
 
 
 def _follows_results(chat: pb.Chat) -> bool:
-    return any(message.role == "tool" for message in chat.messages[-2:])
+    roles = (message.role for message in reversed(chat.messages) if message.role != "system")
+    return next(roles, "") == "tool"
 
 
 def _some(matchers: list[LLMatcher], written: str) -> list[LLMatcher]:

@@ -10,7 +10,6 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from fractions import Fraction
 from typing import Any
 
 from llguidance import LLMatcher
@@ -24,7 +23,7 @@ _INTEGER = "(0|-?[1-9][0-9]*)"
 _NUMBERS = {"integer": _INTEGER, "number": rf"{_INTEGER}|-?(0|[1-9][0-9]*)\.[0-9]*[1-9]"}
 _OPTIONS = {"whitespace_flexible": False}
 _EXACT_AS_A_FLOAT = 2**53  # llguidance rounds a larger bound, and so could rule out what it allows
-_MOST_MULTIPLES = 1000
+_MOST_PLACES = 8
 _NO_VALUE = "Unsatisfiable schema"  # in llguidance's message
 # What is legal in a format, and llguidance's regex for it lacks.
 _ALSO_IN_FORMAT = {
@@ -59,14 +58,23 @@ def plain_string(text: str) -> str:
 def number(rules: Rules, kind: str, shape: Shape) -> str:
     """Empty if none is within the shape's limits."""
     limits = list(_number_limits(shape))
-    # llguidance misses some multiples of a step such as 0.25. It is right for 0.01.
-    for limit in limits:
-        if (step := Decimal(str(limit.get("multipleOf", 1)))) > 0 and step % 1:
-            if kind == "number" and (multiples := _few_multiples(step, limits)) is not None:
-                return rules.one_of(multiples)
-            limit["multipleOf"] = float(f"1e{step.as_tuple().exponent}")
-    rule = limited(rules, kind, limits)
-    return rules.terminal(regex(_NUMBERS[kind])) if rule is None else rule
+    steps = [each["multipleOf"] for each in limits if each.get("multipleOf", 0) > 0]
+    # llguidance finds 0.5 no multiple of 0.25, so shorter fractions get rules of their own.
+    coarser = ([{"multipleOf": each}] for each in _coarser_steps(steps[0])) if steps else ()
+    bounds = [each for each in limits if "multipleOf" not in each]
+    found = [limited(rules, kind, each) for each in (limits, *(bounds + c for c in coarser))]
+    if None in found:
+        return rules.terminal(regex(_NUMBERS[kind]))
+    return either(filter(None, found)) if any(found) else ""
+
+
+def _coarser_steps(step: float) -> Iterator[float]:
+    """For each smaller number of decimal places, the step of those multiples that have no more."""
+    exact = Decimal(str(step)).normalize()
+    places = -int(exact.as_tuple().exponent)
+    whole = int(exact.scaleb(places))
+    for fewer in range(1, places + 1) if places <= _MOST_PLACES else ():
+        yield float(Decimal(math.lcm(whole, 10**fewer)).scaleb(-places))
 
 
 def _number_limits(shape: Shape) -> Iterator[dict[str, Any]]:
@@ -76,19 +84,6 @@ def _number_limits(shape: Shape) -> Iterator[dict[str, Any]]:
             if type(limit) in (int, float) and abs(limit) <= _EXACT_AS_A_FLOAT:
                 exclusive = f"exclusive{keyword.title()}"  # in draft 4, a flag beside the bound
                 yield {exclusive if part.get(exclusive) is True else keyword: limit}
-
-
-def _few_multiples(step: Decimal, limits: Sequence[Schema]) -> list[str] | None:
-    """All within the bounds, in their plain spelling. None if there are too many."""
-
-    def steps(keyword: str) -> Iterator[Fraction]:
-        return (Fraction(str(each[keyword])) / Fraction(step) for each in limits if keyword in each)
-
-    firsts = [*map(math.ceil, steps("minimum")), *(n // 1 + 1 for n in steps("exclusiveMinimum"))]
-    ends = [*(n // 1 + 1 for n in steps("maximum")), *map(math.ceil, steps("exclusiveMaximum"))]
-    if not firsts or not ends or min(ends) - max(firsts) > _MOST_MULTIPLES:
-        return None
-    return [plain_number(step * count) for count in range(max(firsts), min(ends))]
 
 
 def length_limits(shape: Shape) -> list[Schema]:

@@ -24,6 +24,7 @@ _BARE_WORD = r"""[^\s"'<>=:,(){}\[\]]+"""
 _BARE_KEY = f"{_BARE_WORD}( {_BARE_WORD})*"
 # With these, a schema may want keys that its `properties` lack.
 _NAMING_KEYS = ("then", "else", "dependentSchemas", "dependentRequired", "dependencies")
+_ANNOTATIONS = {"title", "description", "default"}
 _MOST_CONTAINERS = 5_000  # compiling recurses through them, and a stack overflow ends the process
 
 
@@ -47,6 +48,8 @@ class SchemaRules:
         self._rules, self._notation, self._for_answer = rules, notation, for_answer
         # Objects and arrays get a name at once and their rule later, so that they may recur.
         self._names: dict[tuple[Any, ...], tuple[str, Shape]] = {}  # the shape keeps its ids taken
+        self._by_references: dict[tuple[str, ...], str] = {}
+        self._containers = 0
         self._undefined: deque[tuple[str, Callable[[], str]]] = deque()
 
     def define_containers(self) -> None:
@@ -59,7 +62,12 @@ class SchemaRules:
 
     def value(self, schemas: Schemas) -> str:
         """Empty if the schemas allow none."""
-        return self.one_of_shapes(self.shapes.of(schemas))
+        references = tuple(map(_bare_reference, schemas))
+        if not all(references):
+            return self.one_of_shapes(self.shapes.of(schemas))
+        if references not in self._by_references:
+            self._by_references[references] = self.one_of_shapes(self.shapes.of(schemas))
+        return self._by_references[references]
 
     def one_of_shapes(self, shapes: list[Shape]) -> str:
         objects = [shape for shape in shapes if "object" in shape.types]
@@ -136,11 +144,10 @@ class SchemaRules:
 
     def _container(self, kind: str, shape: Shape, keys: frozenset[str] = frozenset()) -> str:
         # Without the parts that only refer to others, so that all references share one rule.
-        restricting = (part for part in shape.parts if part.keys() - {"$ref", "description"})
+        restricting = (part for part in shape.parts if part.keys() - _ANNOTATIONS - {"$ref"})
         identity = kind, keys, *map(id, restricting)
         if identity not in self._names:
-            if len(self._names) == _MOST_CONTAINERS:
-                raise UnenforceableError(f"it has over {_MOST_CONTAINERS} objects and arrays.")
+            self._count_containers(1)
             name = self._rules.new_name()
             self._names[identity] = name, shape
             self._undefined.append(
@@ -148,9 +155,17 @@ class SchemaRules:
             )
         return self._names[identity][0]
 
+    def _count_containers(self, more: int) -> None:
+        self._containers += more
+        if self._containers > _MOST_CONTAINERS:
+            what = "objects, arrays and places in tuples"
+            raise UnenforceableError(f"it has over {_MOST_CONTAINERS} {what}.")
+
     def _array(self, shape: Shape) -> str:
         fewest, most = shape.counts("Items")
-        items = [self.value(schemas) for schemas in shape.items()]
+        places = shape.items()
+        self._count_containers(len(places) - 1)
+        items = list(map(self.value, places))
         if "" in items:
             most = min(items.index(""), len(items) if most is None else most)
         fewest = fewest if most is None else min(fewest, most)
@@ -188,8 +203,11 @@ class SchemaRules:
         def named(keys: Collection[str], schemas: Schemas) -> str:
             return member(self._rules.one_of(keys if bare else self._quoted(keys)), schemas)
 
+        listed = self._listed_keys(shape)
         required = [key for key in shape.keys if key in shape.required]
-        optional = [key for key in shape.keys if key not in shape.required]
+        optional = [
+            key for key in dict.fromkeys([*shape.keys, *listed]) if key not in shape.required
+        ]
         optional = [key for key in optional if not self._forbids(shape.member(key))]
         # llguidance follows only so many rules at once, so keys with the same schemas share one.
         alike = defaultdict(list)
@@ -197,20 +215,34 @@ class SchemaRules:
             alike[json.dumps(shape.member(key))].append(key)
         repeating = [named(keys, shape.member(keys[0])) for keys in alike.values()]
         repeating += self._matching_members(shape, member, bare=bare)
-        if not self._forbids(others := shape.member(None)):
+        fewest, most = shape.counts("Properties")
+        if not listed and not self._forbids(others := shape.member(None)):
             if _asks_for_other_keys(shape):
                 repeating.append(member(self._other_key(shape, bare=bare), others))
             elif foreign := sorted(keys_in_union.difference(shape.keys)):
                 repeating.append(named(foreign, others))
+                if most is None and not shape.each("patternProperties"):
+                    most = len(keys_in_union)  # or they could repeat for ever
+        # Where another rule can take a required key, one that came early would end up under that.
+        is_shadowed = (
+            keys_in_union or shape.each("patternProperties") or shape.each("propertyNames")
+        )
         return members(
             self._rules,
             required=[named([key], shape.member(key)) for key in required],
             optional=[named([key], shape.member(key)) for key in optional[:MOST_REMEMBERED]],
             repeating=repeating,
             separator=separator,
-            counts=shape.counts("Properties"),
-            ordered=self._for_answer,
+            counts=(fewest, most),
+            ordered=self._for_answer and not is_shadowed,
         )
+
+    def _listed_keys(self, shape: Shape) -> list[str]:
+        """All that it may have, if `propertyNames` lists them."""
+        names = self.shapes.of(tuple(shape.each("propertyNames", Mapping)))
+        if not all(each.lists for each in names):
+            return []
+        return [key for each in names for key in each.choices("string")]
 
     def _forbids(self, schemas: Schemas) -> bool:
         if self.strict:
@@ -225,7 +257,7 @@ class SchemaRules:
                     yield member(key, (schema,))
 
     def _other_key(self, shape: Shape, *limits: Schema, bare: bool) -> str:
-        """Not a named one, or that could be written again with a value of any kind."""
+        """Where possible not a named one, or that could come again with a value of any kind."""
         rules, names = self._rules, (*shape.each("propertyNames", Mapping), *limits)
         if names and self.strict and self._notation.is_json:
             return self.value((*names, {"type": "string"})) or self._string(Shape(()))
@@ -235,6 +267,12 @@ class SchemaRules:
         anything = regex(_BARE_KEY if bare else scalars.JSON_STRING + python)
         taken = list(map(literal, shape.keys if bare else self._quoted(shape.keys)))
         return rules.terminal(f"{anything} & ~{either(taken)}" if taken else anything)
+
+
+def _bare_reference(schema: Any) -> str:
+    """Empty unless that is all that the schema demands."""
+    is_bare = isinstance(schema, Mapping) and schema.keys() - _ANNOTATIONS == {"$ref"}
+    return str(schema["$ref"]) if is_bare else ""
 
 
 def _asks_for_other_keys(shape: Shape) -> bool:

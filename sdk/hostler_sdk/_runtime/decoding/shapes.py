@@ -6,7 +6,8 @@ $ref, allOf, anyOf and oneOf are multiplied out, so that a grammar sees only key
 
 import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,12 +72,12 @@ class Shape:
     def keys(self) -> list[str]:
         """Those that it names, in its order."""
         named = (key for properties in self.each("properties", Mapping) for key in properties)
-        return list(dict.fromkeys([*named, *sorted(self.required)]))
+        return list(dict.fromkeys([*named, *self.required]))
 
     @functools.cached_property
-    def required(self) -> set[str]:
+    def required(self) -> Collection[str]:
         lists = self.each("required", list)
-        return {key for keys in lists for key in keys if isinstance(key, str)}
+        return dict.fromkeys(key for keys in lists for key in keys if isinstance(key, str))
 
     def member(self, key: str | None) -> Schemas:
         """For the value of this key, or with None of one that no part names."""
@@ -131,7 +132,8 @@ class Shapes:
                     parts[id(schema)] = self._checked(schema)
                     pending[:0] = self._implied_by(schema)
             if not pending:
-                shapes.append(Shape(tuple(parts.values())))
+                shapes.append(shape := Shape(tuple(parts.values())))
+                self.spend(math.prod(map(len, shape.lists)) // 64)
             elif pending[0] is not False:
                 self.spend(len(pending[0]) * (len(parts) + len(pending)) // 8)
                 unfinished += [(dict(parts), [each, *pending[1:]]) for each in pending[0][::-1]]

@@ -79,10 +79,16 @@ def _plain_escape(escape: re.Match[bytes]) -> bytes:
     return plain_string(json.loads(b'"%b"' % escape[0]))[1:-1].encode()
 
 
+def _has_odd_quotes(text: bytes) -> bool:
+    return _ESCAPE.sub(b"", text).count(b'"') % 2 == 1
+
+
 class OpenValue:
     """The end of an answer, from the last token that left no number or escape open."""
 
-    def __init__(self) -> None:
+    def __init__(self, written: bytes = b"", *, is_json: bool = False) -> None:
+        """In other notations a quote does not tell whether a string begins."""
+        self._is_json, self._is_in_string = is_json, _has_odd_quotes(written)
         self.text = b""
         self.tokens = 0  # how many the matchers took for it
         self._before = b""
@@ -96,6 +102,7 @@ class OpenValue:
         self.tokens += tokens
         is_open = self._number_start(self.text) is not None or _OPEN_ESCAPE.search(self.text)
         if not is_open or len(self.text) > _LONGEST_TRIAL:
+            self._is_in_string ^= _has_odd_quotes(self.text)
             self._before = (self._before + self.text)[-_CONTEXT:]
             self.text, self.tokens = b"", 0
 
@@ -114,4 +121,8 @@ class OpenValue:
 
     def _number_start(self, text: bytes) -> int | None:
         found = _OPEN_NUMBER.search(self._before + text, len(self._before))
-        return found.start() - len(self._before) if found else None
+        if found is None:
+            return None
+        start = found.start() - len(self._before)
+        is_in_string = self._is_in_string ^ _has_odd_quotes(text[:start])
+        return None if self._is_json and is_in_string else start

@@ -29,9 +29,10 @@ class SuffixFilter(StopFilter):
     def __init__(self, stops: Iterable[str], prefix: str, suffix: str) -> None:
         super().__init__(stops)
         self._start = _telling_start(suffix)
-        # Then the same statement in a deeper block is not the suffix.
-        self._needs_line_start = prefix.endswith("\n") and not self._start.startswith("\n")
-        self._previous = prefix[-1:] or "\n"
+        self._line = prefix.rpartition("\n")[2]  # the current one, up to the undecided text
+        # If the suffix begins a line, the same statement in a deeper block is not the suffix.
+        begins_a_line = not self._line.strip() and not self._start.startswith("\n")
+        self._indent = self._line if begins_a_line else None
         self._undecided = ""
 
     def feed(self, text: str) -> str:
@@ -40,8 +41,8 @@ class SuffixFilter(StopFilter):
         if not self._start:
             return super().feed(text)
         text, self._undecided = self._undecided + text, ""
-        for place, previous in zip(range(len(text)), self._previous + text, strict=False):
-            if self._needs_line_start and previous != "\n":
+        for place in range(len(text)):
+            if self._indent not in (None, (self._line + text[:place]).rpartition("\n")[2]):
                 continue
             rest = _without_blank_lines(text[place:])
             if rest.startswith(self._start):
@@ -49,7 +50,7 @@ class SuffixFilter(StopFilter):
             if self._may_become_the_start(rest):
                 text, self._undecided = text[:place], text[place:]
                 break
-        self._previous = text[-1:] or self._previous
+        self._line = (self._line + text).rpartition("\n")[2]
         return super().feed(text)
 
     def flush(self) -> str:

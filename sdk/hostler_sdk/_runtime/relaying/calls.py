@@ -133,4 +133,4 @@ class Calls:
 
     def _wrong(self, what: str) -> HostlerError:
         message = f"{self._server} sent a call {what}. Send the request again."
-        return HostlerError("internal", message)
+        return HostlerError("invalid_answer", message)

@@ -168,9 +168,10 @@ class TokenJob(AnswerJob, Sequence):
         if is_on_trial:
             self.tokens.append(token)
             self._trial_logprobs += self._logprobs_of(token, logits)
-        if not trial.is_over and len(self.tokens) < self.max_length:
-            return
-        if trial.is_over and guide.accept_trial(trial):
+        if not trial.is_over:
+            if len(self.tokens) >= self.max_length:  # the answer is cut here, and says so
+                self.emit(self._text_of_trial(trial), trial.tokens, self._trial_logprobs)
+        elif guide.accept_trial(trial):
             self._trial = None
             if trial.tokens:
                 self.emit(self._text_of_trial(trial), trial.tokens, self._trial_logprobs)
