@@ -58,6 +58,14 @@ def test_near_misses_of_it_are_calls(opening):
     assert (answer.text, calls_of(answer)) == (opening.partition("<")[0].strip(), BOTH)
 
 
+@pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
+@pytest.mark.parametrize("written", [f"{TRIP}\n{TIME}", f"<tool_call>[{TRIP}, {TIME}]"])
+def test_so_are_single_calls_in_place_of_a_list_and_the_reverse(name, written):
+    model = model_of(name, "<tool_call>")
+    answer = model.answer(written, chat=chat_of())
+    assert (model.steered, answer.text, calls_of(answer)) == (None, "", BOTH)
+
+
 def test_other_json_stays_text():
     text = '[{"name": "Rome", "size": 3}]'
     assert model_of(GRANITE).answer(text, chat=chat_of()).text == text

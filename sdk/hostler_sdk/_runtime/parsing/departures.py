@@ -36,18 +36,21 @@ def with_departures(form: AnswerFormat) -> AnswerFormat:
 
 def with_near_misses(calls: Calls) -> Calls:
     """For a format that the template does not write. With no example of it in their prompt, small
-    models misspell its tag or leave it out."""
+    models misspell its tag, leave it out, or mix up a list of calls and one."""
     calls = replace(calls, origin="as the model was trained")
     (tag,), heading = calls.triggers, calls.headings[0]
     if not isinstance(calls.arguments, Notation) or not calls.arguments.is_json:
         return calls
-    untagged = heading.partition(tag)[2]
-    tagged = [each + untagged for each in _USUAL_TAGS]
+    one = heading[heading.index("{") :]
+    untagged, tags = (one, f"[{one}"), tuple(dict.fromkeys([tag, *_USUAL_TAGS]))
+    tagged = [each + start for each in tags for start in untagged]
     return replace(
         calls,
-        headings=tuple(dict.fromkeys([*calls.headings, *tagged, untagged])),
-        headings_after_text=tuple(dict.fromkeys([*calls.headings_after_text, *tagged])),
-        triggers=tuple(dict.fromkeys([tag, *_USUAL_TAGS])),
+        headings=(*calls.headings, *tagged, *untagged),
+        headings_after_text=(*calls.headings_after_text, *tagged),
+        next_headings=(*calls.next_headings, f"}}, {one}", f"}}\n{one}"),
+        closings=(*calls.closings, "}]"),
+        triggers=tags,
     )
 
 
