@@ -91,6 +91,24 @@ def test_after_its_results_a_model_that_wants_to_talk_answers():
     assert calls_of(again) == BOTH[1:]
 
 
+@pytest.mark.parametrize(
+    "name", [SMOLLM3, "google-gemma-2-2b-it", "meta-llama-Llama-3.1-8B-Instruct"]
+)
+def test_a_line_break_in_an_answer_does_not_make_it_a_call(name):
+    model, chat = (
+        model_of(name, "<tool_call>"),
+        chat_of(reasoning_effort="none", template_variables=""),
+    )
+    answer = model.answer('{\n"a": 1}', chat=chat, constraint=SCHEMA, second_best="a")
+    assert (answer.text, calls_of(answer)) == ('{"a": 1}', [])
+
+
+def test_a_call_without_a_tag_is_still_made_beside_a_schema():
+    written = f'{{"tool_calls": [{TRIP}, {TIME}]}}'
+    answer = model_of("google-gemma-2-2b-it").answer(written, chat=chat_of(), constraint=SCHEMA)
+    assert calls_of(answer) == BOTH
+
+
 def test_white_space_does_not_decide_between_a_call_and_an_answer():
     model = model_of("Qwen-Qwen2.5-7B-Instruct")
     assert model.answer('\n{"a": 1}', chat=chat_of(), constraint=SCHEMA).text == '{"a": 1}'

@@ -8,6 +8,10 @@ from hostler_sdk._shared.schemas import subschemas
 from hostler_sdk.v1 import backend_pb2 as pb
 
 _ANY_OBJECT = {"type": "object"}
+# Without it, small models take the results for a cue to call again.
+_REMINDER = (
+    "\n\nIf you now have what you need, give your final answer as JSON that follows the schema."
+)
 _SAFE_INTEGER = 2**53 - 1  # zod bounds every integer by it
 
 
@@ -26,6 +30,8 @@ def show_schema(chat: pb.Chat, constraint: pb.Constraint) -> None:
         form = f"JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
     has_tools = chat.tools and chat.tool_choice != pb.TOOL_CHOICE_NONE
     note = f"{'Give your final answer as' if has_tools else 'Answer with'} {form}\n\n"
+    if has_tools and chat.messages[-1].role == "tool":
+        chat.messages[-1].content += _REMINDER
     users = (message for message in reversed(chat.messages) if message.role == "user")
     last = next(users, None) or chat.messages.add(role="user")
     last.content = note + last.content

@@ -10,7 +10,7 @@ from hostler_sdk._runtime.decoding.lark import Rules, either, grammar_problem, l
 from hostler_sdk._runtime.decoding.schemas import SchemaRules
 from hostler_sdk._runtime.decoding.shapes import Schema, UnenforceableError
 from hostler_sdk._runtime.parsing.formats import Calls, Notation, Tags
-from hostler_sdk._runtime.parsing.markers import NAME
+from hostler_sdk._runtime.parsing.markers import NAME, TAG
 from hostler_sdk._runtime.prompting.messages import must_call, parameters_of
 from hostler_sdk._shared.errors import HostlerError
 from hostler_sdk.v1 import backend_pb2 as pb
@@ -25,7 +25,11 @@ class CallGrammar:
         chat: pb.Chat,
         control_tokens: Mapping[str, int],
         end_tokens: Collection[int],
+        *,
+        beside_a_schema: bool,
     ) -> None:
+        """With `beside_a_schema`, the model may as well begin the schema's JSON."""
+        self._beside_a_schema = beside_a_schema
         self._form = form
         self._control_tokens = control_tokens
         self._endings = {f"<[{token}]>" for token in end_tokens}
@@ -80,7 +84,10 @@ class CallGrammar:
         def calls(headings: Collection[str]) -> str:
             return rules.rule(either(self._call(rules, each, arguments) for each in headings))
 
-        start = calls({*form.headings, *form.headings_after_text})
+        first = {*form.headings, *form.headings_after_text}
+        if self._beside_a_schema:  # a start that both share would turn some answers into calls
+            first = set(filter(TAG.search, first)) or first
+        start = calls(first)
         if self._many and form.next_headings:
             start += f" {calls(form.next_headings)}*"
         endings = [self._closing(rules, closing) for closing in form.closings]
@@ -93,6 +100,9 @@ class CallGrammar:
     def _call(self, rules: Rules, heading: str, arguments: Mapping[str, str]) -> str:
         # All tools share what comes before the name, so only one rule is followed up to there.
         symbols = rules.spaced_symbols(heading, {NAME: NAME})
+        if self._beside_a_schema and heading.lstrip().startswith("{"):
+            # In the answer's own layout, or a line break after the brace would decide for a call.
+            symbols = rules.symbols(heading.lstrip(), {NAME: NAME})
         lead, _, rest = " ".join(symbols).partition(NAME)
         named = (
             f"{literal(name)} {rest.replace(NAME, literal(name))} {rule}"

@@ -46,7 +46,13 @@ class Guide:
             answer = self._compile(answer_grammar(request.constraint))
             self._answer = None if must_call(chat) else answer
         if form.calls is not None and offered_tools(chat):
-            grammar = CallGrammar(form.calls, chat, roles.markup, self._end_tokens)
+            grammar = CallGrammar(
+                form.calls,
+                chat,
+                roles.markup,
+                self._end_tokens,
+                beside_a_schema=self._answer is not None,
+            )
             self._calls = self._compile(grammar.build())
             self._text_may_follow = grammar.text_may_follow and self._answer is None
             self.ignored = [
