@@ -169,7 +169,9 @@ def test_a_prompt_of_20000_tokens_is_served_with_no_config_beside_a_stream(start
     assert limits() == [32768, 8192]
     status = server.status("long")
     assert status["crashes"] == 0
-    assert "starts at 8192 tokens and grows on demand to 32768" in status["loaded"]["notes"][0]
+    assert "starts at 8192 tokens and grows on demand to 32768" in " ".join(
+        status["loaded"]["notes"]
+    )
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTED)

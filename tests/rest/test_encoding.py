@@ -36,7 +36,8 @@ def reference():
 def test_embeddings_match_sentence_transformers(server, cache, reference, form):
     model, texts = "embedder", [*TEXTS, LONG]
     if form == "gguf":
-        note = server.admin("load", model).json()["loaded"]["notes"][0]
+        notes = server.admin("load", model).json()["loaded"]["notes"]
+        (note,) = (each for each in notes if each.endswith(".gguf"))
         (server.folder / "from-gguf.yaml").write_text(
             f"context_size: 256\nparameters: {{model: {note.split(': ')[-1]}}}"
         )
