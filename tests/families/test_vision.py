@@ -59,11 +59,28 @@ def test_transformers_sees_too(start, tmp_path):
     )
 
 
+def with_one_segment(source, target):
+    """As XLM-RoBERTa's rerankers have."""
+    from safetensors.numpy import load_file, save_file
+
+    models.copy_with_config(source, target, type_vocab_size=1)
+    tensors = load_file(file := target / "model.safetensors")
+    name = "bert.embeddings.token_type_embeddings.weight"
+    file.unlink()
+    save_file(tensors | {name: tensors[name][:1]}, file)
+    return target
+
+
 def test_a_gguf_reranker_from_llama_cpps_converter(start, tmp_path):
-    llama_source.convert(models.download(models.RERANKER), tmp_path / "ranks.gguf")
+    real = models.download(models.RERANKER)
+    llama_source.convert(real, tmp_path / "segmented.gguf")
+    llama_source.convert(with_one_segment(real, tmp_path / ".source"), tmp_path / "ranks.gguf")
     documents = ["Stocks fell. " * 400, "Cats like to sit on warm mats."]
     body = {"model": "ranks", "query": "Where do cats sit?", "documents": documents}
-    results = start().http.post("/v2/rerank", json=body).json()["results"]
+    server = start()
+    refusal = server.http.post("/v2/rerank", json=body | {"model": "segmented"})
+    assert (refusal.status_code, "cannot tell query from text" in refusal.text) == (503, True)
+    results = server.http.post("/v2/rerank", json=body).json()["results"]
     assert sorted(each["index"] for each in results) == [0, 1]
     assert 1 > results[0]["relevance_score"] > results[1]["relevance_score"] > 0
 
