@@ -12,7 +12,7 @@ from pathlib import Path
 
 MODEL = "model"
 TUNED = "-np 8 -kvu --spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8".split()
-IK = {"ik": [], "ik-rtr": ["-rtr"]}
+IK = {"ik": ["--jinja"], "ik-rtr": ["--jinja", "-rtr"]}
 
 
 class Running:

@@ -36,6 +36,8 @@ class Target:
             "messages": messages,
             "max_tokens": max_tokens,
             "temperature": 0,
+            # Or a model that thinks would spend all its tokens on that, whatever the workload.
+            "chat_template_kwargs": {"enable_thinking": False},
             **fields,
         }
         body |= {"stream": True, "stream_options": {"include_usage": True}}

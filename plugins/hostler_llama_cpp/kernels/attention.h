@@ -19,7 +19,8 @@ namespace attention {
 
 constexpr int TILE = 32; // keys
 constexpr int MAX_WIDTH = 256;
-constexpr int MAX_QUERIES = 96;
+constexpr int MAX_QUERIES = 96; // of one head of the cache
+constexpr int MAX_QUERIES_OF_ALL_HEADS = 128;
 constexpr int FEW_QUERIES = LANES / 2; // more than these lie in the lanes of vectors
 constexpr uint16_t MASKED = 0xFC00;    // minus infinity, as a half
 constexpr float LOWEST = -1e30F; // finite, since the difference of two infinities is no number
@@ -52,12 +53,18 @@ struct Span {
     int slice, first, count;
 };
 
+// Heads of the cache that go together. They lie side by side in a row, and memory is read faster
+// row by row than head by head.
+struct Heads {
+    int first, count;
+};
+
 // For each query: its highest score, the sum of its weights, and then the weighted sum of values.
 constexpr int HIGHEST = 0, TOTAL = 1, OUTPUT = 2;
 
 struct Tile {
     int count = 0;
-    int columns[TILE];
+    int columns[TILE], rows[TILE];
     bool is_partly_masked[TILE];
     alignas(64) float keys[TILE * MAX_WIDTH];
     alignas(64) float values[TILE * MAX_WIDTH];
@@ -86,7 +93,7 @@ inline void unpack(ggml_type type, const char* row, int width, float* to) {
 // Each query lies along the lanes, so a score is a dot product.
 class FewQueries {
   public:
-    FewQueries(const Operands& in, const Span& span, int head, float* state)
+    FewQueries(const Operands& in, const Span& span, int head, int /*place*/, float* state)
         : in_(in), span_(span), count_(span.count * in.group), state_(state) {
         for (int n = 0; n < count_; n++) {
             const int token = span.first + n / in.group;
@@ -180,9 +187,12 @@ class FewQueries {
 // Each lane is another query. So nothing is transposed, and the softmax needs no sum across lanes.
 class ManyQueries {
   public:
-    ManyQueries(const Operands& in, const Span& span, int head, float* state)
+    // Heads that go together have a `place` each in the thread's buffers.
+    ManyQueries(const Operands& in, const Span& span, int head, int place, float* state)
         : in_(in), span_(span), count_(span.count * in.group),
-          vectors_((count_ + LANES - 1) / LANES), state_(state) {
+          vectors_((count_ + LANES - 1) / LANES), state_(state),
+          queries_(of_this_thread<Buffers>().queries + place * in.key_width * vectors_),
+          outputs_(of_this_thread<Buffers>().outputs + place * in.value_width * vectors_) {
         std::fill_n(queries_, in.key_width * vectors_, Floats{});
         std::fill_n(outputs_, in.value_width * vectors_, Floats{});
         std::fill_n(highest_, vectors_, broadcast(LOWEST));
@@ -304,13 +314,15 @@ class ManyQueries {
     const Span span_;
     const int count_, vectors_;
     float* const state_;
-    using Rows = Floats[MAX_WIDTH * MAX_VECTORS];
     struct Buffers {
+        using Rows = Floats[MAX_WIDTH * MAX_QUERIES_OF_ALL_HEADS / LANES];
         Rows queries, outputs;
+        Floats weights[TILE * MAX_VECTORS];
     };
-    Rows& queries_ = of_this_thread<Buffers>().queries;
-    Rows& outputs_ = of_this_thread<Buffers>().outputs;
-    Floats weights_[TILE * MAX_VECTORS], highest_[MAX_VECTORS], totals_[MAX_VECTORS];
+    Floats* const queries_;
+    Floats* const outputs_;
+    Floats* const weights_ = of_this_thread<Buffers>().weights;
+    Floats highest_[MAX_VECTORS], totals_[MAX_VECTORS];
 };
 
 // Bit i of each is for column `first + i`.
@@ -341,27 +353,56 @@ inline Visibility visibility_of(const Operands& in, const Span& span, int first)
     return found;
 }
 
+// Fills `to` with one head of the tile's rows. Meanwhile it asks for as much of the rows `ahead`,
+// in the order in which they lie.
+inline void read_tile(const ggml_tensor* cache, const Tile& tile, int slice, const Heads& heads,
+                      int place, int ahead, float* to) {
+    const int width = int(cache->ne[0]), padded = (tile.count + LANES - 1) / LANES * LANES;
+    const char* first = row_of<char>(cache, 0, heads.first, cache->ne[3] == 1 ? 0 : slice);
+    int coming_key = place * tile.count / heads.count;
+    int coming_head = place * tile.count % heads.count;
+    for (int key = 0; key < tile.count; key++) {
+        const ptrdiff_t coming_row = tile.rows[coming_key] + ahead;
+        prefetch(first + coming_row * cache->nb[1] + coming_head * cache->nb[2], 2 * width);
+        if (++coming_head == heads.count) {
+            coming_head = 0;
+            coming_key++;
+        }
+        const char* row = first + tile.rows[key] * cache->nb[1] + place * cache->nb[2];
+        unpack(cache->type, row, width, to + key * width);
+    }
+    std::fill(to + tile.count * width, to + padded * width, 0.0F);
+}
+
+// The states of one job: those of a span's queries, for one head after another.
+struct States {
+    float* first;
+    ptrdiff_t per_head;
+
+    float* of(int place) const { return first + place * per_head; }
+};
+
 // Takes every `parts`-th run of columns. A key that no token sees is never read: it may be rubbish.
 template <typename Queries>
-void attend(const Operands& in, const Span& span, int head, int part, int parts, float* state) {
-    const int ahead = parts * TILE; // rows; the processor does not foresee a stride this long
-    Queries queries(in, span, head, state);
+void attend(const Operands& in, const Span& span, const Heads& heads, int part, int parts,
+            const States& states) {
+    std::vector<Queries> by_head;
+    by_head.reserve(heads.count);
+    for (int place = 0; place < heads.count; place++) {
+        by_head.emplace_back(in, span, heads.first + place, place, states.of(place));
+    }
     Tile& tile = of_this_thread<Tile>();
     tile.count = 0;
     const auto add_tile = [&] {
-        const int padded = (tile.count + LANES - 1) / LANES * LANES;
-        std::fill(tile.keys + tile.count * in.key_width, tile.keys + padded * in.key_width, 0.0F);
-        queries.add(tile);
+        for (int place = 0; place < heads.count; place++) {
+            read_tile(in.keys, tile, span.slice, heads, place, parts * TILE, tile.keys);
+            read_tile(in.values, tile, span.slice, heads, place, parts * TILE, tile.values);
+            by_head[place].add(tile);
+        }
         tile.count = 0;
     };
     const int32_t* rows =
         in.cache_rows != nullptr ? row_of<int32_t>(in.cache_rows, span.slice) : nullptr;
-    const auto copy_row = [&](const ggml_tensor* cache, int64_t row, float* to) {
-        const int64_t slice = cache->ne[3] == 1 ? 0 : span.slice;
-        const char* from = row_of<char>(cache, row, head, slice);
-        prefetch(from + ahead * cache->nb[1], 2 * cache->ne[0]);
-        unpack(cache->type, from, int(cache->ne[0]), to + tile.count * cache->ne[0]);
-    };
     for (int first = part * TILE; first < in.columns; first += parts * TILE) {
         const Visibility visible = visibility_of(in, span, first);
         for (uint32_t left = visible.seen_by_any; left != 0; left &= left - 1) {
@@ -370,8 +411,7 @@ void attend(const Operands& in, const Span& span, int head, int part, int parts,
             if (row < 0) {
                 continue;
             }
-            copy_row(in.keys, row, tile.keys);
-            copy_row(in.values, row, tile.values);
+            tile.rows[tile.count] = row;
             tile.columns[tile.count] = first + offset;
             tile.is_partly_masked[tile.count] = (visible.biased_for_any >> offset & 1) != 0;
             if (++tile.count == TILE) {
@@ -382,24 +422,29 @@ void attend(const Operands& in, const Span& span, int head, int part, int parts,
     if (tile.count > 0) {
         add_tile();
     }
-    queries.finish();
+    for (Queries& queries : by_head) {
+        queries.finish();
+    }
 }
 
-inline void attend_span(const Operands& in, const Span& span, int head, int part, int parts,
-                        float* state) {
-    const auto run = [&](const Span& tokens, float* to) {
+inline void attend_span(const Operands& in, const Span& span, const Heads& heads, int part,
+                        int parts, const States& states) {
+    const auto run = [&](const Span& tokens, const States& to) {
         const bool are_few = tokens.count * in.group <= FEW_QUERIES;
-        (are_few ? attend<FewQueries> : attend<ManyQueries>)(in, tokens, head, part, parts, to);
+        (are_few ? attend<FewQueries> : attend<ManyQueries>)(in, tokens, heads, part, parts, to);
     };
-    run(span, state);
+    run(span, states);
     // A weight of 0 does not hide an infinite value, which may be another request's.
     const ptrdiff_t per_token = in.group * (OUTPUT + in.value_width);
     int overflows = 0;
-    for (ptrdiff_t i = 0; i < span.count * per_token; i++) {
-        overflows += int(!std::isfinite(state[i]));
+    for (int place = 0; place < heads.count; place++) {
+        for (ptrdiff_t i = 0; i < span.count * per_token; i++) {
+            overflows += int(!std::isfinite(states.of(place)[i]));
+        }
     }
     for (int token = 0; overflows > 0 && token < span.count; token++) {
-        run({span.slice, span.first + token, 1}, state + token * per_token);
+        run({span.slice, span.first + token, 1},
+            {states.first + token * per_token, states.per_head});
     }
 }
 
@@ -473,39 +518,52 @@ inline bool takes(const ggml_tensor* op) {
            in.queries->type == GGML_TYPE_F32 && is_readable(in.keys) && is_readable(in.values);
 }
 
+inline int most_queries(const Operands& in) {
+    return int(std::min<int64_t>(MAX_QUERIES, in.queries->ne[1] * in.group));
+}
+
+inline int heads_together(const Operands& in) {
+    int count = MAX_QUERIES_OF_ALL_HEADS / ((most_queries(in) + LANES - 1) / LANES * LANES);
+    while (in.keys->ne[2] % count != 0) {
+        count--;
+    }
+    return count;
+}
+
 inline size_t shared_size(int threads, const ggml_tensor* op) {
-    const Operands in(op);
-    const size_t queries = std::min<size_t>(MAX_QUERIES, in.queries->ne[1] * in.group);
-    return size_t(2 * PIECES_PER_THREAD) * threads * queries * (OUTPUT + in.value_width) *
-           sizeof(float);
+    const size_t per_job = MAX_QUERIES_OF_ALL_HEADS * (OUTPUT + Operands(op).value_width);
+    return size_t(2 * PIECES_PER_THREAD) * threads * per_job * sizeof(float);
 }
 
 inline void compute(const Thread& thread, ggml_tensor* op) {
     const Operands in(op);
     const std::vector<Span> spans = spans_of(in);
-    const int heads = int(in.keys->ne[2]);
-    const int pieces = int(spans.size()) * heads;
+    const int together = heads_together(in), per_span = int(in.keys->ne[2]) / together;
+    const int pieces = int(spans.size()) * per_span;
     const int wanted = PIECES_PER_THREAD * thread.count;
     const int to_be_even = thread.count / std::gcd(pieces, thread.count);
-    const int parts =
-        std::min({to_be_even, (wanted + pieces - 1) / pieces, 1 + in.columns / (4 * TILE)});
-    const ptrdiff_t stride =
-        ptrdiff_t(shared_size(1, op) / sizeof(float)) / (2 * PIECES_PER_THREAD);
-    auto* states = static_cast<float*>(thread.shared);
+    const int worth_a_thread = 1 + in.columns / (TILE * std::max(1, 4 / together));
+    const int parts = std::min({to_be_even, (wanted + pieces - 1) / pieces, worth_a_thread});
+    const ptrdiff_t per_head = most_queries(in) * (OUTPUT + in.value_width);
+    const ptrdiff_t per_job = per_head * together;
+    auto* shared = static_cast<float*>(thread.shared);
+    const auto write_head = [&](int piece, int place, const float* states) {
+        write_results(in, spans[piece / per_span], piece % per_span * together + place,
+                      states + place * per_head, parts, per_job, op);
+    };
     for (int job = thread.index; job < pieces * parts; job += thread.count) {
         const int piece = job / parts;
-        const Span& span = spans[piece / heads];
-        float* state = states + stride * (parts == 1 ? thread.index : job);
-        attend_span(in, span, piece % heads, job % parts, parts, state);
-        if (parts == 1) {
-            write_results(in, span, piece % heads, state, 1, stride, op);
+        float* states = shared + per_job * (parts == 1 ? thread.index : job);
+        attend_span(in, spans[piece / per_span], {piece % per_span * together, together},
+                    job % parts, parts, {states, per_head});
+        for (int place = 0; parts == 1 && place < together; place++) {
+            write_head(piece, place, states);
         }
     }
     if (parts > 1) {
         ggml_barrier(thread.pool);
-        for (int piece = thread.index; piece < pieces; piece += thread.count) {
-            write_results(in, spans[piece / heads], piece % heads, states + stride * piece * parts,
-                          parts, stride, op);
+        for (int n = thread.index; n < pieces * together; n += thread.count) {
+            write_head(n / together, n % together, shared + per_job * (n / together) * parts);
         }
     }
 }

@@ -63,7 +63,7 @@ def random_attention(random, lanes):
     width, slices, heads, group = (
         pick(*widths),
         pick(1, 1, 3),
-        pick(1, 2, 3),
+        pick(1, 2, 3, 8, 12),
         pick(1, 2, 3, 4, 7, 8),
     )
     tokens, columns = pick(1, 1, 2, 3, 8, 17, 70), int(random.integers(1, 500))
