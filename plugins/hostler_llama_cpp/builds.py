@@ -35,7 +35,8 @@ _MAKERS_WHEELS = "https://abetlen.github.io/llama-cpp-python/whl"
 _CUDA_WHEELS = ("11.8", "12.1", "12.2", "12.3", "12.4", "12.5", "13.0", "13.2")
 _ROCM_WHEELS = ("7.2",)
 _OLDEST_VULKAN_HEADERS = 272  # of 1.3; Debian 12 has 239
-_NO_NVCC = "the CUDA toolkit's nvcc is missing"
+_CUDA_BYTES = 2 * 2**30  # the wheel has code for many cards, and so does cuBLAS
+_NO_CUDA = "no CUDA wheel suits the driver, and the toolkit's nvcc is missing"
 _VULKAN_REMEDY = (
     "For Vulkan on Debian 13 or Ubuntu 24.04: apt install glslc libvulkan-dev spirv-headers. "
     "On older systems, also set VULKAN_SDK to a folder with newer headers."
@@ -52,7 +53,7 @@ def gpu_builds(hardware: Hardware, root: Path = Path("/")) -> list[Build] | Skip
         return [*_wheel("Metal", "metal"), _source("Metal", "-DGGML_METAL=ON")]
     makers = {*hardware.unlisted_gpus, *("NVIDIA" for gpu in hardware.gpus if gpu.kind == "cuda")}
     vulkan_obstacle = _why_not_vulkan(root)
-    cuda = list(_cuda(root)) if "NVIDIA" in makers else []
+    cuda = list(_cuda(hardware.cuda_version, root)) if "NVIDIA" in makers else []
     builds = [
         *cuda,
         *(_rocm(root) if (root / "dev/kfd").exists() else ()),  # AMD's compute driver
@@ -61,25 +62,42 @@ def gpu_builds(hardware: Hardware, root: Path = Path("/")) -> list[Build] | Skip
     ]
     lacks_cuda = "NVIDIA" in makers and not cuda
     if not builds:
-        why = _NO_NVCC if lacks_cuda else "no GPU was found for CUDA or ROCm"
+        why = _NO_CUDA if lacks_cuda else "no GPU was found for CUDA or ROCm"
         return Skip(f"{why}, and {vulkan_obstacle}", _VULKAN_REMEDY)
     if lacks_cuda:
-        builds[0] = replace(builds[0], name=f"{builds[0].name} ({_NO_NVCC})")
+        builds[0] = replace(builds[0], name=f"{builds[0].name} ({_NO_CUDA})")
     if vulkan_obstacle:
         remedy = f"Vulkan could not be built either, since {vulkan_obstacle}. {_VULKAN_REMEDY}"
         builds[-1] = replace(builds[-1], remedy=remedy)
     return builds
 
 
-def _cuda(root: Path) -> Iterator[Build]:
-    if not (nvcc := _program("nvcc", "CUDA_HOME", root / "usr/local/cuda")):
-        return
-    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
-    if (release := re.search(r"release (\d+\.\d+)", banner)) and (
-        version := _newest_within(_CUDA_WHEELS, release[1])
-    ):
-        yield from _wheel(f"CUDA {version}", f"cu{version.replace('.', '')}")
-    yield _source("CUDA", "-DGGML_CUDA=ON", CUDACXX=nvcc)
+def _cuda(driver: str, root: Path) -> Iterator[Build]:
+    """A driver also runs what older CUDAs have built, and those know older cards."""
+    newest_major = int(driver.partition(".")[0] or 0)
+    for supported in (driver, f"{newest_major - 1}.99") if driver else ():
+        if version := _newest_within(_CUDA_WHEELS, supported):
+            for wheel in _wheel(f"CUDA {version}", f"cu{version.replace('.', '')}"):
+                yield _with_cuda_libraries(wheel, version)
+    if nvcc := _program("nvcc", "CUDA_HOME", root / "usr/local/cuda"):
+        yield _source("CUDA", "-DGGML_CUDA=ON", CUDACXX=nvcc)
+
+
+def _with_cuda_libraries(wheel: Build, version: str) -> Build:
+    """All that the wheel needs of the toolkit, from NVIDIA's own packages."""
+    major = int(version.partition(".")[0])
+    suffix = f"-cu{major}" if major < 13 else ""  # later names have none
+    return replace(
+        wheel,
+        more_requirements=(
+            f"nvidia-cuda-runtime{suffix}>={version},<{major + 1}",
+            f"nvidia-cublas{suffix}=={major}.*",
+        ),
+        libraries=tuple(
+            f"nvidia/*/lib/lib{name}.so.*" for name in ("cudart", "cublasLt", "cublas")
+        ),
+        size_bytes=_CUDA_BYTES,
+    )
 
 
 def _rocm(root: Path) -> Iterator[Build]:
@@ -116,7 +134,7 @@ def _program(name: str, variable: str, usual_home: Path) -> str | None:
 
 
 def _newest_within(versions: tuple[str, ...], installed: str) -> str | None:
-    """A wheel needs the toolkit's libraries of its own major version, and no older than itself."""
+    """A wheel needs a driver or toolkit of its own major version, and no older than itself."""
     major, minor = map(int, installed.split("."))
     usable = [f"{major}.{n}" for n in range(minor + 1) if f"{major}.{n}" in versions]
     return usable[-1] if usable else None

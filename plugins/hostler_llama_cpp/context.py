@@ -59,19 +59,20 @@ class Context(KvModel):
         if self.needs_checkpoints:
             budget = planned.checkpoint_bytes
             self.checkpoint_bytes = sizes.MAX_CHECKPOINT_BYTES if budget is None else budget
-        self.limit = max(spec.context_size, spec.max_context_size)
+        self.limit = max(spec.context_size, planned.growth_limit)
         self.planned_size = spec.context_size
         first_size = min(spec.context_size, planned.first_pool or spec.context_size)
+        batch = sizes.batch_tokens(spec.settings)
         # llama.cpp caps the batch at the pool's size.
-        if not self._open(model, max(first_size, sizes.BATCH_TOKENS)):
+        if not self._open(model, max(first_size, batch)):
             raise LoadError(LOG.failure())
         if only_recurrent:  # its state is as large after any number of tokens
-            self.size = self.limit
+            self.size = self.limit = max(self.limit, spec.max_context_size)
         vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         # A view of llama.cpp's buffer, once there is one. Only the latest run's rows may be read.
         self._logits: NDArray[np.float32] = np.empty((sizes.MAX_OUTPUTS, vocab_size), np.float32)
         self._logits_address = 0
-        self._batch = Batch(sizes.BATCH_TOKENS)
+        self._batch = Batch(batch)
         self._empty_checkpoint = self.save(self._scratch)
 
     def _open(self, model: llama_cpp.llama_model_p, size: int) -> bool:

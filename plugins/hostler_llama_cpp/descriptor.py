@@ -2,7 +2,7 @@
 
 import contextlib
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -18,14 +18,19 @@ from hostler_llama_cpp.convert.support import (
     why_not_convertible,
     why_not_for_upstream,
 )
-from hostler_llama_cpp.offloading import Offload, layer_count, memory
+from hostler_llama_cpp.offloading import Offload, Placement, layer_count
 from hostler_llama_cpp.settings import Planned
 from hostler_sdk import Attempt, Backend, Build, Gpu, Hardware, ModelFacts, PlanRequest, Skip
 
 _NATIVE_COMMAND = "hostler backends install llama-cpp"
 _GPU_COMMAND = f"{_NATIVE_COMMAND} --gpu"
 # Instructions that speed llama.cpp up and that its makers' wheel lacks, as Linux and it name them.
-_FASTER_INSTRUCTIONS = {"avx512f": "AVX512", "avx512_vnni": "AVX512_VNNI", "avx_vnni": "AVX_VNNI"}
+_FASTER_INSTRUCTIONS = {
+    "avx2": "AVX2",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "avx_vnni": "AVX_VNNI",
+}
 _GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 _REPACKED = ("Q2_K", "Q3_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4")
 _GROWTH_SHARE = 0.9  # of free memory; the rest allows for error in the estimate
@@ -42,12 +47,15 @@ class LlamaCppBackend(Backend):
     adapter_formats = ("GGUF",)
     requirements = (builds.REQUIREMENT, "gguf>=0.19,<0.20", "pillow>=11", "tokenizers>=0.22,<0.24")
     install_bytes = 300 * sizes.MIB
+    self_test = "hostler_llama_cpp.self_test"
     tools = (builds.CONVERTER,)
     options: ClassVar[Mapping[str, Any]] = {
         "gpu_layers": int,
         "cpu_moe_layers": int,
         "tensor_split": list[float],
         "main_gpu": int,
+        "split_mode": Literal["layer", "row", "tensor"],
+        "batch": int,
         "cache_type_k": Literal[*sizes.CACHE_BITS],
         "cache_type_v": Literal[*sizes.CACHE_BITS],
         "flash_attention": Literal["auto"] | bool,
@@ -69,7 +77,7 @@ class LlamaCppBackend(Backend):
 
     def advice(self, hardware: Hardware) -> str:
         gpu_build = has_gpu_build(self.find_module("llama_cpp"))
-        if (about_the_gpu := _unused_gpu(hardware, gpu_build=gpu_build)) or gpu_build:
+        if about_the_gpu := _unused_gpu(hardware, gpu_build=gpu_build):
             return about_the_gpu
         here = [
             name for flag, name in _FASTER_INSTRUCTIONS.items() if flag in hardware.cpu_features
@@ -77,10 +85,19 @@ class LlamaCppBackend(Backend):
         built_with = queries.instructions(self.python) if here else []
         if not built_with or not (unused := [name for name in here if name not in built_with]):
             return ""
+        if gpu_build:
+            return (
+                f"This llama.cpp build leaves the processor's {unused[0]} unused, which slows "
+                f"layers on the CPU. To compile one: HOSTLER_LLAMA_WHEELS= {_GPU_COMMAND}"
+            )
         return (
             f"This llama.cpp build leaves the processor's {unused[0]} unused. "
             f"A native one is faster, and takes a few minutes to compile: {_NATIVE_COMMAND}"
         )
+
+    def unused_gpu(self, hardware: Hardware) -> str:
+        is_built_for_one = has_gpu_build(self.find_module("llama_cpp"))
+        return "" if is_built_for_one else next(iter(_gpu_names(hardware)), "")
 
     def devices(self) -> list[Gpu]:
         is_worth_asking = has_gpu_build(self.find_module("llama_cpp"))
@@ -158,57 +175,69 @@ def has_gpu_build(package: Path | None) -> bool:
 def _unused_gpu(hardware: Hardware, *, gpu_build: bool) -> str:
     if _own_gpus(hardware):
         return ""
-    names = [gpu.name for gpu in hardware.gpus] + [f"{each} GPU" for each in hardware.unlisted_gpus]
+    names = _gpu_names(hardware)
     if gpu_build:
         return f"This llama.cpp build finds no GPU. Check the driver, or run: {_GPU_COMMAND}"
     return f"This llama.cpp build cannot use the {names[0]}. Run: {_GPU_COMMAND}" if names else ""
 
 
-def _own_gpus(hardware: Hardware) -> tuple[Gpu, ...]:
-    return tuple(gpu for gpu in hardware.gpus if LlamaCppBackend.name in gpu.listed_by)
+def _gpu_names(hardware: Hardware) -> list[str]:
+    return [gpu.name for gpu in hardware.gpus] + [f"{each} GPU" for each in hardware.unlisted_gpus]
+
+
+def _own_gpus(hardware: Hardware) -> list[int]:
+    return offloading.gpus_of(LlamaCppBackend.name, hardware)
 
 
 def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt] | Skip:
     machine, options = request.hardware, request.options
-    gpus = _own_gpus(machine)
-    if gpus and "main_gpu" in options and "tensor_split" not in options:
-        if not 0 <= options["main_gpu"] < len(gpus):
-            listing = ", ".join(f"{n} ({gpu.name})" for n, gpu in enumerate(gpus))
-            return Skip(f"there is no main_gpu {options['main_gpu']}", f"Choose from {listing}.")
-        gpus = (gpus[options["main_gpu"]],)
-    request = replace(request, hardware=replace(machine, gpus=gpus))
-    choices = offloading.choices(request)
-    # The planner holds an attempt against all GPUs together, and this one may use only some.
-    if len(gpus) < len(machine.gpus) and "gpu_layers" not in options:
-        choices = [choice for choice in choices if offloading.fits(request, *choice)]
+    used = _own_gpus(machine)
+    if mistake := offloading.mistake_in(options, [machine.gpus[n] for n in used]):
+        return mistake
+    if used and "main_gpu" in options and not any(options.get("tensor_split", ())):
+        used = [used[options["main_gpu"]]]
+    request = replace(request, hardware=replace(machine, gpus=tuple(machine.gpus[n] for n in used)))
     unused = _unused_gpu(machine, gpu_build=gpu_build)
 
-    def attempt_for(request: PlanRequest, offload: Offload, context: int) -> Attempt:
-        warnings = tuple(_warnings(request, offload, unused))
-        return replace(_attempt(request, offload, context), warnings=warnings)
+    def attempts_for(request: PlanRequest) -> list[Attempt]:
+        longest = _longest_context(request)
+        return [
+            replace(
+                _attempt(request, placement, context, longest),
+                vram_by_gpu=offloading.among_all(placement, used, machine),
+                warnings=tuple(_warnings(request, placement.offload, unused)),
+            )
+            for context in request.context_sizes
+            for placement in offloading.placements(request, context)
+        ]
 
-    if "draft_model" not in options or not choices:
-        return [attempt_for(request, *choice) for choice in choices]
-    # A draft model only adds speed, so it is the first thing to go.
-    draft_bytes, obstacle = _draft_bytes_or_obstacle(request, choices[0][0])
-    warning = f"draft_model is not used: {obstacle or 'there is not enough RAM for both models'}."
-    alone = replace(
-        request, options={key: options[key] for key in options.keys() - {"draft_model"}}
+    return (
+        _with_a_draft(request, attempts_for) if "draft_model" in options else attempts_for(request)
     )
-    attempts = [attempt_for(alone, *choice) for choice in choices]
-    attempts = [replace(each, warnings=(*each.warnings, warning)) for each in attempts]
+
+
+def _with_a_draft(
+    request: PlanRequest, attempts_for: Callable[[PlanRequest], list[Attempt]]
+) -> list[Attempt]:
+    """A draft model only adds speed, so it is the first thing to go."""
+    options, hardware = request.options, request.hardware
+    others = {key: options[key] for key in options.keys() - {"draft_model"}}
+    alone = attempts_for(replace(request, options=others))
+    draft_bytes, obstacle = _draft_bytes_or_obstacle(request, alone[0])
+    warning = f"draft_model is not used: {obstacle or 'there is not enough RAM for both models'}."
+    alone = [replace(each, warnings=(*each.warnings, warning)) for each in alone]
     if obstacle:
-        return attempts
-    less_ram = replace(request.hardware, free_ram_bytes=machine.free_ram_bytes - draft_bytes)
-    helped = attempt_for(replace(request, hardware=less_ram), *choices[0])
-    return [replace(helped, ram_bytes=helped.ram_bytes + draft_bytes), *attempts]
+        return alone
+    less_ram = replace(hardware, free_ram_bytes=hardware.free_ram_bytes - draft_bytes)
+    helped = attempts_for(replace(request, hardware=less_ram))[0]
+    return [replace(helped, ram_bytes=helped.ram_bytes + draft_bytes), *alone]
 
 
-def _draft_bytes_or_obstacle(request: PlanRequest, offload: Offload) -> tuple[int, str]:
+def _draft_bytes_or_obstacle(request: PlanRequest, alone: Attempt) -> tuple[int, str]:
     path = Path(request.options["draft_model"])
     if request.model.task != "generate":
         return 0, "this model writes no text"
-    if offload.layers:
+    if alone.vram_bytes:
         return 0, "it helps only a model that runs on the CPU"
     try:
         return sizes.draft_bytes(path), ""
@@ -216,23 +245,31 @@ def _draft_bytes_or_obstacle(request: PlanRequest, offload: Offload) -> tuple[in
         return 0, f"there is no {path}, nor a model of that name. Fix the path, or pull the model"
 
 
-def _attempt(request: PlanRequest, offload: Offload, context_size: int) -> Attempt:
+def _attempt(
+    request: PlanRequest, placement: Placement, context_size: int, longest: int
+) -> Attempt:
     model, options = request.model, request.options
     generates = model.task == "generate"
-    ram, vram = memory(request, offload, context_size)
+    offload, ram = placement.offload, placement.ram
     settings = {**_mapping(request, offload.layers, ram), **options, "gpu_layers": offload.layers}
-    if offload.cpu_moe_layers:
-        settings["cpu_moe_layers"] = offload.cpu_moe_layers
+    if placement.cpu_moe_layers:
+        settings["cpu_moe_layers"] = placement.cpu_moe_layers
+    if placement.split:
+        settings["tensor_split"] = list(placement.split)
     checkpoint = sizes.checkpoint_bytes(model, options) if generates else 0
     checkpoints = _checkpoint_budget(checkpoint, request.hardware.free_ram_bytes - ram)
-    limit = _growth_limit(request, offload, context_size, checkpoints)
-    growth_ram = memory(request, offload, limit).ram - ram if limit else 0
+    # A smaller context is for when memory has run out.
+    may_grow = context_size == request.context_sizes[0]
+    limit = _growth_limit(request, placement, checkpoints) if may_grow else 0
+    growth_ram = offloading.with_context(request, placement, limit).ram - ram if limit else 0
     is_repacked = settings.get("mmap") is False
     planned = Planned(
         head=_head(model),
         adapters=tuple(asdict(each) | {"path": str(each.path)} for each in model.adapters),
         mmproj=str(model.projector or "converted") if sizes.has_vision(model) else None,
         checkpoint_bytes=checkpoints if checkpoint else None,
+        cpu_tensors=placement.cpu_tensors,
+        growth_limit=limit,
         ram_per_token=growth_ram // (limit - context_size) if limit else 0,
         first_pool=_first_pool(request, offload.layers, context_size) if generates else None,
         prompt_layout=generates and is_repacked and _gains_from_a_prompt_layout(request),
@@ -240,15 +277,15 @@ def _attempt(request: PlanRequest, offload: Offload, context_size: int) -> Attem
     ram_tier = sizes.ram_tier_bytes(model, limit or context_size, options) if generates else 0
     return Attempt(
         context_size=context_size,
-        max_context_size=limit,
+        max_context_size=max(limit, longest) if may_grow else 0,
         settings=settings,
         planned=planned,
         ram_bytes=ram + checkpoints,
-        vram_bytes=vram,
+        vram_bytes=sum(placement.vram),
         kv_cache_bytes=sizes.pool_bytes(request, context_size),
         prompt_cache_bytes=ram_tier,
         weights="native" if model.format == "GGUF" else "converted",
-        gpu_share=offloading.gpu_share(request, offload),
+        gpu_share=placement.gpu_share,
         on_cpu_by_config=options.get("gpu_layers") == 0,
     )
 
@@ -277,22 +314,32 @@ def _checkpoint_budget(checkpoint: int, spare_ram: int) -> int:
     return max(0, min(sizes.MAX_CHECKPOINTS * checkpoint, most, spare_ram // 2))
 
 
-def _growth_limit(request: PlanRequest, offload: Offload, initial: int, checkpoints: int) -> int:
-    """The largest pool that fits, even while it is grown. 0 if that is the initial one."""
-    if initial != request.context_sizes[0]:  # a smaller one is for when memory has run out
-        return 0
-    hardware = request.hardware
-    free_vram = sum(gpu.free_bytes for gpu in hardware.gpus)
+def _growth_limit(request: PlanRequest, placement: Placement, checkpoints: int) -> int:
+    """The largest pool that fits where the layers are, even while it is grown; or else 0."""
+    initial = request.context_sizes[0]
 
     def fits(limit: int) -> bool:
-        ram, vram = memory(request, offload, limit)
-        copied = sizes.largest_copy(initial, limit)
-        ram += checkpoints + sizes.pool_bytes(request, copied)
-        return ram <= hardware.free_ram_bytes * _GROWTH_SHARE and vram <= free_vram * _GROWTH_SHARE
+        grown = offloading.with_context(request, placement, limit)
+        copy = sizes.pool_bytes(request, sizes.largest_copy(initial, limit))
+        return _leaves_room(request, grown._replace(ram=grown.ram + checkpoints + copy))
 
+    ceiling = _growth_ceiling(request.model, initial, request.max_context_size)
+    return sizes.largest_limit(initial, ceiling, fits)
+
+
+def _longest_context(request: PlanRequest) -> int:
+    """That a new load could have, with whatever layers on the GPU then fit."""
+    most = request.max_context_size
     return sizes.largest_limit(
-        initial, _growth_ceiling(request.model, initial, request.max_context_size), fits
+        request.context_sizes[0],
+        _growth_ceiling(request.model, most, most),
+        lambda size: _leaves_room(request, offloading.best_placement(request, size)),
     )
+
+
+def _leaves_room(request: PlanRequest, placement: Placement) -> bool:
+    has_ram = placement.ram <= request.hardware.free_ram_bytes * _GROWTH_SHARE
+    return has_ram and offloading.leaves_the_margin(request, placement)
 
 
 def _growth_ceiling(model: ModelFacts, initial: int, ceiling: int) -> int:
@@ -344,6 +391,12 @@ def _warnings(request: PlanRequest, offload: Offload, unused_gpu: str) -> Iterat
         yield "cpu_moe_layers has no effect, since the model has no experts."
     if request.hardware.gpus and options.keys() >= {"main_gpu", "tensor_split"}:
         yield "main_gpu has no effect beside tensor_split."
+    if options.get("batch", batch := sizes.batch_tokens(options)) != batch:
+        yield f"batch is taken as {batch}: a multiple of 64, from 128 to 8192."
+    if 0 < len(request.hardware.gpus) < len(options.get("tensor_split", ())):
+        yield f"tensor_split has more shares than there are GPUs ({len(request.hardware.gpus)})."
+    if options.get("split_mode", "layer") != "layer" and len(request.hardware.gpus) < 2:
+        yield "split_mode has no effect without several GPUs."
     if not request.hardware.gpus:
         if asked:
             cause = (

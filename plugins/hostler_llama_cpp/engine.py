@@ -14,7 +14,7 @@ from hostler_llama_cpp.encoder import LlamaCppEmbedder, LlamaCppReranker
 from hostler_llama_cpp.identity import Identity
 from hostler_llama_cpp.native import active_parameters, file_type, is_k_quantized, placement
 from hostler_llama_cpp.native_log import LOG
-from hostler_llama_cpp.passes import own_pass_sizes, pass_sizes
+from hostler_llama_cpp.passes import gpu_pass_sizes, own_pass_sizes, pass_sizes
 from hostler_llama_cpp.settings import Planned
 from hostler_llama_cpp.tokenizer import GgufTokenizer
 from hostler_llama_cpp.weights import Layouts
@@ -67,11 +67,14 @@ class LlamaCppEngine(ScheduledEngine):
             vocabulary = beside.submit(lambda: tokenizer or GgufTokenizer(model))
             self._context = Context(layouts, spec)
         self.tokenizer = vocabulary.result()
-        self.context_size = self._context.limit
+        # Past the pool's own limit, the supervisor loads the model again.
+        self.context_size = max(self._context.limit, spec.max_context_size)
         if spec.max_context_size:
+            limit = self._context.limit
+            by_loading = f", past {limit} by a new load" * (limit < self.context_size)
             spec.note(
                 f"the context starts at {spec.context_size} tokens and grows on demand to "
-                f"{self.context_size} (set context_size to fix it)"
+                f"{self.context_size}{by_loading} (set context_size to fix it)"
             )
         taken = (f"{size / sizes.MIB:.0f} MiB of {place}" for place, size in LOG.buffers.items())
         spec.note(f"llama.cpp has allocated {' and '.join(taken)}")
@@ -124,19 +127,23 @@ class LlamaCppEngine(ScheduledEngine):
 
 
 def _passes(spec: LoadSpec, model: llama_cpp.llama_model_p, *, own_kernels: bool) -> PassSizes:
-    offloaded, layers = LOG.gpu_layers
-    if own_kernels and not offloaded and kernels.multiply_most_of(model):
+    offloaded, _ = LOG.gpu_layers
+    batch = sizes.batch_tokens(spec.settings)
+    if offloaded:
+        return gpu_pass_sizes(batch)
+    if own_kernels and kernels.multiply_most_of(model):
         return own_pass_sizes(
+            batch=batch,
             instruction_set=kernels.instruction_set(),
             active_parameters=active_parameters(model),
             threads=spec.threads,
             eight_bit=file_type(model) == llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0,
         )
     return pass_sizes(
+        batch=batch,
         parameters=llama_cpp.llama_model_n_params(model),
         heads=llama_cpp.llama_model_n_head(model),
         threads=spec.threads,
-        on_gpu=0 < offloaded == layers,
         k_quantized=is_k_quantized(model),
         cpu_features=llama_cpp.llama_print_system_info().decode(),
     )

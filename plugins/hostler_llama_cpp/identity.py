@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import llama_cpp
 
+from hostler_llama_cpp.sizes import parts_of
 from hostler_sdk import LoadSpec
 
 # Every other setting counts, so that a new one is safe until it is known to be harmless.
@@ -16,18 +16,18 @@ _HARMLESS = (
     "ram_per_token",
     "draft_model",
     "first_pool",
+    "growth_limit",
     "prompt_layout",
     "mmap",
     "mmlock",
 )
-_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 
 
 class Identity:
     """Take it before the weights are read: a file that changes meanwhile must not count as new."""
 
     def __init__(self, spec: LoadSpec, files: Iterable[Path], kernels: str = "") -> None:
-        self._files = [part for path in files for part in _parts_of(path)]
+        self._files = [part for path in files for part in parts_of(path)]
         self._stamps = _stamps(self._files)
         libraries = sorted(Path(llama_cpp.__file__).parent.glob("lib/*"))
         facts = {
@@ -40,13 +40,6 @@ class Identity:
 
     def is_current(self) -> bool:
         return _stamps(self._files) == self._stamps
-
-
-def _parts_of(path: Path) -> list[Path]:
-    if (split := _FIRST_PART.fullmatch(path.name)) is None:
-        return [path]
-    stem, count = split.groups()
-    return [path.with_name(f"{stem}-{n:05}-of-{count}.gguf") for n in range(1, int(count) + 1)]
 
 
 def _stamps(paths: Iterable[Path]) -> list[tuple[int, ...] | None]:

@@ -1,7 +1,8 @@
 """Loading a llama.cpp model, and passing it a batch."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ import llama_cpp
 
 from hostler_llama_cpp import amx, sizes
 from hostler_llama_cpp.native_log import LOG
+from hostler_llama_cpp.query_process import gpus
 from hostler_sdk import LoadError, LoadSpec
 
 # By mmap and mlock.
 _LOAD_MODES = {(False, False): 0, (True, False): 1, (False, True): 2, (True, True): 3}
+_SPLIT_MODES = {"layer": 1, "row": 2, "tensor": 3}
 POOL_FULL = 1
 _MAX_LAYERS = 512  # as in llama.cpp
 
@@ -23,15 +26,30 @@ class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
-def _experts_on_cpu(layers: int) -> ctypes.Array[_Override]:
-    """For the first `layers` layers. An empty entry ends the list."""
-    if layers < 1:
-        return (_Override * 1)()
+def _experts_on_cpu(layers: int, tensors: Sequence[str]) -> ctypes.Array[_Override]:
+    """Those of the first `layers` layers, and these. An empty entry ends the list."""
+    patterns = [f"^{re.escape(name)}$" for name in tensors]
+    if numbers := "|".join(map(str, range(min(layers, _MAX_LAYERS)))):
+        patterns.append(rf"^blk\.({numbers})\.ffn_\w+_(ch)?exps\.")
     cpu_buffer_type = llama_cpp.llama_cpp._lib.ggml_backend_cpu_buffer_type
     cpu_buffer_type.restype = ctypes.c_void_p
-    numbers = "|".join(map(str, range(min(layers, _MAX_LAYERS))))
-    pattern = rf"^blk\.({numbers})\.ffn_\w+_(ch)?exps\."
-    return (_Override * 2)(_Override(pattern.encode(), cpu_buffer_type()))
+    overrides = [_Override(pattern.encode(), cpu_buffer_type()) for pattern in patterns]
+    return (_Override * (len(overrides) + 1))(*overrides)
+
+
+def _shares_of_gpus(settings: Mapping[str, Any]) -> list[tuple[ctypes.c_void_p, float]]:
+    """Only the GPUs that get layers, since llama.cpp takes memory on each that it is given.
+
+    Even with no layers offloaded it would prefill on a GPU, which may be full or broken.
+    """
+    if not settings.get("gpu_layers"):
+        return []
+    shares = settings.get("tensor_split", ())
+    if chosen := [(gpu, share) for gpu, share in zip(gpus(), shares, strict=False) if share > 0]:
+        return chosen
+    main = settings.get("main_gpu")
+    # With no share above 0, llama.cpp goes by free memory.
+    return [(gpu, 0) for number, gpu in enumerate(gpus()) if main in (None, number)]
 
 
 def load_model(
@@ -51,20 +69,15 @@ def load_model(
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = vocab_only
     params.use_extra_bufts = repack
-    params.n_gpu_layers = settings.get("gpu_layers", 0)
-    if "main_gpu" in settings and "tensor_split" not in settings:
-        # In any other mode llama.cpp would spread the model over all GPUs.
-        params.main_gpu, params.split_mode = settings["main_gpu"], llama_cpp.LLAMA_SPLIT_MODE_NONE
-    overrides = _experts_on_cpu(settings.get("cpu_moe_layers", 0))
+    used = _shares_of_gpus(settings)
+    params.n_gpu_layers = settings["gpu_layers"] if used else 0
+    params.split_mode = _SPLIT_MODES[settings.get("split_mode", "layer") if used else "layer"]
+    devices = (ctypes.c_void_p * (len(used) + 1))(*(gpu for gpu, _ in used))
+    params.devices = ctypes.addressof(devices)
+    params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*(n for _, n in used))
+    overrides = _experts_on_cpu(settings.get("cpu_moe_layers", 0), settings.get("cpu_tensors", ()))
     if len(overrides) > 1:
         params.tensor_buft_overrides = ctypes.addressof(overrides)
-    no_devices = ctypes.c_void_p(None)
-    if params.n_gpu_layers == 0:
-        # With no layers offloaded llama.cpp would still prefill on the GPU, which may be broken.
-        params.devices = ctypes.addressof(no_devices)
-    if split := settings.get("tensor_split"):
-        devices = max(len(split), llama_cpp.llama_max_devices())
-        params.tensor_split = (ctypes.c_float * devices)(*split)
     if "mmap" in settings or "mmlock" in settings:
         params.load_mode = _LOAD_MODES[settings.get("mmap", True), settings.get("mmlock", False)]
     params.progress_callback = llama_cpp.llama_progress_callback(report)
@@ -89,7 +102,8 @@ def placement(spec: LoadSpec) -> str:
             spec.note(amx.NOTE)
         return "CPU"
     experts = min(layers - 1, spec.settings.get("cpu_moe_layers", 0))
-    but = f", with the experts of {experts} on CPU" if experts > 0 else ""
+    and_a_part = " and a part" * bool(spec.settings.get("cpu_tensors"))
+    but = f", with the experts of {experts}{and_a_part} on CPU" * bool(experts > 0 or and_a_part)
     return f"{offloaded} of {layers} layers on GPU{but}"
 
 

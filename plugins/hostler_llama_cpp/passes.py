@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 from typing import NamedTuple
 
-from hostler_llama_cpp.sizes import BATCH_TOKENS, MAX_OUTPUTS
+from hostler_llama_cpp.sizes import MAX_OUTPUTS
 from hostler_sdk import PassSizes
 
 # Roughly the weights that one CPU thread multiplies in a second.
@@ -22,45 +22,47 @@ class _Kernels(NamedTuple):
 _OWN_KERNELS = {"AVX2": _Kernels(2, 0.55, 0.8), "AVX-512": _Kernels(7, 0.4, 0.6)}
 
 
+def gpu_pass_sizes(batch: int) -> PassSizes:
+    """Also for a model that is partly on the CPU, whose weights go to the GPU in each pass."""
+    return PassSizes(outputs=MAX_OUTPUTS, prefill_only=batch, mixed=batch - MAX_OUTPUTS)
+
+
 def own_pass_sizes(
-    *, instruction_set: str, active_parameters: int, threads: int, eight_bit: bool
+    *, batch: int, instruction_set: str, active_parameters: int, threads: int, eight_bit: bool
 ) -> PassSizes:
     """For hostler's kernels, which take any number of rows."""
     kernels = _OWN_KERNELS[instruction_set]
     rows_per_second = int(kernels.speed * threads * _WEIGHTS_PER_THREAD_SECOND / active_parameters)
     return PassSizes(
         outputs=MAX_OUTPUTS,
-        prefill_only=_whole_tiles(rows_per_second, BATCH_TOKENS),
-        mixed=_whole_tiles(rows_per_second // 4, BATCH_TOKENS - MAX_OUTPUTS),
+        prefill_only=_whole_tiles(rows_per_second, batch),
+        mixed=_whole_tiles(rows_per_second // 4, batch - MAX_OUTPUTS),
         draft_cost=kernels.eight_bit_draft_cost if eight_bit else kernels.low_bit_draft_cost,
     )
 
 
 def pass_sizes(
     *,
+    batch: int,
     parameters: int,
     heads: int,
     threads: int,
-    on_gpu: bool,
     k_quantized: bool,
     cpu_features: str,
 ) -> PassSizes:
     # A step should take a second or two at most, since cancellation acts between steps.
-    if on_gpu:
-        rows_per_second = 4 * BATCH_TOKENS
-    else:
-        rows_per_second = int(threads * _WEIGHTS_PER_THREAD_SECOND / parameters)
+    rows_per_second = int(threads * _WEIGHTS_PER_THREAD_SECOND / parameters)
     # Measured with AVX2 only. There the k-quants' kernel takes as long for 8 rows as for 16.
-    on_avx2 = not on_gpu and "AVX2 = 1" in cpu_features and "AVX512" not in cpu_features
-    least = _whole_tiles(rows_per_second, BATCH_TOKENS)
-    choices = range(least, min(2 * least, BATCH_TOKENS) + 1, _ATTENTION_TILE)
+    on_avx2 = "AVX2 = 1" in cpu_features and "AVX512" not in cpu_features
+    least = _whole_tiles(rows_per_second, batch)
+    choices = range(least, min(2 * least, batch) + 1, _ATTENTION_TILE)
     return PassSizes(
         outputs=MAX_OUTPUTS,
         tile=_ATTENTION_TILE,
         prefill_only=min(choices, key=lambda rows: _tiles_computed(rows, heads, threads) / rows),
-        large=_whole_tiles(8 * rows_per_second, BATCH_TOKENS),
-        mixed=_whole_tiles(rows_per_second // 4, BATCH_TOKENS - MAX_OUTPUTS),
-        pad_to_even=not on_gpu,
+        large=_whole_tiles(8 * rows_per_second, batch),
+        mixed=_whole_tiles(rows_per_second // 4, batch - MAX_OUTPUTS),
+        pad_to_even=True,
         slow_decode_sizes=range(8, 16) if k_quantized and on_avx2 else range(0),
     )
 

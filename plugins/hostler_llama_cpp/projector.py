@@ -85,7 +85,7 @@ class Projector:
             raise LoadError(LOG.failure())
         if not mtmd.mtmd_support_vision(self._native):
             raise LoadError("it is for sound, not pictures")
-        self._context = context
+        self._context, self._batch_tokens = context, sizes.batch_tokens(spec.settings)
         self._width = llama_cpp.llama_model_n_embd_inp(model)
         self._shrinks = not params.use_gpu and "image_max_tokens" not in spec.settings
         self._layout = functools.lru_cache(_REMEMBERED_SIZES)(self._layout_for)
@@ -123,7 +123,7 @@ class Projector:
             embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
             self._context.position(slot, tile.start),
             slot,
-            sizes.BATCH_TOKENS,
+            self._batch_tokens,
             ctypes.byref(llama_cpp.llama_pos()),
             mtmd.mtmd_helper_post_decode_callback(),
             None,

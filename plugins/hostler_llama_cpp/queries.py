@@ -12,7 +12,7 @@ from hostler_llama_cpp.settings import context_params
 from hostler_sdk import Gpu, PlanRequest
 
 _SECONDS = 60
-# The formulas are exact for these, so their loads are spared the question.
+# On the CPU the formulas are exact for these, so their loads are spared the question.
 _PLAIN_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _SMALLEST_MEASURED = 1024
 
@@ -40,12 +40,14 @@ def memory(python: Path, request: PlanRequest) -> Mapping[str, Any]:
     """Empty if the formulas will do, or must: the load says better why llama.cpp refuses it."""
     model = request.model
     is_plain = model.architecture in _PLAIN_ARCHITECTURES and not model.expert_bytes
-    if model.format != "GGUF" or model.task != "generate" or is_plain:
+    is_needless = is_plain and not request.hardware.gpus
+    if model.format != "GGUF" or model.task != "generate" or is_needless:
         return {}
     largest = max(request.max_context_size, *request.context_sizes)
     doublings = (_SMALLEST_MEASURED << shift for shift in range(largest.bit_length()))
     question = {
-        "path": str(model.path),
+        "paths": [str(part) for part in sizes.parts_of(model.path)],
+        "layers": max(1, model.shape.layers),
         "sizes": sorted({*request.context_sizes, largest, *(n for n in doublings if n < largest)}),
         "params": context_params(request.options),
         "sequences": [sizes.SLOTS + 1, sizes.CHECKPOINTED_SLOTS + 1],

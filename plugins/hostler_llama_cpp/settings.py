@@ -29,6 +29,8 @@ class Planned:
     converter: str | None = None  # the environment of llama.cpp's own, where ours will not do
     mmproj: str | None = None  # the projector's path, or "converted"
     checkpoint_bytes: int | None = None  # for all checkpoints, if the header gives their size
+    cpu_tensors: Sequence[str] = ()  # experts that stay on the CPU, beside those of whole layers
+    growth_limit: int = 0  # in tokens, while the layers stay where they are
     ram_per_token: int = 0  # that a growing pool takes
     first_pool: int | None = None  # in tokens, if it starts smaller than planned
     prompt_layout: bool = False
@@ -37,8 +39,8 @@ class Planned:
 def context_params(settings: Mapping[str, Any]) -> dict[str, Any]:
     """By their names in llama_context_params."""
     return {
-        "n_batch": sizes.BATCH_TOKENS,
-        "n_ubatch": sizes.BATCH_TOKENS,
+        "n_batch": sizes.batch_tokens(settings),
+        "n_ubatch": sizes.batch_tokens(settings),
         "n_outputs_max": sizes.MAX_OUTPUTS,
         "kv_unified": True,  # lets sequences share a prefix's cells
         "swa_full": False,  # layers with a sliding window keep only a window for each slot

@@ -2,7 +2,8 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ CHECKPOINTED_SLOTS = 8  # fewer, since each holds a whole state or window, used 
 MAX_CHECKPOINTS = 16
 MAX_CHECKPOINT_BYTES = 1024 * MIB  # of all together, unless two take more
 AGENT_CONTEXT = 32768  # what a coding agent needs
-BATCH_TOKENS = 512
+BATCH_TOKENS = 512  # unless the config sets `batch`
+_LARGEST_BATCH = 8192
 MAX_OUTPUTS = 64  # rows of logits in one batch
 ENCODED_PICTURE_BYTES = 128 * MIB
 DRAFT_CONTEXT = 512
@@ -61,6 +63,14 @@ _PICTURE_BYTES = 300 * MIB  # one picture's pixels, and the activations of one t
 _DRAFT_BUFFER_BYTES = 150 * MIB  # a draft model's vocabulary, KV cache and activations
 _PADDING = 256  # llama.cpp rounds a pool up to this
 _LIMIT_UNIT = 2048
+_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
+
+
+def parts_of(path: Path) -> list[Path]:
+    if (split := _FIRST_PART.fullmatch(path.name)) is None:
+        return [path]
+    stem, count = split.groups()
+    return [path.with_name(f"{stem}-{n:05}-of-{count}.gguf") for n in range(1, int(count) + 1)]
 
 
 def weight_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
@@ -75,17 +85,48 @@ def weight_bytes(model: ModelFacts, options: Mapping[str, Any]) -> int:
     return int(model.parameters * bits / 8)
 
 
+def batch_tokens(options: Mapping[str, Any]) -> int:
+    """The nearest to the config's that the engine can use."""
+    asked: int = options.get("batch", BATCH_TOKENS)
+    return min(max(2 * MAX_OUTPUTS, asked - asked % MAX_OUTPUTS), _LARGEST_BATCH)
+
+
+def tensor_bytes(request: PlanRequest) -> Mapping[str, int]:
+    """By name. Where llama.cpp has not read the file, the layers are taken to be alike."""
+    if request.measured:
+        return dict(request.measured["tensors"])
+    model, layers = request.model, range(max(1, request.model.shape.layers))
+    total = weight_bytes(model, request.options)
+    embedded = model.shape.vocab_size * model.shape.hidden_size
+    embeddings = int(total * min(0.5, embedded / max(1, model.parameters)))
+    dense = (total - model.expert_bytes - embeddings) // len(layers)
+    tensors = {"token_embd.weight": embeddings}
+    mixed = layers[header_number(model, "leading_dense_block_count") :]
+    for part in ("up", "gate", "down"):
+        tensors |= {f"blk.{n}.ffn_{part}.weight": dense // 3 for n in layers}
+        for n in mixed if model.expert_bytes else ():
+            tensors[f"blk.{n}.ffn_{part}_exps.weight"] = model.expert_bytes // (3 * len(mixed))
+    return tensors
+
+
 def pool_bytes(request: PlanRequest, context_size: int) -> int:
     """The KV cache and the recurrent states."""
     if request.measured:
-        return _measured(request, "pool", context_size)
+        return sum(pool_bytes_by_layer(request, context_size))
     states = (CHECKPOINTED_SLOTS + 1) * recurrent_state_bytes(request.model)
     return kv_cache_bytes(request.model, context_size, request.options) + states
 
 
-def _measured(request: PlanRequest, part: str, context_size: int) -> int:
+def pool_bytes_by_layer(request: PlanRequest, context_size: int) -> list[int]:
+    if request.measured:
+        return [_measured(request, each, context_size) for each in request.measured["pools"]]
+    layers = max(1, request.model.shape.layers)
+    return [pool_bytes(request, context_size) // layers] * layers
+
+
+def _measured(request: PlanRequest, by_size: Sequence[int], context_size: int) -> int:
     """llama.cpp's own figure, on the line between the two nearest that it gave."""
-    contexts, figures = [0, *request.measured["sizes"]], [0, *request.measured[part]]
+    contexts, figures = [0, *request.measured["sizes"]], [0, *by_size]
     above = min(bisect.bisect_left(contexts, context_size, lo=1), len(contexts) - 1)
     slope = (figures[above] - figures[above - 1]) / (contexts[above] - contexts[above - 1])
     return int(figures[above] + slope * (context_size - contexts[above]))
@@ -147,14 +188,14 @@ def ram_tier_bytes(model: ModelFacts, context_size: int, options: Mapping[str, A
 def compute_bytes(request: PlanRequest, context_size: int) -> int:
     """One batch's activations, attention mask and logits."""
     if request.measured:
-        return _measured(request, "compute", context_size)
+        return _measured(request, request.measured["compute"], context_size)
     shape, options = request.model.shape, request.options
     per_token = 4 * (3 * shape.feed_forward_size + 4 * shape.hidden_size)
     if shape.heads:
         per_token += 2 * context_size
     if options.get("flash_attention") is False:  # then the whole matrix of scores is in memory
         per_token += 4 * shape.heads * context_size
-    return BATCH_TOKENS * per_token + MAX_OUTPUTS * 4 * shape.vocab_size
+    return batch_tokens(options) * per_token + MAX_OUTPUTS * 4 * shape.vocab_size
 
 
 def process_bytes(model: ModelFacts) -> int:
@@ -178,7 +219,7 @@ def projector_bytes(model: ModelFacts) -> int:
 def draft_bytes(path: Path) -> int:
     """A folder's weights of 16 bits are converted to Q8_0."""
     if not path.is_dir():
-        return path.stat().st_size + _DRAFT_BUFFER_BYTES
+        return sum(part.stat().st_size for part in parts_of(path)) + _DRAFT_BUFFER_BYTES
     stored = sum(file.stat().st_size for file in path.glob("*.safetensors"))
     return int(stored * BITS_PER_WEIGHT[DEFAULT_QUANTIZATION] / 16) + _DRAFT_BUFFER_BYTES
 
@@ -189,13 +230,14 @@ def has_vision(model: ModelFacts) -> bool:
 
 
 def largest_limit(initial: int, ceiling: int, fits: Callable[[int], bool]) -> int:
-    """The most that a pool may grow to, or 0 if it cannot grow.
+    """The longest context that `fits`, or 0 if none is longer than the initial one.
 
     The choices are far apart, so that a small change in free memory seldom changes the answer.
     """
     powers = [_LIMIT_UNIT << shift for shift in range(ceiling.bit_length())]
     choices = [ceiling, *powers, *(power * 3 // 2 for power in powers)]
-    return max((size for size in choices if initial < size <= ceiling and fits(size)), default=0)
+    possible = sorted((size for size in choices if initial < size <= ceiling), reverse=True)
+    return next(filter(fits, possible), 0)
 
 
 def largest_copy(initial: int, limit: int) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from hostler_llama_cpp import offloading, queries, sizes
-from hostler_llama_cpp.offloading import CPU, Offload
+from hostler_llama_cpp.offloading import Placement
 from hostler_sdk import Attempt, Backend, Build, Gpu, Hardware, PlanRequest, Skip, hookimpl
 
 _DEVICE = re.compile(r"^ +(\w+): (.+) \((\d+) MiB, (\d+) MiB free\)$", re.MULTILINE)
@@ -35,6 +35,8 @@ class LlamaServerBackend(Backend):
     options: ClassVar[Mapping[str, Any]] = {
         "gpu_layers": int,
         "cpu_moe_layers": int,
+        "split_mode": Literal["layer", "row", "tensor"],
+        "batch": int,
         "cache_type_k": Literal[*sizes.CACHE_BITS],
         "cache_type_v": Literal[*sizes.CACHE_BITS],
         "flash_attention": Literal["auto"] | bool,
@@ -71,19 +73,24 @@ class LlamaServerBackend(Backend):
             if int(total)  # BLAS is listed too
         ]
 
-    def plan(self, request: PlanRequest) -> list[Attempt]:
+    def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
         """As much on the GPU as llama-server itself finds to fit, and then the CPU."""
-        gpus = tuple(gpu for gpu in request.hardware.gpus if self.name in gpu.listed_by)
-        request = replace(request, hardware=replace(request.hardware, gpus=gpus))
+        machine = request.hardware
+        used = offloading.gpus_of(self.name, machine)
+        gpus = tuple(machine.gpus[number] for number in used)
+        if mistake := offloading.mistake_in(request.options, gpus):
+            return mistake
+        request = replace(request, hardware=replace(machine, gpus=gpus))
         attempts = []
         for context in _contexts(request):
-            choices = offloading.choices(replace(request, context_sizes=(context,)))
-            fitting = (each for each, _ in choices if offloading.fits(request, each, context))
-            attempts.append(_attempt(request, next(fitting, choices[0][0]), context))
+            placement = offloading.best_placement(request, context)
+            vram = offloading.among_all(placement, used, machine)
+            attempts.append(replace(_attempt(request, placement, context), vram_by_gpu=vram))
         if attempts[-1].vram_bytes and "gpu_layers" not in request.options:
             warning = "The GPU could not take the model, so it runs at CPU speed."
-            on_cpu = (_attempt(request, CPU, context) for context in request.context_sizes)
-            attempts += [replace(each, warnings=(warning,)) for each in on_cpu]
+            for context in request.context_sizes:
+                on_cpu = _attempt(request, offloading.on_cpu(request, context), context)
+                attempts.append(replace(on_cpu, warnings=(warning,)))
         return attempts
 
 
@@ -96,17 +103,17 @@ def _contexts(request: PlanRequest) -> tuple[int, ...]:
     hardware, roomy = request.hardware, min(sizes.AGENT_CONTEXT, request.max_context_size)
     free = sum(gpu.free_bytes for gpu in hardware.gpus) or hardware.free_ram_bytes
     spare = free - request.model.size_bytes
-    if roomy and sizes.pool_bytes(request, roomy) <= spare * _ROOMY_SHARE:
+    is_longer = roomy > request.context_sizes[0]
+    if is_longer and sizes.pool_bytes(request, roomy) <= spare * _ROOMY_SHARE:
         return roomy, *request.context_sizes
     return request.context_sizes
 
 
-def _attempt(request: PlanRequest, offload: Offload, context_size: int) -> Attempt:
+def _attempt(request: PlanRequest, placement: Placement, context_size: int) -> Attempt:
     model, hardware = request.model, request.hardware
-    ram, vram = offloading.memory(request, offload, context_size)
     planned = Planned(
         program=_program() or "",
-        gpus=[gpu.name for gpu in hardware.gpus] if offload.layers else [],
+        gpus=[gpu.name for gpu in hardware.gpus] if placement.offload.layers else [],
         mmproj=str(model.projector) if model.projector else None,
         adapters=[{"path": str(each.path), "scale": each.scale} for each in model.adapters],
     )
@@ -114,11 +121,11 @@ def _attempt(request: PlanRequest, offload: Offload, context_size: int) -> Attem
         context_size=context_size,
         settings=request.options,
         planned=planned,
-        ram_bytes=ram,
-        vram_bytes=vram,
+        ram_bytes=placement.ram,
+        vram_bytes=sum(placement.vram),
         kv_cache_bytes=sizes.pool_bytes(request, context_size),
         weights="native",
-        gpu_share=offloading.gpu_share(request, offload),
+        gpu_share=placement.gpu_share,
         on_cpu_by_config=request.options.get("gpu_layers") == 0,
         relayed=True,
     )

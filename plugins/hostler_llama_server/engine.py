@@ -15,6 +15,8 @@ from hostler_sdk.v1 import backend_pb2 as pb
 _FLAGS = {  # by setting
     "gpu_layers": "--gpu-layers",
     "cpu_moe_layers": "--n-cpu-moe",
+    "split_mode": "--split-mode",
+    "batch": "--ubatch-size",
     "cache_type_k": "--cache-type-k",
     "cache_type_v": "--cache-type-v",
     "flash_attention": "--flash-attn",
@@ -44,8 +46,10 @@ class LlamaServer(OpenAIRelay):
         planned = self._planned
         command = [planned.program, "--model", str(spec.path), "--host", str(self.socket)]
         command += ["--ctx-size", str(spec.context_size), "--threads", str(spec.threads)]
-        # It shows progress, and notices a client's leaving, only between batches.
-        command += ["--batch-size", str(sizes.BATCH_TOKENS)]
+        # It shows progress, and notices a client's leaving, only between batches. A CPU gains
+        # nothing from large ones.
+        if "batch" in settings or not planned.gpus:
+            command += ["--batch-size", str(sizes.batch_tokens(settings))]
         command += ["--jinja", "--no-prefill-assistant", "--no-webui", "--offline"]
         # Its cache in RAM knows no salts, and would give one client's prompt to another's slot.
         command += ["--cache-ram", "0"]

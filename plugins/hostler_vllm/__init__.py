@@ -84,6 +84,7 @@ def _attempt(request: PlanRequest, gpus: list[Gpu], context_size: int) -> Attemp
     vram = fixed + min(one_context + more, _MAX_CONTEXTS * one_context)
     if share := options.get("gpu_memory_utilization"):
         vram = max(int(share * total), fixed + one_context)
+    used = [any(gpu is each for each in gpus) for gpu in request.hardware.gpus]
     return Attempt(
         context_size=context_size,
         settings={"gpu_memory_utilization": round(min(1, vram / total), 3), **options},
@@ -97,6 +98,7 @@ def _attempt(request: PlanRequest, gpus: list[Gpu], context_size: int) -> Attemp
         relayed=True,
         ram_bytes=_PROCESS_BYTES + (vram if gpus[0].shares_ram else 0),
         vram_bytes=vram,
+        vram_by_gpu=tuple(vram // len(gpus) * is_used for is_used in used),
         kv_cache_bytes=vram - fixed,
     )
 

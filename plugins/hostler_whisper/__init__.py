@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from hostler_sdk import (
     Attempt,
     Backend,
+    Build,
     Hardware,
     ModelFacts,
     PlanRequest,
@@ -20,6 +21,12 @@ _SIGNATURE = b"WhisperSpec\0"  # after the file's version and this name's length
 _CONTEXT = 448
 _PROCESS_BYTES = 500 * 2**20  # the libraries, and the spectrogram of one piece of a recording
 _GPU_RUNTIME_BYTES = 2**30
+_WITH_CUDA = Build(
+    name="faster-whisper with NVIDIA's libraries",
+    more_requirements=("nvidia-cublas-cu12", "nvidia-cudnn-cu12==9.*"),
+    libraries=("nvidia/cublas/lib/libcublas*.so.12", "nvidia/cudnn/lib/libcudnn*.so.9"),
+    size_bytes=2 * 2**30,
+)
 
 
 class WhisperBackend(Backend):
@@ -72,6 +79,15 @@ class WhisperBackend(Backend):
                 installable=True,
             )
         return None
+
+    def builds(self, hardware: Hardware, *, gpu: bool) -> list[Build] | Skip:
+        if gpu:
+            return Skip("its usual install is for NVIDIA's GPUs too", "Leave out --gpu.")
+        return [_WITH_CUDA, Build()] if hardware.cuda_version else [Build()]
+
+    def remedy_for(self, output: str) -> str:
+        lacks_libraries = "libcublas" in output or "libcudnn" in output
+        return "It needs cuBLAS and cuDNN. Run: hostler backends install whisper" * lacks_libraries
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
         model, options = request.model, request.options

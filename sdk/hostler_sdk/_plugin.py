@@ -24,6 +24,7 @@ class Gpu:
     total_bytes: int
     free_bytes: int
     shares_ram: bool = False  # what it holds takes as much of the RAM
+    dedicated_bytes: int = 0  # but for this much, which the firmware has set aside for it
     listed_by: tuple[str, ...] = ()  # the backends whose `devices` has it; hostler fills this in
 
 
@@ -37,6 +38,7 @@ class Hardware:
     gpus: tuple[Gpu, ...] = ()
     # The makers of GPUs that only the kernel shows, where no engine lists one: "AMD", "Intel"...
     unlisted_gpus: tuple[str, ...] = ()
+    cuda_version: str = ""  # the newest that NVIDIA's driver supports, such as "12.4"
     cpu_features: frozenset[str] = frozenset()  # as Linux names them: "avx2", "amx_int8"
 
 
@@ -145,10 +147,12 @@ class Attempt:
     planned: Any = None
     ram_bytes: int = 0  # estimated peak, KV cache included
     vram_bytes: int = 0
+    # Its part on each of `Hardware.gpus`. Unless given, they share it by their free memory.
+    vram_by_gpu: tuple[int, ...] = ()
     kv_cache_bytes: int = 0
     warnings: tuple[str, ...] = ()
-    # For an engine that starts with `context_size` and grows on demand: how far it will, within
-    # the request's `max_context_size` and memory. The estimates above are for the start.
+    # For an engine that starts with `context_size` and grows on demand: how far it will, by a new
+    # load if need be, within the request's `max_context_size`. The estimates are for the start.
     max_context_size: int = 0
     # The RAM beyond `ram_bytes` that the engine could use for computed prompts. It gets what no
     # model needs, as `LoadSpec.prompt_cache`.
@@ -185,6 +189,10 @@ class Build:
     requirement: str = ""  # one of the backend's, installed first and with `pip_options`
     pip_options: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)  # for pip, and so for compilers
+    more_requirements: tuple[str, ...] = ()  # that only this build has
+    # Shared libraries among those packages, as patterns under site-packages. Each process of the
+    # environment loads them first, since the system's loader does not look there.
+    libraries: tuple[str, ...] = ()
     remedy: str = ""  # to show if it fails and is the last
     size_bytes: int = 0  # roughly what it adds to the backend's `install_bytes`
 
@@ -241,6 +249,8 @@ class Backend(ABC):
     # What `hostler backends install` gives the engine beside the SDK, in pip's notation.
     requirements: ClassVar[tuple[str, ...]] = ()
     install_bytes: ClassVar[int] = 0  # roughly the disk that this takes, to tell the user first
+    # A module that an install runs, with --gpu if it is for one. A build that fails it is not kept.
+    self_test: ClassVar[str] = ""
     tools: ClassVar[tuple[Tool, ...]] = ()
 
     _site_packages: Path | None = None  # of its private environment, if it has one
@@ -287,6 +297,10 @@ class Backend(ABC):
 
     def advice(self, hardware: Hardware) -> str:
         """Say what would make the backend faster on this machine, if anything would."""
+        return ""
+
+    def unused_gpu(self, hardware: Hardware) -> str:
+        """Name a GPU that the engine could use after an install with --gpu. hostler offers that."""
         return ""
 
     def devices(self) -> Sequence[Gpu]:

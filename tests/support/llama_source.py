@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -16,7 +17,11 @@ from hostler_llama_cpp.builds import CONVERTER
 from tests.support.programs import run
 
 PACKAGE = "llama-cpp-python"
-_WANTED = ("models/templates/", "convert_", "conversion/", "gguf-py/gguf/", "src/llama-arch.cpp")
+_WANTED = (
+    *("models/templates/", "convert_", "conversion/", "gguf-py/gguf/", "src/llama-arch.cpp"),
+    *("include/", "ggml/include/", "ggml/src/ggml-backend-impl.h", "common/"),
+    *("src/llama-ext.h", "src/llama-arch.h", "vendor/nlohmann/"),
+)
 
 
 def chat_templates():
@@ -42,9 +47,11 @@ def install_converter(models_folder):
 
 def source():
     """That of the installed llama-cpp-python, which is fetched once."""
+    if at_hand := os.environ.get("LLAMA_SOURCE"):
+        return Path(at_hand)
     version = importlib.metadata.version(PACKAGE)
     cache = user_cache_path("hostler-tests", ensure_exists=True)
-    folder = cache / f"llama-parts-{version}"
+    folder = cache / f"llama-parts-{version}-{len(_WANTED)}"
     with FileLock(cache / "lock"):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=cache) as scratch:

@@ -78,6 +78,8 @@ def install(
         builds = backend.builds(hardware.probe(), gpu=gpu)
         if gpu:
             wanted |= {"gpu": True, "choices": known.get("choices")}
+        if not isinstance(builds, Skip) and builds[0].more_requirements and not gpu:
+            wanted["more_requirements"] = list(builds[0].more_requirements)
         if asked_for_gpu and not isinstance(builds, Skip):
             # A toolkit that has been installed since, or other flags, call for a new build.
             wanted["choices"] = [[each.name, each.variables.get("CMAKE_ARGS")] for each in builds]
@@ -114,12 +116,12 @@ def install_tool(tool: Tool, more: Sequence[str] = (), python: str | None = None
     return True
 
 
-def size_of_install(wanted: Backend | Tool) -> tuple[int, int]:
+def size_of_install(wanted: Backend | Tool, *, gpu: bool = False) -> tuple[int, int]:
     """The disk that it takes with its first build, and with its largest. 0 if it does not say."""
     if isinstance(wanted, Tool):
         builds: Sequence[Build] | Skip = wanted.builds
     else:
-        builds = wanted.builds(hardware.probe(), gpu=False)
+        builds = wanted.builds(hardware.probe(), gpu=gpu)
     sizes = [0] if isinstance(builds, Skip) else [build.size_bytes for build in builds]
     return wanted.install_bytes + sizes[0], wanted.install_bytes + max(sizes)
 
@@ -219,6 +221,7 @@ def _build(
     info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: hostler\nVersion: {version}\n")
     _install_packages(folder, build, [f"hostler=={version}", *requirements])
+    _load_at_start(environment.site_packages, build.libraries)
     imports = "import pkgutil, sys; sys.tracebacklimit = 0; pkgutil.resolve_name(sys.argv[1])"
     _run(
         [str(environment.python), "-I", "-c", imports, backend.engine],
@@ -228,6 +231,19 @@ def _build(
     if gpu and (reason := _why_no_gpu(environment)):
         message = f"With {build.name}, {reason}. Check the GPU's driver. Nothing was changed."
         raise HostlerError("invalid_request", message)
+    if backend.self_test:
+        _run(
+            [str(environment.python), "-I", "-m", backend.self_test, *["--gpu"] * gpu],
+            f"With {build.name or 'this build'}, the engine fails its self-test, for the reason "
+            "above. Nothing was changed.",
+        )
+
+
+def _load_at_start(site_packages: Path, patterns: Sequence[str]) -> None:
+    """Python runs a .pth file's line of imports as it starts."""
+    if paths := [str(path) for each in patterns for path in sorted(site_packages.glob(each))]:
+        line = f"import ctypes; list(map(ctypes.CDLL, {paths!a}))\n"
+        (site_packages / "hostler_libraries.pth").write_text(line)
 
 
 def _make_environment(folder: Path, python: str) -> None:
@@ -246,6 +262,7 @@ def _install_packages(folder: Path, build: Build, requirements: list[str]) -> No
     if build.requirement:
         first = ["--verbose", "--no-deps", *build.pip_options, build.requirement]
         _pip(folder, [*install, *first], build.name, build.variables)
+    requirements = [*requirements, *build.more_requirements]
     _pip(folder, [*install, *requirements], f"the packages of {_owner(folder)}", build.variables)
 
 

@@ -47,7 +47,7 @@ class EngineQueries:
 
     def measure(self, backend: Backend, request: PlanRequest) -> Mapping[str, Any]:
         key = f"{backend.name} {request.model.path}"
-        question = request.model, request.options, request.context_sizes
+        question = request.model, request.options, request.context_sizes, not request.hardware.gpus
         asked, answer = self._measured.get(key, (None, {}))
         if asked != question:
             answer = backend.measure(request)

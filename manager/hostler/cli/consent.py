@@ -1,5 +1,6 @@
 """Installs what a model needs, once the user has agreed."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from hostler.cli.client import Client
 from hostler.cli.display import say
 from hostler.common.units import format_bytes
-from hostler_sdk import HostlerError, Tool
+from hostler_sdk import Backend, HostlerError, Skip, Tool
 
 if TYPE_CHECKING:
     from hostler.backends.registry import Plugins
@@ -38,6 +39,39 @@ class Consent:
             )
         if not plan.candidates:  # otherwise its load says so
             say(f"{self._needs(model, names[0])} {advice}")
+
+    def offer_gpu(self) -> None:
+        """Once for each engine that leaves a GPU unused. Whatever comes of it, the CPU serves."""
+        from hostler import hardware
+        from hostler.backends.environments import place_of
+
+        if not self._yes and not can_ask():
+            return
+        machine = hardware.probe()
+        for backend in self._plugins.backends:
+            offered = place_of(f".{backend.name}.gpu-offered")
+            if offered.exists() or not (gpu := backend.unused_gpu(machine)):
+                continue
+            if not isinstance(backend.builds(machine, gpu=True), Skip):
+                self._install_for_gpu(backend, gpu)
+                with contextlib.suppress(OSError):  # then it is offered again
+                    offered.parent.mkdir(parents=True, exist_ok=True)
+                    offered.touch()
+
+    def _install_for_gpu(self, backend: Backend, gpu: str) -> None:
+        from hostler.backends import installer
+        from hostler.backends.discovery import follow_installs
+
+        size = format_bytes(installer.size_of_install(backend, gpu=True)[0])
+        say(f"To use the {gpu}, {backend.name} needs a build for it (about {size} of disk).")
+        try:
+            if self._yes or _says_yes():
+                installer.install(backend, (), None, gpu=True)
+                follow_installs(self._plugins)
+                return
+        except HostlerError as error:
+            say(error.message)
+        say(f"Going on without it. For later: hostler backends install {backend.name} --gpu")
 
     def retrying(self, load: Callable[[], T]) -> T:
         """If a load fails, installs what the next backend lacks, and loads again."""

@@ -117,6 +117,8 @@ def own_supervisor(
 
     catalog, plugins = open_catalog(folder)
     consent = Consent(plugins, yes=yes)
+    if task == "generate":
+        consent.offer_gpu()  # first, since it changes which quantisation and backend suit
     name, *others = obtain(catalog, model, consent, task)
     if others:
         names = ", ".join([name, *others])

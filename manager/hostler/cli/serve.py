@@ -136,6 +136,7 @@ def serve(
     logs.configure(log_level, as_json=log_format == "json")
     catalog, plugins = open_catalog(models, must_exist=not preload)
     consent = Consent(plugins, yes=yes)
+    consent.offer_gpu()
     names = [name for model in preload or () for name in obtain(catalog, model, consent)]
     # It ends if one of those does not load, and starts again once another backend is installed.
     consent.retrying(

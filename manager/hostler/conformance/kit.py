@@ -20,7 +20,8 @@ from hostler.catalog.models.inspection import describe
 from hostler.catalog.snapshot import Entry
 from hostler.conformance import answering, capabilities, media
 from hostler.conformance.probe import DEFAULT_PROMPT, BreachError, NotApplicableError, Probe
-from hostler.planning.planner import context_sizes, make_plan
+from hostler.planning.contexts import context_sizes
+from hostler.planning.planner import make_plan
 from hostler.supervisor.lifecycle.loading import load_request
 from hostler.supervisor.process.instance import CHANNEL_OPTIONS, Instance, LoadFailedError
 from hostler.supervisor.process.launcher import Launcher

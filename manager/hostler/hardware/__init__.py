@@ -26,6 +26,7 @@ def probe(root: Path = Path("/"), listed: Mapping[str, Sequence[Gpu]] | None = N
         total_ram_bytes=total,
         free_ram_bytes=free,
         cpu_features=cpu_features(),
-        gpus=found,
+        gpus=tuple(gpus.with_dedicated_memory(gpu, total, root) for gpu in found),
+        cuda_version=gpus.cuda_version() if any(gpu.kind == "cuda" for gpu in found) else "",
         unlisted_gpus=() if found else gpus.makers_in_kernel(root),
     )

@@ -4,14 +4,15 @@ import contextlib
 import os
 import platform
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hostler_sdk import Gpu
 from hostler_sdk.shared.cgroups import read
 
+T = TypeVar("T")
 _MAKERS = {"0x1002": "AMD", "0x8086": "Intel", "0x10de": "NVIDIA"}  # by PCI id
 _METAL_SHARE = 2 / 3  # of the RAM: the least that Metal allows. An engine gives the true limit.
 
@@ -48,6 +49,15 @@ def _twin_of(device: Gpu, gpus: list[Gpu], not_listed_by: str) -> int | None:
     return None
 
 
+def with_dedicated_memory(gpu: Gpu, total_ram: int, root: Path | None = None) -> Gpu:
+    """What the firmware has given to an integrated GPU is no part of the RAM that Linux shows."""
+    if not gpu.shares_ram:
+        return gpu
+    files = root.glob("sys/class/drm/renderD*/device/mem_info_vram_total") if root else ()
+    stated = [int(text) for text in map(read, files) if text.isdigit()]
+    return replace(gpu, dedicated_bytes=max(0, gpu.total_bytes - total_ram, *stated))
+
+
 def makers_in_kernel(root: Path) -> tuple[str, ...]:
     vendors = (read(node / "device/vendor") for node in root.glob("sys/class/drm/renderD*"))
     return tuple(sorted({_MAKERS[vendor] for vendor in vendors if vendor in _MAKERS}))
@@ -58,15 +68,25 @@ def known_to_drivers(total_ram: int, free_ram: int) -> tuple[Gpu, ...]:
     if sys.platform == "darwin" and platform.machine() == "arm64":
         limit = int(total_ram * _METAL_SHARE)
         return (_sharing_ram("Apple GPU", "metal", limit, min(limit, free_ram)),)
+    return _ask_nvidia(lambda nvml: _nvidia_gpus(nvml, total_ram, free_ram)) or ()
+
+
+def cuda_version() -> str:
+    number = _ask_nvidia(lambda nvml: nvml.nvmlSystemGetCudaDriverVersion())
+    return f"{number // 1000}.{number % 1000 // 10}" if number else ""
+
+
+def _ask_nvidia(question: Callable[[Any], T]) -> T | None:
+    """None without its driver."""
     import pynvml
 
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
-            return _nvidia_gpus(pynvml, total_ram, free_ram)
+            return question(pynvml)
         finally:
             pynvml.nvmlShutdown()
-    return ()
+    return None
 
 
 def _nvidia_gpus(nvml: Any, total_ram: int, free_ram: int) -> tuple[Gpu, ...]:

@@ -2,7 +2,8 @@
 
 from hostler.backends.registry import Plugins
 from hostler.catalog.models.config import LoadSettings
-from hostler.planning.planner import context_sizes, make_plan, max_context_size
+from hostler.planning.contexts import context_sizes, max_context_size
+from hostler.planning.planner import make_plan
 from hostler.tasks.table import MODEL_TASKS
 from hostler_sdk import Hardware, ModelFacts
 from hostler_sdk.v1 import backend_pb2 as pb

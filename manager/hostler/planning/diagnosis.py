@@ -11,7 +11,8 @@ from hostler_sdk.v1 import manager_pb2 as pb
 _RESOURCES = re.compile(
     r"out of (device |host )?memory|OutOf(Device)?Memory|(failed|unable) to allocate"
     r"|can(no|')t allocate|bad_alloc|MemoryError|insufficient VRAM|(CUDA|ROCm|HIP) error"
-    r"|cuda(Malloc|Error)|CUBLAS_STATUS|DeviceLost|no kernel image|NVIDIA driver",
+    r"|cuda(Malloc|Error)|CUBLAS_STATUS|DeviceLost|no kernel image|NVIDIA driver"
+    r"|no available memory|available KV cache memory \(|less than desired GPU memory",
     re.IGNORECASE,
 )
 _GPU_MEMORY = re.compile(

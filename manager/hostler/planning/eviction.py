@@ -1,13 +1,14 @@
 """Which loaded models must go to make room for another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 
 @dataclass(frozen=True)
 class Footprint:
     ram: int = 0
-    vram: int = 0
+    vram: tuple[int, ...] = ()  # on each GPU
     prompt_cache: int = 0  # more RAM that it could use, but does not need
 
 
@@ -21,6 +22,12 @@ class Resident:
     leaving: bool = False
 
 
+def together(footprints: Iterable[Footprint]) -> Footprint:
+    footprints = list(footprints)
+    by_gpu = zip_longest(*(each.vram for each in footprints), fillvalue=0)
+    return Footprint(sum(each.ram for each in footprints), tuple(map(sum, by_gpu)))
+
+
 def choose_victims(
     residents: Sequence[Resident], need: Footprint, capacity: Footprint, max_loaded: int
 ) -> list[Resident] | None:
@@ -29,9 +36,10 @@ def choose_victims(
     def fits_without(victims: list[Resident]) -> bool:
         staying = [each.footprint for each in residents if each not in victims]
         has_place = not max_loaded or len(staying) < max_loaded
-        has_ram = sum(each.ram for each in staying) + need.ram <= capacity.ram
-        has_vram = sum(each.vram for each in staying) + need.vram <= capacity.vram
-        return has_place and has_ram and (has_vram or not need.vram)
+        total = together([*staying, need])
+        by_gpu = zip(need.vram, total.vram, capacity.vram, strict=False)
+        has_vram = all(not needed or taken <= room for needed, taken, room in by_gpu)
+        return has_place and total.ram <= capacity.ram and has_vram
 
     # Those that are leaving anyway go first, then idle ones, then busy ones.
     movable = (each for each in residents if each.leaving or not each.pinned)

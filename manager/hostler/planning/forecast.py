@@ -119,7 +119,7 @@ class Forecaster:
     def _check_size(self, source: ShortName) -> None:
         """One that is far too large needs no word from the Hub, which may ask for a token first."""
         least = sizing.weight_bytes(source.model.parameters, [*sizing.BITS][-1])
-        vram = sum(gpu.total_bytes for gpu in self.hardware.gpus if not gpu.shares_ram)
+        vram = sizing.memory_beside_the_ram(self.hardware)
         if least > (memory := self.hardware.total_ram_bytes + vram) and not source.quantization:
             raise HostlerError(
                 "model_load_failed",

@@ -7,12 +7,10 @@ from typing import Any
 from hostler.backends.registry import Plugins, describe_exception, task_names
 from hostler.catalog.models.config import LoadSettings
 from hostler.common.units import format_bytes
+from hostler.planning.contexts import context_sizes, max_context_size
 from hostler.planning.order import Candidate, in_order
 from hostler_sdk import Attempt, Backend, Hardware, ModelFacts, PlanRequest, Skip
 
-_DEFAULT_CONTEXT = 8192
-_SMALLER_CONTEXTS = (4096, 2048)
-_LARGEST_CONTEXT = 2**24  # past any real model's; a header may claim anything
 _SHOWING_NO_PREFERENCE = {"allow_pickle", "trust_remote_code", "draft_model"}  # for a backend
 _NO_FALLBACK = Skip("the config sets fallback: false")
 
@@ -21,6 +19,7 @@ Measure = Callable[[Backend, PlanRequest], Mapping[str, Any]]
 
 @dataclass
 class Plan:
+    hardware: Hardware
     threads: int
     context_size: int  # what the first choice would have
     candidates: list[Candidate] = field(default_factory=list)
@@ -48,10 +47,11 @@ def make_plan(
     plugins: Plugins,
     hardware: Hardware,
     measure: Measure = lambda *_: {},
+    sizes: tuple[int, ...] = (),
 ) -> Plan:
     """`measure` gets an engine's own figures for the model. Without it the plan is quick."""
-    sizes = context_sizes(model, settings)
-    plan = Plan(settings.threads or hardware.threads, sizes[0])
+    sizes = sizes or context_sizes(model, settings)
+    plan = Plan(hardware, settings.threads or hardware.threads, sizes[0])
     if 0 < model.trained_context < sizes[0]:
         plan.warnings.append(
             f"context_size is {sizes[0]}, but the model was trained on "
@@ -118,28 +118,29 @@ def _cost_of_installing(candidate: Candidate) -> tuple[int, bool, int]:
     return -candidate.preference, is_an_engine, candidate.backend.install_bytes
 
 
-def context_sizes(model: ModelFacts, settings: LoadSettings) -> tuple[int, ...]:
-    """The context sizes to try, largest first."""
-    trained = model.trained_context or _DEFAULT_CONTEXT
-    if model.task != "generate":
-        # An encoder has no positions past its trained length, and no KV cache that a smaller
-        # context would shrink.
-        wanted = settings.context_size if settings.context_size > 0 else _DEFAULT_CONTEXT
-        return (min(trained, wanted),)
-    if settings.context_size > 0:
-        return (settings.context_size,)
-    if settings.context_size < 0:
-        return (trained,)
-    first = min(trained, _DEFAULT_CONTEXT)
-    return (first, *(size for size in _SMALLER_CONTEXTS if size < first))
+def plan_for_context(
+    size: int,
+    backend: str,
+    model: ModelFacts,
+    settings: LoadSettings,
+    plugins: Plugins,
+    hardware: Hardware,
+    measure: Measure = lambda *_: {},
+) -> Plan:
+    """That backend's attempts with a context of that size. It has no candidate if none fits."""
+    only_it = replace(plugins, backends=(plugins.get(backend),))
+    plan = make_plan(model, settings, only_it, hardware, measure, (size,))
+    plan.candidates = [
+        replace(candidate, attempts=attempts)
+        for candidate in plan.candidates
+        if (attempts := tuple(each for each in candidate.attempts if each.context_size >= size))
+    ]
+    return plan
 
 
-def max_context_size(model: ModelFacts, settings: LoadSettings) -> int:
-    """How far a backend may grow the context; 0 if it is fixed."""
-    is_ours_to_choose = model.task == "generate" and not settings.context_size
-    if is_ours_to_choose and model.trained_context > _DEFAULT_CONTEXT:
-        return min(model.trained_context, _LARGEST_CONTEXT)
-    return 0
+def vram_by_gpu(attempt: Attempt, hardware: Hardware) -> tuple[int, ...]:
+    free = [1 + gpu.free_bytes for gpu in hardware.gpus]
+    return attempt.vram_by_gpu or tuple(attempt.vram_bytes * each // sum(free) for each in free)
 
 
 def _preferred(settings: LoadSettings, plugins: Plugins, plan: Plan) -> list[str]:
@@ -216,9 +217,11 @@ def _changes_answers(key: str, settings: LoadSettings, plugins: Plugins) -> bool
 def _shortfall(attempt: Attempt, hardware: Hardware) -> str:
     """Why the attempt does not fit in free memory; empty if it does."""
     free_vram = sum(gpu.free_bytes for gpu in hardware.gpus)
+    on_each = zip(vram_by_gpu(attempt, hardware), hardware.gpus, strict=True)
     for kind, need, free in (
         ("RAM", attempt.ram_bytes, hardware.free_ram_bytes),
         ("VRAM", attempt.vram_bytes, free_vram),
+        *((f"VRAM on the {gpu.name}", need, gpu.free_bytes) for need, gpu in on_each),
     ):
         if need > free:
             return (

@@ -19,9 +19,13 @@ def rough_memory(parameters: float, quantization: str) -> int:
     return weight_bytes(parameters, quantization) + int(2**28 + 14_000 * parameters**0.5)
 
 
+def memory_beside_the_ram(hardware: Hardware) -> int:
+    return sum(gpu.dedicated_bytes if gpu.shares_ram else gpu.total_bytes for gpu in hardware.gpus)
+
+
 def quantizations_that_fit(parameters: float, hardware: Hardware) -> list[str]:
     """Best first. It counts all memory, since a model is kept for longer than today's load."""
-    vram = sum(gpu.total_bytes for gpu in hardware.gpus if not gpu.shares_ram)
+    vram = memory_beside_the_ram(hardware)
     generous = hardware.total_ram_bytes * _GENEROUS_RAM_SHARE
     if rough_memory(parameters, USUAL) <= vram:
         generous = vram * _GENEROUS_VRAM_SHARE

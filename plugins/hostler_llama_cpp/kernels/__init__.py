@@ -67,7 +67,8 @@ def _build() -> Future[Path]:
 def _obstacle(settings: Mapping[str, Any]) -> str:
     if settings.get("kernels") is False:
         return "the config sets kernels: false"
-    if settings.get("gpu_layers") == -1 and not settings.get("cpu_moe_layers"):
+    has_experts_on_cpu = settings.get("cpu_moe_layers") or settings.get("cpu_tensors")
+    if settings.get("gpu_layers") == -1 and not has_experts_on_cpu:
         return "the whole model is on the GPU"
     if not (usable := usable_instruction_sets()):
         return "hostler's need Linux and AVX2"

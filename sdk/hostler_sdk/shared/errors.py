@@ -43,6 +43,7 @@ class HostlerError(Exception):
         param: str = "",
         retry_after: int = 0,
         report: LoadReport | None = None,
+        needed_context: int = 0,
     ) -> None:
         super().__init__(message)
         self.code = code if code in STATUSES else "internal"
@@ -50,6 +51,7 @@ class HostlerError(Exception):
         self.param = param
         self.retry_after = retry_after
         self.report = report
+        self.needed_context = needed_context
 
 
 class LoadError(HostlerError):

@@ -37,7 +37,10 @@ def _status(error: HostlerError, code: grpc.StatusCode, limit: int) -> Any:
     """The error, with a message of at most `limit` characters and its report cut in proportion."""
     status = status_pb2.Status(code=code.value[0], message=_shorten(error.message, limit))
     failure = Failure(
-        code=error.code, param=error.param[:200], retry_after_seconds=error.retry_after
+        code=error.code,
+        param=error.param[:200],
+        retry_after_seconds=error.retry_after,
+        needed_context=error.needed_context,
     )
     status.details.add().Pack(failure)
     if error.report is not None and limit > 0:
@@ -77,6 +80,7 @@ def error_from(rpc_error: Any) -> HostlerError:
         param=failure.param,
         retry_after=failure.retry_after_seconds,
         report=report,
+        needed_context=failure.needed_context,
     )
 
 

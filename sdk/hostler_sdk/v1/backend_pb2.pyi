@@ -153,6 +153,7 @@ class Failure(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     PARAM_FIELD_NUMBER: builtins.int
     RETRY_AFTER_SECONDS_FIELD_NUMBER: builtins.int
+    NEEDED_CONTEXT_FIELD_NUMBER: builtins.int
     code: builtins.str
     """The same as `error.code` over HTTP: invalid_request, context_length_exceeded, unsupported,
     unauthenticated, forbidden, model_not_found, response_not_found, request_too_large,
@@ -163,14 +164,19 @@ class Failure(google.protobuf.message.Message):
     """The request field at fault, if there is one."""
     retry_after_seconds: builtins.int
     """When trying again may help; 0 if unknown."""
+    needed_context: builtins.int
+    """With context_length_exceeded: the tokens that a context must hold for this request, if known. The
+    supervisor then loads the model again with a longer one, if it can, and the request goes on there.
+    """
     def __init__(
         self,
         *,
         code: builtins.str = ...,
         param: builtins.str = ...,
         retry_after_seconds: builtins.int = ...,
+        needed_context: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "param", b"param", "retry_after_seconds", b"retry_after_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "needed_context", b"needed_context", "param", b"param", "retry_after_seconds", b"retry_after_seconds"]) -> None: ...
 
 Global___Failure: typing_extensions.TypeAlias = Failure
 

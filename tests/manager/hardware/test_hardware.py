@@ -106,9 +106,14 @@ def says(text):
     ("maker", "files", "expected"),
     [
         (
-            "NVIDIA",
-            {"usr/local/cuda/bin/nvcc": says("tools, release 12.8, V12.8.61")},
-            ["the CUDA 12.5 wheel", "a CUDA build from source", "the Vulkan wheel"],
+            "NVIDIA 12.8",
+            {"usr/local/cuda/bin/nvcc": says("tools, release 13.0")},
+            [
+                "the CUDA 12.5 wheel",
+                "the CUDA 11.8 wheel",
+                "a CUDA build from source",
+                "the Vulkan wheel",
+            ],
         ),
         (
             "AMD",
@@ -120,7 +125,14 @@ def says(text):
             {"bin/glslc": "", "usr/local/cuda/bin/nvcc": says("release 13.0")},
             ["the Vulkan wheel", "a Vulkan build from source"],
         ),
-        ("NVIDIA", {}, ["the Vulkan wheel (the CUDA toolkit's nvcc is missing)"]),
+        ("NVIDIA 13.1", {}, ["the CUDA 13.0 wheel", "the CUDA 12.5 wheel", "the Vulkan wheel"]),
+        (
+            "NVIDIA 11.4",
+            {},
+            [
+                "the Vulkan wheel (no CUDA wheel suits the driver, and the toolkit's nvcc is missing)"
+            ],
+        ),
         ("", {}, "glslc, is missing"),
         (
             "",
@@ -136,8 +148,19 @@ def test_the_toolkit_suits_the_gpu_and_a_wheel_goes_first(
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    maker, _, driver = maker.partition(" ")
     machine = Hardware(
-        threads=1, total_ram_bytes=1, free_ram_bytes=1, unlisted_gpus=(maker,) * bool(maker)
+        threads=1,
+        total_ram_bytes=1,
+        free_ram_bytes=1,
+        unlisted_gpus=(maker,) * bool(maker),
+        cuda_version=driver,
     )
     found = builds.gpu_builds(machine, write(tmp_path, files))
     assert [each.name for each in found] == expected if maker else expected in found.reason
+
+
+def test_what_the_firmware_has_set_aside_for_an_integrated_gpu_is_not_ram(tmp_path):
+    root = write(tmp_path, {"sys/class/drm/renderD128/device/mem_info_vram_total": "96\n"})
+    halo = Gpu(name="Radeon", kind="vulkan", total_bytes=112, free_bytes=112, shares_ram=True)
+    assert hardware.probe(root, {"a": [halo]}).gpus[0].dedicated_bytes == 96

@@ -112,18 +112,13 @@ def test_a_backend_that_is_not_installed_is_a_warning():
 
 
 @pytest.mark.usefixtures("gpu_builds")
-def test_steps_down_to_fewer_layers_then_a_smaller_context_then_the_cpu():
-    assert steps(plan(on=machine(vram=24))) == [
-        (-1, 8192),
-        (20, 8192),
-        (20, 4096),
-        (0, 8192),
-        (0, 4096),
-        (0, 2048),
-    ]
+def test_steps_down_to_a_few_layers_fewer_then_to_the_cpu_then_to_a_smaller_context():
+    tried = steps(plan(on=machine(vram=24)))
+    assert tried[:6] == [(layers, 8192) for layers in (-1, 36, 30, 20, 10, 0)]
+    assert (tried[6], tried[-1]) == ((-1, 4096), (0, 2048))
     (layers, context), *_ = steps(small := plan(on=machine(vram=6)))
     assert (20 < layers < 27, context) == (True, 8192)
-    assert 5.7 * GIB < small.candidates[0].attempts[0].vram_bytes <= 6 * GIB
+    assert 5.2 * GIB < small.candidates[0].attempts[0].vram_bytes <= 5.5 * GIB
 
 
 @pytest.mark.usefixtures("gpu_builds")
@@ -133,7 +128,7 @@ def test_the_configs_values_are_never_stepped_down():
 
 
 @pytest.mark.usefixtures("cpu_builds")
-@pytest.mark.parametrize(("ram", "limit"), [(128, 131072), (24, 49152), (14, 16384), (10, 0)])
+@pytest.mark.parametrize(("ram", "limit"), [(128, 131072), (24, 65536), (14, 24576), (10, 0)])
 def test_a_context_grows_as_far_as_training_and_memory_allow_and_reserves_only_its_start(
     ram, limit
 ):
@@ -147,8 +142,9 @@ def test_a_context_grows_as_far_as_training_and_memory_allow_and_reserves_only_i
 
 
 @pytest.mark.usefixtures("gpu_builds")
-def test_on_a_gpu_a_context_grows_within_its_memory():
-    assert first_attempt(on=machine(vram=16)).max_context_size == 32768
+def test_on_a_gpu_a_context_grows_within_its_memory_and_past_it_with_a_new_load():
+    attempt = first_attempt(on=machine(vram=16))
+    assert (attempt.planned.growth_limit, attempt.max_context_size) == (32768, 131072)
 
 
 @pytest.mark.usefixtures("cpu_builds")
@@ -181,7 +177,7 @@ def test_a_backend_that_cannot_grow_offers_what_it_starts_with():
     ],
 )
 def test_a_context_stops_growing_where_the_model_would_be_computed_wrongly(kind, metadata, limit):
-    assert first_attempt(kind, metadata=metadata).max_context_size == limit
+    assert first_attempt(kind, metadata=metadata).planned.growth_limit == limit
 
 
 @pytest.mark.usefixtures("cpu_builds")
@@ -246,9 +242,9 @@ def test_experts_leave_the_gpu_before_whole_layers_do():
         assert attempt.vram_bytes <= vram * GIB
         return attempt.settings["gpu_layers"], attempt.settings.get("cpu_moe_layers", 0)
 
-    assert [first(vram) for vram in (48, 24, 8)] == [(-1, 0), (-1, 20), (-1, 38)]
+    assert [first(vram) for vram in (48, 24, 8)] == [(-1, 0), (-1, 21), (-1, 38)]
     layers, without_experts = first(4)
-    assert (20 < layers < 30, without_experts) == (True, 40)
+    assert (10 < layers < 30, without_experts) == (True, 40)
 
 
 @pytest.mark.usefixtures("gpu_builds")

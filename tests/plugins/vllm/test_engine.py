@@ -61,6 +61,12 @@ def test_it_goes_first_on_a_gpu_with_a_share_of_its_memory(folder, start):
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"city": "Paris"}'
 
 
+def test_it_steps_down_when_its_cache_does_not_fit(folder, start):
+    server = start(PYTHONPATH=PRETENCE, PRETEND_CACHE_TOKENS=4096)
+    assert server.chat("smol").headers["X-Hostler-Backend"] == "vllm"
+    assert server.status("smol")["loaded"]["context_size"] == 4096
+
+
 def test_limits_hold_or_are_named_as_ignored(folder, start):
     (folder / "short.yaml").write_text("{parameters: {model: smol}, context_size: 100}")
     server = start(PYTHONPATH=PRETENCE)

@@ -81,6 +81,34 @@ def test_draws_follow_the_distribution(settings, weights, varying):
     assert all(expected[token] > 0 for token in counts)
 
 
+@pytest.mark.parametrize("top_k", [0, 6, 2000])
+@pytest.mark.parametrize(("top_p", "min_p"), [(1, 0), (0.6, 0), (0.9, 0.3)])
+@pytest.mark.parametrize("rest", [-14, -np.inf])
+def test_so_do_draws_from_a_large_vocabulary(top_k, top_p, min_p, rest):
+    logits = np.random.default_rng(0).normal(size=9000).astype(np.float32) + rest
+    likely = [
+        8999,
+        5,
+        5 + 1024,
+        5 + 2048,
+        8192,
+        0,
+        77,
+        4000,
+    ]  # three in one block, two past the rows
+    logits[likely] = -np.arange(8) / 4
+    order = np.argsort(-logits)[: top_k or None]
+    weights = np.exp(logits[order].astype(np.float64) / 0.8)
+    is_kept = (weights.cumsum() - weights < top_p * weights.sum()) & (weights >= min_p)
+    expected = dict(zip(order, weights * is_kept / weights[is_kept].sum(), strict=True))
+
+    sampler = Sampler(Sampling(temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p, seed=1), 0)
+    counts = Counter(sampler.predict(logits, position) for position in range(3000))
+    shares = [counts[token] / 3000 for token in likely]
+    assert shares == pytest.approx([expected.get(token, 0) for token in likely], abs=0.03)
+    assert all(expected[token] > 0 for token in counts)
+
+
 @pytest.mark.parametrize(
     ("settings", "prompt", "answer", "expected"),
     [

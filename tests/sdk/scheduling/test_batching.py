@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_llama_cpp.passes import pass_sizes
+from hostler_llama_cpp.passes import gpu_pass_sizes, pass_sizes
 from hostler_llama_cpp.sizes import ACTIVE_SEQUENCES, BATCH_TOKENS, MAX_OUTPUTS
 from hostler_sdk import PassSizes, Sequence
 from hostler_sdk._runtime.scheduling.batching import BatchPolicy
@@ -97,8 +97,14 @@ def test_groups_go_round_the_decoding_sequences():
 )
 def test_a_batch_fits_the_engines_buffers(prompts, parameters, on_gpu):
     sizes = pass_sizes(
-        parameters=parameters, heads=9, threads=2, on_gpu=on_gpu, k_quantized=False, cpu_features=""
+        parameters=parameters,
+        heads=9,
+        threads=2,
+        batch=BATCH_TOKENS,
+        k_quantized=False,
+        cpu_features="",
     )
+    sizes = gpu_pass_sizes(BATCH_TOKENS) if on_gpu else sizes
     computed = {
         Request(3 + left, draft=99, forced=99, scored=scored): 3 for left, scored in prompts
     }
@@ -111,7 +117,6 @@ def test_a_batch_fits_the_engines_buffers(prompts, parameters, on_gpu):
     ("change", "takes_turns"),
     [
         ({}, True),
-        ({"on_gpu": True}, False),
         ({"k_quantized": False}, False),
         ({"cpu_features": "AVX2 = 1 | AVX512 = 1"}, False),
         ({"cpu_features": "NEON = 1"}, False),
@@ -122,7 +127,7 @@ def test_streams_take_turns_only_where_that_was_measured_to_pay(change, takes_tu
         "parameters": 10**9,
         "heads": 32,
         "threads": 2,
-        "on_gpu": False,
+        "batch": BATCH_TOKENS,
         "k_quantized": True,
         "cpu_features": "AVX2 = 1",
     }
@@ -133,5 +138,5 @@ def test_streams_take_turns_only_where_that_was_measured_to_pay(change, takes_tu
     ("parameters", "heads", "rows"), [(135e6, 9, 512), (1.7e9, 32, 64), (135e6, 0, 512)]
 )
 def test_a_pass_of_a_prompt_is_cut_into_whole_tiles_of_attention(parameters, heads, rows):
-    facts = {"threads": 2, "on_gpu": False, "k_quantized": False, "cpu_features": ""}
+    facts = {"threads": 2, "batch": BATCH_TOKENS, "k_quantized": False, "cpu_features": ""}
     assert pass_sizes(parameters=parameters, heads=heads, **facts).prefill_only == rows

@@ -1,4 +1,4 @@
-"""Stands in for exllamav2's CUDA extension, for unquantised weights, and makes "cuda" mean the CPU.
+"""Stands in for exllamav2's CUDA extension, for fp16 or 4-bit weights, and makes "cuda" mean the CPU.
 
 The library itself runs unchanged. Importing this affects the importing thread's torch for good, so it is
 for backend processes only.
@@ -43,6 +43,45 @@ def count_match(first, second, limit):
 def cache_rotate(cache, order, buffer):
     pages = cache.view(-1, *buffer.shape[1:])
     pages[order.long()] = pages[order.long().roll(-1)]
+
+
+def _nibbles(packed):
+    shifts = torch.arange(0, 32, 4)[:, None]
+    return (packed[:, None] >> shifts & 15).flatten(0, 1)
+
+
+def make_q_matrix(weights, _order, _inverse, levels, largest, _groups, _map, zeros, scales, *_):
+    """Its handle is the matrix itself. Groups are taken to be equal, and in order."""
+    values = _nibbles(weights)
+    if levels.device.type == "meta":  # GPTQ
+        zeros = _nibbles(zeros.T).T + 1
+    else:
+        scales = (_nibbles(levels.T).T + 1) ** 2 * largest[:, None].float()
+        zeros = torch.full_like(scales, 8)
+    group = len(values) // len(scales)
+    return (values - zeros.repeat_interleave(group, 0)) * scales.repeat_interleave(group, 0).float()
+
+
+def tensor_remap(_, order):
+    assert torch.equal(order, torch.arange(len(order), dtype=order.dtype))
+
+
+tensor_remap_4bit = tensor_remap
+
+
+def gemm_half_q_half(inputs, matrix, output, _):
+    output.copy_(inputs.float() @ matrix)
+
+
+def make_group_map(*_):
+    return torch.zeros(1)
+
+
+def make_q_attn(*_):
+    """With no fused kernel, the library multiplies one matrix at a time."""
+
+
+make_q_mlp = make_q_attn
 
 
 def _to_cpu(value):

@@ -11,6 +11,7 @@ def __getattr__(name):
     answers = {
         "nvmlInit": None,
         "nvmlShutdown": None,
+        "nvmlSystemGetCudaDriverVersion": 13000,
         "nvmlDeviceGetCount": 1,
         "nvmlDeviceGetHandleByIndex": 0,
         "nvmlDeviceGetUUID": "GPU-0",

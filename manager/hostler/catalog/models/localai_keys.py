@@ -46,7 +46,6 @@ _NO_EFFECT_ON_ANSWERS = {
     ],
     "nothing is downloaded; use hostler pull": ["artifacts", "download_files"],
     "hostler plans memory and batches itself": [
-        "batch",
         "numa",
         "low_vram",
         "no_kv_offloading",

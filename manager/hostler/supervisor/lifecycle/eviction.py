@@ -2,13 +2,14 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 from dataclasses import replace
+from itertools import chain, repeat, zip_longest
 from typing import Protocol
 
 import anyio
 
-from hostler.planning.eviction import Footprint, Resident, choose_victims, share_spare_ram
+from hostler.planning.eviction import Footprint, Resident, choose_victims, share_spare_ram, together
 from hostler.planning.fairness import Rivals
 from hostler_sdk import Gpu, Hardware, HostlerError
 
@@ -48,7 +49,7 @@ class MemoryManager:
         return replace(
             capacity,
             free_ram_bytes=max(0, capacity.free_ram_bytes - pinned.ram),
-            gpus=_with_more_free(capacity.gpus, -pinned.vram),
+            gpus=_with_more_free(capacity.gpus, (-each for each in pinned.vram)),
         )
 
     async def reserve(self, model: Model, need: Footprint, *, force: bool = False) -> None:
@@ -61,10 +62,11 @@ class MemoryManager:
         async with self._turn_of(model):
             hardware = await self._capacity()
             # The planner has accepted this need, so at worst it fits with no other model.
-            beside = self._pinned() if force else Footprint()
+            least = together([need, self._pinned()]) if force else need
+            free_vram = (gpu.free_bytes for gpu in hardware.gpus)
             capacity = Footprint(
-                max(hardware.free_ram_bytes, need.ram + beside.ram),
-                max(sum(gpu.free_bytes for gpu in hardware.gpus), need.vram + beside.vram),
+                max(hardware.free_ram_bytes, least.ram),
+                tuple(map(max, zip_longest(free_vram, least.vram, fillvalue=0))),
             )
             while victims := self._victims(need, capacity):
                 reason = f"to make room for {model.as_resident(need).name}"
@@ -114,15 +116,15 @@ class MemoryManager:
             # A model that came or went during the probe would be counted twice, or not at all.
             before = self._states()
             uses = ((self._reserved[each].vram, settled) for each, settled in before.items())
-            epoch = tuple(use for use in uses if use[0])
+            epoch = tuple(use for use in uses if any(use[0]))
             hardware = await anyio.to_thread.run_sync(self._probe, epoch, fresh)
             if self._states() == before:
                 break
         # A process's VRAM cannot be read, only estimated. One that is still loading holds an
         # unknown part of its estimate, so the last sound measurement stands until it has settled.
-        on_gpus = {model: each.vram for model, each in self._reserved.items() if each.vram}
+        on_gpus = {model: each for model, each in self._reserved.items() if any(each.vram)}
         if all(model.is_settled for model in on_gpus):
-            self._gpus = _with_more_free(hardware.gpus, sum(on_gpus.values()))
+            self._gpus = _with_more_free(hardware.gpus, together(on_gpus.values()).vram)
         ram = hardware.free_ram_bytes + sum(model.private_memory() for model in self._reserved)
         return replace(hardware, free_ram_bytes=min(ram, hardware.total_ram_bytes), gpus=self._gpus)
 
@@ -141,8 +143,7 @@ class MemoryManager:
         return replace(reserved, ram=reserved.ram + growth)
 
     def _pinned(self) -> Footprint:
-        pinned = [each.footprint for each in self._residents().values() if each.pinned]
-        return Footprint(sum(each.ram for each in pinned), sum(each.vram for each in pinned))
+        return together(each.footprint for each in self._residents().values() if each.pinned)
 
     def _victims(self, need: Footprint, capacity: Footprint) -> list[Model]:
         residents = self._residents()
@@ -158,10 +159,8 @@ class MemoryManager:
         return [model for model, resident in residents.items() if resident in victims]
 
 
-def _with_more_free(gpus: tuple[Gpu, ...], change: int) -> tuple[Gpu, ...]:
-    """How a model spreads over GPUs is not known, so the change is shared out evenly."""
-    share = change // max(1, len(gpus))
+def _with_more_free(gpus: tuple[Gpu, ...], changes: Iterable[int]) -> tuple[Gpu, ...]:
     return tuple(
-        replace(gpu, free_bytes=max(0, min(gpu.total_bytes, gpu.free_bytes + share)))
-        for gpu in gpus
+        replace(gpu, free_bytes=max(0, min(gpu.total_bytes, gpu.free_bytes + change)))
+        for gpu, change in zip(gpus, chain(changes, repeat(0)), strict=False)
     )

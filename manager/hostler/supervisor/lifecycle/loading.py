@@ -18,10 +18,11 @@ from hostler.catalog.models.inspection import describe
 from hostler.catalog.snapshot import Entry
 from hostler.common.settings import SupervisorSettings
 from hostler.common.units import format_bytes
+from hostler.planning.contexts import LongerContext, max_context_size, sizes_that_hold
 from hostler.planning.diagnosis import lacked_resources, remedy_for
 from hostler.planning.eviction import Footprint
 from hostler.planning.order import Candidate
-from hostler.planning.planner import Plan, make_plan
+from hostler.planning.planner import Plan, make_plan, plan_for_context, vram_by_gpu
 from hostler.planning.reports import failure_message, fallback_summary, skipped_in
 from hostler.supervisor.lifecycle.eviction import MemoryManager
 from hostler.supervisor.metrics import Metrics
@@ -90,12 +91,17 @@ class Loader:
         self._log = log.bind(model=entry.name)
 
     async def run(
-        self, facts: ModelFacts, disabled: dict[Choice, pb.AttemptRecord], last_good: Choice | None
+        self,
+        facts: ModelFacts,
+        disabled: dict[Choice, pb.AttemptRecord],
+        last_good: Choice | None,
+        longer: LongerContext | None,
     ) -> LoadedModel:
         """Returns the first process that loads.
 
         `disabled` has the choices that loaded but kept crashing. They are the last resort.
         `last_good` is the choice that loaded last time. If killed or frozen, it gets more tries.
+        With `longer`, that context is tried before the usual plan.
         """
         self._last_good = last_good
         self._crashing = {backend for backend, _ in disabled}
@@ -111,7 +117,8 @@ class Loader:
             better, command = plan.installable[0].backend.name, "hostler backends install"
             self._warn(f"{better} would be faster. For that, run: {command} {plan.installs[0]}")
 
-        model = await self._try_in_turn(facts, plan, disabled)
+        model = await self._try_longer(facts, longer, disabled) if longer else None
+        model = model or await self._try_in_turn(facts, plan, disabled)
         if model is None and disabled:
             self._warn(
                 "Every backend that loads this model has kept crashing. The first is used again."
@@ -122,6 +129,23 @@ class Loader:
             raise HostlerError(
                 "model_load_failed", failure_message(self.report), report=self.report
             )
+        return model
+
+    async def _try_longer(
+        self, facts: ModelFacts, longer: LongerContext, disabled: dict[Choice, pb.AttemptRecord]
+    ) -> LoadedModel | None:
+        plan = await _plan_for(longer, self.entry, facts, self._services)
+        model = await self._try_in_turn(facts, plan, disabled)
+        cause = f"A request needed {longer.needed} tokens of context"
+        if model is None:
+            self._warn(f"{cause}, but the model does not load with {longer.size}.")
+            return None
+        placement = model.instance.loaded.placement
+        moved = f" It had {longer.placement}, and now has {placement}."
+        self._warn(
+            f"{cause}, so the model was loaded again with {longer.size}."
+            f"{moved * (placement != longer.placement)} To load it only once, set context_size."
+        )
         return model
 
     async def _try_in_turn(
@@ -159,8 +183,8 @@ class Loader:
     ) -> LoadedModel:
         services, name = self._services, candidate.backend.name
         self._advance(backend_pb2.LoadProgress(stage="waiting for memory"))
-        need = Footprint(attempt.ram_bytes, attempt.vram_bytes, attempt.prompt_cache_bytes)
-        await self._reserve(need)
+        vram = vram_by_gpu(attempt, plan.hardware)
+        await self._reserve(Footprint(attempt.ram_bytes, vram, attempt.prompt_cache_bytes))
         self._advance(backend_pb2.LoadProgress(stage=f"starting {name}"))
         if staleness := services.plugins.staleness(name):
             self._warn(staleness)
@@ -279,6 +303,29 @@ class Loader:
         self.report.warnings.extend(warnings)
         for warning in warnings:
             self._log.warning("load warning", detail=warning)
+
+
+async def longer_context(
+    model: LoadedModel, tokens: int, services: Services
+) -> LongerContext | None:
+    """One that holds so many tokens, if the config allows it and it would fit."""
+    attempt, instance = model.attempt, model.instance
+    limit = attempt.max_context_size or max_context_size(model.facts, model.entry.config.load)
+    for size in sizes_that_hold(tokens, limit) if tokens > attempt.context_size else ():
+        longer = LongerContext(size, instance.backend, tokens, instance.loaded.placement)
+        if (await _plan_for(longer, model.entry, model.facts, services)).candidates:
+            return longer
+    return None
+
+
+async def _plan_for(
+    longer: LongerContext, entry: Entry, facts: ModelFacts, services: Services
+) -> Plan:
+    hardware = await services.memory.available()
+    question = facts, entry.config.load, services.plugins, hardware, services.queries.measure
+    return await anyio.to_thread.run_sync(
+        plan_for_context, longer.size, longer.backend, *question, abandon_on_cancel=True
+    )
 
 
 def load_request(

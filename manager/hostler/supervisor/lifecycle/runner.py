@@ -17,12 +17,19 @@ from hostler.auth.clients import Client
 from hostler.backends.registry import describe_exception
 from hostler.catalog.snapshot import Entry
 from hostler.common.concurrency import first_of
+from hostler.planning.contexts import LongerContext
 from hostler.planning.crashes import load_backoff
 from hostler.planning.eviction import Footprint, Resident
 from hostler.planning.fairness import Rivals
 from hostler.supervisor.lifecycle.cache_lock import CacheLock
 from hostler.supervisor.lifecycle.leases import Lease, LeaseQueue
-from hostler.supervisor.lifecycle.loading import Choice, LoadedModel, Loader, Services
+from hostler.supervisor.lifecycle.loading import (
+    Choice,
+    LoadedModel,
+    Loader,
+    Services,
+    longer_context,
+)
 from hostler.supervisor.lifecycle.recovery import Recovery
 from hostler.supervisor.metrics import Meter
 from hostler.supervisor.process.instance import Instance
@@ -59,6 +66,9 @@ class Runner:
         self.stops = 0
         self._last_used = time.monotonic()
         self._last_good: Choice | None = None
+        # It outlasts crashes and evictions, after which its conversation is likely to go on.
+        self._longer: LongerContext | None = None
+        self._unloadable_context = math.inf
         self._restart = False  # after a crash, load again even if nobody waits
         self._failure: HostlerError | None = None  # of the latest load
         self._failed_loads = 0
@@ -71,7 +81,7 @@ class Runner:
         if entry is self.entry:
             return
         if not entry.needs_same_process(self.entry) or entry.error != self.entry.error:
-            self._last_good = None
+            self._last_good = self._longer = None
             self.forget_failures()
             self.request_stop("its config or files changed")
         self.entry = entry
@@ -79,6 +89,7 @@ class Runner:
 
     def forget_failures(self) -> None:
         self._failed_loads, self._not_before = 0, 0.0
+        self._unloadable_context = math.inf
         self.recovery.quarantine.clear()
         self._notify()
 
@@ -145,7 +156,22 @@ class Runner:
             self._leases.drain(rivals)
             self._notify()
 
+    async def lengthen_context(self, model: LoadedModel, tokens: int) -> int:
+        """Ends that process, so that the next has room for so many tokens. Hold no lease.
+
+        Returns the size that it will be loaded with, or 0 if none would do.
+        """
+        longer = await longer_context(model, tokens, self._services)
+        if longer is None or longer.size >= self._unloadable_context:
+            return 0
+        self._longer = max(longer, self._longer or longer)
+        if not model.ended.is_set():
+            self.request_stop(f"a request needs a context of {tokens} tokens")
+        await model.ended.wait()
+        return longer.size
+
     async def unload(self, reason: str) -> None:
+        self._longer = None
         # A later request may start the next process at once, so wait for a stop, not for a state.
         stops = self.stops
         self.request_stop(reason)
@@ -315,7 +341,12 @@ class Runner:
         async def load() -> LoadedModel:
             facts = await self._services.inspector.facts(loader.entry)
             await lock.acquire(loader.entry, facts.path)
-            return await loader.run(facts, self.recovery.disabled, self._last_good)
+            longer = self._longer
+            model = await loader.run(facts, self.recovery.disabled, self._last_good, longer)
+            size = min(model.attempt.context_size, model.instance.loaded.context_size)
+            if longer and size < longer.size:  # or each long request would cost another load
+                self._longer, self._unloadable_context = None, longer.size
+            return model
 
         try:
             model: LoadedModel | None = await first_of(load, unwanted)
@@ -370,6 +401,7 @@ class Runner:
             with anyio.move_on_after(self._idle_seconds_left()):
                 await self._until_stopped_or_retimed()
             if self._idle_seconds_left() <= 0:
+                self._longer = None
                 self.request_stop("it was idle")
         self.state = pb.MODEL_STATE_DRAINING
         await self._until(lambda: not self._leases.held and not self._leases.may_be_served())

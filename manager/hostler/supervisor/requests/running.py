@@ -114,9 +114,13 @@ class RunningRequest:
                 replies.finish(call.index)
 
     async def _run_with_retries(self, call: BackendCall) -> None:
-        """Makes the call under a lease, and again on the replacement if the process dies."""
+        """Makes the call under a lease, and again on the replacement if the process dies.
+
+        A process whose context is too short for the call is replaced too.
+        """
         runner, trace, suspect = self._runner, self._context.trace, Suspect()
         lane = Lane.TOKENIZER if self._context.task.uses_tokenizer_lane else Lane.ENGINE
+        lengthened_to = 0
         while not suspect.convicted:
             lease = Lease(self._ticket, lane, suspect)
             try:
@@ -128,6 +132,10 @@ class RunningRequest:
                 runner.recovery.note_cancelled(suspect)
                 raise
             except HostlerError as error:
+                if lease.model and error.needed_context > lengthened_to:
+                    lengthened_to = await runner.lengthen_context(lease.model, error.needed_context)
+                    if lengthened_to:
+                        continue
                 if suspect.crashes and error.code in ("model_load_failed", "model_invalid"):
                     message = "The backend died while serving this request, and did not come back."
                     raise HostlerError(

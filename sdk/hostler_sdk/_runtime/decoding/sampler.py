@@ -10,7 +10,7 @@ from hostler_sdk._engine import Sampling
 from hostler_sdk.shared.errors import HostlerError
 
 _REPEAT_WINDOW = 64
-_NEAR = 12
+_BLOCKS = 1024  # into which the vocabulary is dealt, to find things without sorting it
 _BAN = -100
 _UINT64 = 2**64
 
@@ -45,11 +45,13 @@ class Sampler:
     def _draw(self, logits: NDArray[np.float32], best: int, position: int) -> int:
         if self._settings.temperature < 1e-6:
             return best
-        candidates, scores = self._candidates(logits, best)
         # The Gumbel trick, with noise that depends only on seed, position and token. So a resumed
         # answer makes the same choices, and a rounding difference in the logits rarely changes one.
-        noise = _gumbel_noise(self._seed, position - self._prompt_length, candidates)
-        return int(candidates[(scores + noise).argmax()])
+        key = _noise_key(self._seed, position - self._prompt_length)
+        if not 0 < self._settings.top_k < len(logits):
+            return self._draw_from_all(logits, best, key)
+        candidates, scores = self._candidates(logits, best)
+        return int(candidates[(scores + _gumbel_noise(key, candidates)).argmax()])
 
     def forget(self) -> None:
         """For when tokens that it has counted are taken back."""
@@ -83,14 +85,7 @@ class Sampler:
     ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
         """The tokens that survive the filters, and their log-probabilities relative to the best."""
         settings = self._settings
-        if 0 < settings.top_k < len(logits):
-            # Picking among those near the best is several times quicker, and nearly always enough.
-            near = np.flatnonzero(logits >= logits[best] - _NEAR)
-            near = near if len(near) >= settings.top_k else np.arange(len(logits))
-            candidates = near[np.argpartition(logits[near], -settings.top_k)[-settings.top_k :]]
-        else:
-            # Anything further down is too unlikely to ever be drawn, and would only slow the sort.
-            candidates = np.flatnonzero(logits >= logits[best] - 30 * settings.temperature)
+        candidates = _highest(logits, settings.top_k)
         scores = (logits[candidates].astype(np.float64) - logits[best]) / settings.temperature
         if settings.top_p < 1:
             order = np.argsort(-scores)
@@ -102,9 +97,64 @@ class Sampler:
             candidates, scores = candidates[likely], scores[likely]
         return candidates, scores
 
+    def _draw_from_all(self, logits: NDArray[np.float32], best: int, key: np.uint64) -> int:
+        """Draws a block by its total weight, and then a token in it. One that top-p rules out is
+        drawn again, from among those that are likelier.
+        """
+        settings = self._settings
+        weights = _weights_by_block(logits, best, settings.temperature)
+        totals = weights.sum(axis=0)
+        allowed = settings.top_p * float(totals.sum())
+        if settings.min_p > 0:
+            weights *= weights >= settings.min_p
+            totals = weights.sum(axis=0)
+        rows, blocks = np.arange(len(weights)), np.arange(_BLOCKS)
+        while True:
+            block = _weighted_choice(totals, key, blocks)
+            row = _weighted_choice(weights[:, block], key, (rows + 1) * _BLOCKS + block)
+            if settings.top_p < 1 and weights[row, block] < 1:
+                weights *= weights > weights[row, block]
+                totals = weights.sum(axis=0)
+                if totals.sum() >= allowed:
+                    key = _noise_key(int(key), 0)
+                    continue
+            return row * _BLOCKS + block
 
-def _gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
-    key = _mix(np.array([seed], np.uint64)) + np.uint64(position << 32)
+
+def _weights_by_block(
+    logits: NDArray[np.float32], best: int, temperature: float
+) -> NDArray[np.float32]:
+    """A column for each block. numpy is quickest when it combines whole rows."""
+    padded = np.empty(len(logits) + -len(logits) % _BLOCKS, np.float32)
+    padded[len(logits) :] = 0
+    weights = np.subtract(logits, logits[best], out=padded[: len(logits)])
+    weights *= np.float32(1 / temperature)
+    np.exp(weights, out=weights)
+    return padded.reshape(-1, _BLOCKS)
+
+
+def _highest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """At least `count` tokens reach the count-th highest of the blocks' maxima, and few others."""
+    rows = len(logits) // _BLOCKS
+    if rows and count < _BLOCKS:
+        maxima = logits[: rows * _BLOCKS].reshape(rows, _BLOCKS).max(axis=0)
+        # A constraint may leave fewer than `count`.
+        least = max(np.partition(maxima, -count)[-count], np.finfo(np.float32).min)
+        near = np.flatnonzero(logits >= least)
+    else:
+        near = np.arange(len(logits))
+    return near if len(near) <= count else near[np.argpartition(logits[near], -count)[-count:]]
+
+
+def _weighted_choice(weights: NDArray[np.float32], key: np.uint64, ids: NDArray[np.intp]) -> int:
+    return int((weights * np.exp(_gumbel_noise(key, ids))).argmax())
+
+
+def _noise_key(seed: int, position: int) -> np.uint64:
+    return np.uint64((_mix(np.array([seed], np.uint64)) + np.uint64(position << 32))[0])
+
+
+def _gumbel_noise(key: np.uint64, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
     bits = _mix((tokens.astype(np.uint64) + key) * np.uint64(0x9E3779B97F4A7C15))
     uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2.0**52
     return -np.log(-np.log(uniform))

@@ -146,15 +146,20 @@ def _strings(value: Any) -> Iterable[str]:
             yield from _strings(item)
 
 
-def too_long(size: str, context_size: int) -> HostlerError:
-    """Clients match this wording: Claude Code the first sentence, and LiteLLM the second."""
-    excess = f"{size} > {context_size - 1} maximum" if size.endswith("tokens") else size
+def too_long(size: int | str, context_size: int) -> HostlerError:
+    """Clients match this wording: Claude Code the first sentence, and LiteLLM the second.
+
+    `size` is a count of tokens, or words for it.
+    """
+    tokens = size if isinstance(size, int) else 0
+    excess = f"{tokens} tokens > {context_size - 1} maximum" if tokens else size
     return HostlerError(
         "context_length_exceeded",
         f"The prompt is too long: {excess}. "
         f"This model's maximum context length is {context_size} tokens, answer included. "
         "Shorten the prompt, or raise context_size in the model's config. "
         "With truncate, a chat's earlier turns are dropped to make room.",
+        needed_context=tokens + 1 if tokens else 0,
     )
 
 

@@ -65,8 +65,8 @@ async def _lines_in(body: AsyncIterable[bytes]) -> AsyncGenerator[str, None]:
 
 class TooLongError(HostlerError):
     def __init__(self, tokens: int | None, context_size: int) -> None:
-        size = f"{tokens} tokens" if tokens else "it fills the context"
-        super().__init__("context_length_exceeded", too_long(size, context_size).message)
+        error = too_long(tokens or "it fills the context", context_size)
+        super().__init__(error.code, error.message, needed_context=error.needed_context)
         self.tokens = tokens
 
 

@@ -277,4 +277,5 @@ def _out_of_memory(needed: int, size: int) -> HostlerError:
         f"The request needs a context of {needed} tokens, but there is not enough free memory now "
         f"to grow it from {size}. Shorten the request, or unload another model. A context_size "
         "in the model's config reserves the memory when it loads.",
+        needed_context=needed,
     )

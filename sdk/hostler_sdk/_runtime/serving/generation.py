@@ -124,7 +124,7 @@ class _GeneratingDriver(Driver):
     def _max_tokens(self, request: pb.GenerateRequest, prompt_tokens: int) -> int:
         left = self.engine.context_size - prompt_tokens
         if left < 1:
-            raise too_long(f"{prompt_tokens} tokens", self.engine.context_size)
+            raise too_long(prompt_tokens, self.engine.context_size)
         return min(left, request.max_tokens) if request.HasField("max_tokens") else left
 
 

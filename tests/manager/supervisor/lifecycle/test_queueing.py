@@ -172,7 +172,7 @@ class Tenant:
         self.asked_to_stop.set()
 
     async def load(self, *, settle=True, force=False):
-        await self.room.reserve(self, Footprint(vram=self.vram), force=force)
+        await self.room.reserve(self, Footprint(vram=(self.vram,)), force=force)
         self.is_settled = settle
         return self
 
@@ -262,7 +262,7 @@ class FakeLoader:
         self.report, self.progress = pb.LoadReport(), backend_pb2.LoadProgress()
         self.prompt_cache = PromptCacheBudget()
 
-    async def run(self, facts, disabled, last_good):
+    async def run(self, facts, disabled, last_good, longer):
         await self._reserve(Footprint())
         self.instance = FakeInstance(concurrency=1)
         return LoadedModel(

@@ -131,6 +131,8 @@ async def health(_):
 
 OPTIONS = parse_arguments()
 print(json.dumps(vars(OPTIONS)), flush=True)
+if OPTIONS.max_model_len > int(os.environ.get("PRETEND_CACHE_TOKENS", 2**30)):
+    raise SystemExit("ValueError: No available memory for the cache blocks.")
 app = web.Application(client_max_size=2**26)
 app.add_routes([web.get("/health", health), web.post("/tokenize", tokenize)])
 app.add_routes(web.post(path, complete) for path in ("/v1/completions", "/v1/chat/completions"))
