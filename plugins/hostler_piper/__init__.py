@@ -41,7 +41,7 @@ class PiperBackend(Backend):
     engine = "hostler_piper.engine:PiperEngine"
     tasks = ("speak",)
     formats = ("Piper",)
-    requirements = ("av>=14", "markdown-it-py>=3", "piper-tts>=1.3,<2")
+    requirements = ("av>=14", "piper-tts>=1.3,<2")
     install_bytes = 400 * 2**20
 
     def recognise(self, path: Path) -> ModelFacts | None:

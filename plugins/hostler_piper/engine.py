@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from hostler_piper import config_of, speakers_in
-from hostler_piper.text import spoken_lines
-from hostler_sdk import LoadError, LoadSpec, SpeechEngine, SpeechRequest
+from hostler_sdk import LoadError, LoadSpec, SpeechEngine, SpeechRequest, spoken_lines
 
 # A pass takes memory with the square of its length, and some text never ends a sentence.
 _MAX_PHONEMES = 400
@@ -51,7 +50,7 @@ class PiperEngine(SpeechEngine):
             length_scale=voice.config.length_scale / request.speed,
         )
         pause = np.zeros(int(_PAUSE_SECONDS * self.sample_rate / request.speed), np.float32)
-        lines = list(spoken_lines(request.text.replace("\0", " ")))  # eSpeak stops at a NUL
+        lines = list(spoken_lines(request.text))
         if not lines:
             yield pause
         for number, line in enumerate(lines):

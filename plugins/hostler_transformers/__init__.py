@@ -14,12 +14,14 @@ from hostler_sdk import (
     Hardware,
     ModelFacts,
     PlanRequest,
+    RepositoryModel,
     Skip,
     hookimpl,
     torch_builds,
 )
 
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_MAKING_SOUND = ("bark", "musicgen")
 _INSTALL = "hostler backends install transformers"
 _PROCESS_BYTES = 700 * 2**20  # torch, transformers, and the activations of one piece of a prompt
 _GPU_RUNTIME_BYTES = 2**30
@@ -45,14 +47,17 @@ class TransformersBackend(Backend):
         "sentence-transformers",
         "rerankers",
         "autogptq",
+        "bark",
+        "transformers-musicgen",
     )
-    description = "any language or vision model, embeddings and reranking, on CPU, CUDA or MPS"
+    description = "any language or vision model, embeddings, reranking, Bark and MusicGen"
     engine = "hostler_transformers.engine:open_engine"
-    tasks = ("generate", "embed", "rerank")
+    tasks = ("generate", "embed", "rerank", "speak")
     formats = ("safetensors", "GGUF", "GPTQ", "AWQ", "pickle")
     adapter_formats = ("PEFT",)
     requirements = (
         "accelerate>=1.10",
+        "av>=14",
         "gguf>=0.19",
         "peft>=0.18",
         "pillow>=11",
@@ -66,7 +71,20 @@ class TransformersBackend(Backend):
         "dtype": Literal["float32", "float16", "bfloat16"],
         "trust_remote_code": bool,
         "allow_pickle": bool,
+        "voice": str,
+        "seconds": float,
     }
+
+    def recognise_task(self, model: ModelFacts) -> str | None:
+        return "speak" if model.architecture in _MAKING_SOUND else None
+
+    def models_in(self, files: Sequence[str]) -> list[RepositoryModel]:
+        """Bark keeps its voices in a folder, and its makers publish only pickled weights."""
+        if "speaker_embeddings_path.json" not in files:
+            return []
+        weights = "model.safetensors" if "model.safetensors" in files else "pytorch_model.bin"
+        small = [file for file in files if file.endswith((".json", ".txt", "_prompt.npy"))]
+        return [RepositoryModel(path=".", files=(*small, weights))]
 
     def check(self, hardware: Hardware) -> Skip | None:
         for name in ("transformers", "torch", "accelerate"):
@@ -99,6 +117,8 @@ class TransformersBackend(Backend):
         library, torch = self.find_module("transformers"), self.find_module("torch")
         if model.adapters and library and not self.find_module("peft"):
             return Skip("an adapter needs the peft package", _INSTALL)
+        if model.task == "speak" and library and not self.find_module("av"):
+            return Skip("sound needs the av package", _INSTALL)
         has_cuda = any(gpu.kind == "cuda" for gpu in request.hardware.gpus)
         will_have_cuda = "cuda" if has_cuda and torch is None else None
         accelerator = _accelerator(request.hardware, torch) or will_have_cuda
@@ -123,6 +143,8 @@ def _obstacle(model: ModelFacts, options: Mapping[str, Any]) -> Skip | None:
             "its weights are pickled, which can run code",
             "If you trust them, set allow_pickle: true.",
         )
+    if model.task == "speak" and model.architecture not in _MAKING_SOUND:
+        return Skip("makes sound only with Bark and MusicGen")
     if model.task != "generate":
         return Skip(f"cannot {model.task} with a GGUF") if model.format == "GGUF" else None
     if model.metadata.get("split.count", 0) > 1:
@@ -220,6 +242,9 @@ def _attempt(
         )
     if gpu_expected and device == "cpu":
         warnings.append("The GPU could not take the model, so it runs at CPU speed.")
+    for key, architecture in (("voice", "bark"), ("seconds", "musicgen")):
+        if key in request.options and model.architecture != architecture:
+            warnings.append(f"{key} has no effect on this model.")
     return Attempt(
         context_size=context_size,
         settings={**request.options, "device": device, "dtype": dtype},

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from hostler_sdk import BatchEngine, LoadSpec, Picture, Sequence, common_length
+from hostler_sdk import BatchEngine, LoadSpec, Picture, Sequence, SpeechEngine, common_length
 from hostler_transformers import Planned
 from hostler_transformers.caches import Forward, State
 from hostler_transformers.encoder import TransformersEncoder
 from hostler_transformers.encoder_decoder import EncoderDecoderEngine
 from hostler_transformers.loading import load_model, load_tokenizer, placement_of
+from hostler_transformers.sound import open_sound_engine
 from hostler_transformers.vision import Vision, is_vision_model
 
 _CPU_CHUNK_TOKENS = 256
@@ -25,8 +26,10 @@ class _Finished(NamedTuple):
     state: State
 
 
-def open_engine(spec: LoadSpec) -> "TransformersEncoder | BatchEngine":
+def open_engine(spec: LoadSpec) -> "TransformersEncoder | BatchEngine | SpeechEngine":
     planned = spec.planned(Planned)
+    if planned.task == "speak":
+        return open_sound_engine(spec)
     if planned.task != "generate":
         return TransformersEncoder(spec)
     return EncoderDecoderEngine(spec) if planned.is_encoder_decoder else TransformersEngine(spec)

@@ -66,7 +66,7 @@ class WhisperBackend(Backend):
         return "transcribe" if is_whisper else None
 
     def models_in(self, files: Sequence[str]) -> list[RepositoryModel]:
-        if not {"model.bin", "config.json"} <= set(files):
+        if not {"model.bin", "config.json"} <= set(files) or "model.safetensors" in files:
             return []
         settings = [file for file in files if file.endswith((".json", ".txt")) and "/" not in file]
         return [RepositoryModel(path=".", files=(*settings, "model.bin"))]

@@ -26,6 +26,7 @@ from hostler_sdk._engine import (
     common_length,
 )
 from hostler_sdk._huggingface import HuggingFaceTokenizer
+from hostler_sdk._images import ImageEngine, ImageRequest
 from hostler_sdk._kv_model import BatchEntry, KvModel, PassSizes, Tile, VisionEncoder
 from hostler_sdk._plugin import (
     Adapter,
@@ -60,13 +61,16 @@ if TYPE_CHECKING:
     from hostler_sdk._client import AsyncClient, Client
     from hostler_sdk._runtime.relaying.relay import OpenAIRelay
     from hostler_sdk._runtime.scheduling.engine import ScheduledEngine
+    from hostler_sdk._spoken_text import spoken_lines, spoken_sentences
 else:
-    # These bring gRPC, HTTP or numpy, which would slow down every import of a descriptor.
+    # These bring gRPC, HTTP, Markdown or numpy, which would slow down every import of a descriptor.
     _HEAVY = {
         "AsyncClient": "_client",
         "Client": "_client",
         "OpenAIRelay": "_runtime.relaying.relay",
         "ScheduledEngine": "_runtime.scheduling.engine",
+        "spoken_lines": "_spoken_text",
+        "spoken_sentences": "_spoken_text",
     }
 
     def __getattr__(name: str) -> Any:
@@ -92,6 +96,8 @@ __all__ = [
     "Hardware",
     "HostlerError",
     "HuggingFaceTokenizer",
+    "ImageEngine",
+    "ImageRequest",
     "KvModel",
     "LoadError",
     "LoadSpec",
@@ -127,5 +133,7 @@ __all__ = [
     "common_length",
     "converted",
     "hookimpl",
+    "spoken_lines",
+    "spoken_sentences",
     "torch_builds",
 ]

@@ -142,6 +142,9 @@ class Client(_Connection):
     def speak(self, request: pb.SpeakRequest) -> Generator[pb.SpeakChunk, None, None]:
         return self._stream("Speak", request)
 
+    def draw(self, request: pb.DrawRequest) -> Generator[pb.DrawChunk, None, None]:
+        return self._stream("Draw", request)
+
     def run_task(self, model: str, task: str, value: Any) -> Any:
         request = pb.TaskRequest(model=model, task=task, input=json.dumps(value))
         return json.loads(self._ask("RunTask", request).output)
@@ -229,6 +232,9 @@ class AsyncClient(_Connection):
 
     def speak(self, request: pb.SpeakRequest) -> AsyncGenerator[pb.SpeakChunk, None]:
         return self._stream("Speak", request)
+
+    def draw(self, request: pb.DrawRequest) -> AsyncGenerator[pb.DrawChunk, None]:
+        return self._stream("Draw", request)
 
     async def run_task(self, model: str, task: str, value: Any) -> Any:
         request = pb.TaskRequest(model=model, task=task, input=json.dumps(value))

@@ -65,7 +65,7 @@ class Adapter:
     """A LoRA adapter that the model's config names."""
 
     path: Path
-    format: str  # "GGUF" or "PEFT"
+    format: str  # "GGUF", "PEFT", or "safetensors" for a lone file
     scale: float = 1.0
     base: str = ""  # the model that it says it was made for
 
@@ -236,7 +236,7 @@ class Backend(ABC):
     # In place of `engine`: any program that speaks the process protocol.
     command: ClassVar[tuple[str, ...]] = ()
     formats: ClassVar[tuple[str, ...]]  # the values of `ModelFacts.format` that it reads
-    # Any of "generate", "embed", "rerank", "transcribe" and "speak", and `Task`s of its own.
+    # Any of "generate", "embed", "rerank", "transcribe", "speak" and "draw", or its own `Task`s.
     tasks: ClassVar[tuple[str | Task, ...]] = ("generate",)
     adapter_formats: ClassVar[tuple[str, ...]] = ()  # those of `Adapter.format` that it applies
     description: ClassVar[str] = ""

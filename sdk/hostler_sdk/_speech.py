@@ -6,7 +6,7 @@ So a backend with one of these engines must have `av` among its requirements.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -71,6 +71,9 @@ class SpeechRequest:
     text: str
     voice: str  # one of the engine's `voices`, or empty for its default
     speed: float  # 2 is twice as fast
+    seed: int | None = None
+    # For long work between two yields. It shows life, and raises once the client has left.
+    progress: Callable[[], None] = lambda: None
 
 
 class SpeechEngine(Engine, ABC):
@@ -79,6 +82,8 @@ class SpeechEngine(Engine, ABC):
     sample_rate: int
     # The default first. `ModelFacts.metadata["voices"]` lists them while the model is not loaded.
     voices: tuple[str, ...] = ()
+    speeds: tuple[float, float] = (0.25, 4)  # beyond these, the runtime stretches the sound
+    takes_seed: bool = False
 
     @abstractmethod
     def speak(self, request: SpeechRequest) -> Iterator[Samples]:

@@ -25,3 +25,16 @@ def encoded(*tracks, container="wav", codec="pcm_s16le", piped=False, **options)
                 writer.mux(stream.encode(frame))
             writer.mux(stream.encode(None))
     return file.getvalue()
+
+
+def spoken(server, model, text, **fields):
+    body = {"model": model, "input": text, "response_format": "pcm", **fields}
+    reply = server.http.post("/v1/audio/speech", json=body)
+    assert reply.status_code == 200, reply.text
+    return np.frombuffer(reply.content, np.int16) / 2**15
+
+
+def assert_same_sound(ours, expected):
+    """To the last of its 16 bits."""
+    assert expected.std() > 2**-9
+    np.testing.assert_allclose(ours, expected.clip(-1, 1), rtol=0, atol=2**-14)

@@ -41,6 +41,7 @@ _SDK_NEEDS = (
     "grpcio-status",
     "jinja2",
     "llguidance",
+    "markdown-it-py",
     "numpy",
     "pi-heif",
     "pillow",

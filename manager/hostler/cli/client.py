@@ -46,7 +46,7 @@ class Client:
         with self._open(path, body, timeout=None, request_id=request_id, file=file) as response:
             for line in _split_lines(response.iter_bytes()):
                 data = line.removeprefix(b"data:").strip()
-                if data in (b"", b"[DONE]"):
+                if data in (b"", b"[DONE]") or line.startswith(b"event:"):
                     continue
                 event = self._parse(data)
                 if "error" in event:

@@ -11,6 +11,7 @@ from hostler.cli import (
     backends,
     cache,
     doctor,
+    draw,
     keys,
     models,
     plugin,
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(speech.transcribe)
 app.command()(speech.say)
+app.command()(draw.draw)
 app.command()(serve.serve)
 app.command()(search.search)
 app.command()(models.pull)

@@ -28,6 +28,7 @@ _ABILITIES_ON_THE_HUB = {
     "text-ranking": ["reranking"],
     "automatic-speech-recognition": ["transcription"],
     "text-to-speech": ["speech"],
+    "text-to-image": ["drawing"],
 }
 
 

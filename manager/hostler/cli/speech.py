@@ -6,7 +6,7 @@ import shutil
 import struct
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated
 
@@ -16,9 +16,9 @@ from hostler.cli import options
 from hostler.cli.client import Client
 from hostler.cli.display import printable
 from hostler.cli.display import say as tell
+from hostler.cli.files import format_of, progress_bar, writing
 from hostler.cli.hosts import own_settings, own_supervisor, serves
 from hostler.cli.user_text import checked_text, piped_text
-from hostler.common.own_files import replacing
 from hostler.common.settings import SupervisorSettings
 from hostler_sdk import HostlerError
 from hostler_sdk.shared.sound import SOUND_FORMATS, UPLOAD_PART_BYTES
@@ -77,9 +77,9 @@ def transcribe(
                 )
             )
             chunks = stack.enter_context(contextlib.closing(own.replies(request, upload)))
-        show = stack.enter_context(_progress())
+        show = stack.enter_context(progress_bar("transcribing"))
         for chunk in chunks:
-            show(chunk)
+            show(chunk.done_seconds, chunk.seconds)
             segments.append(chunk.segment)
     if not (text := subtitles.as_text(segments)):
         tell("No speech was heard.")
@@ -102,20 +102,6 @@ def _from_server(
     raise HostlerError("backend_failed", "The transcript was cut off: the server went away.")
 
 
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[["TranscribeChunk"], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(
-        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
-        task = bar.add_task("transcribing", total=None)
-        yield lambda chunk: bar.update(
-            task, completed=chunk.done_seconds, total=chunk.seconds or None
-        )
-
-
 def say(
     model: _Model,
     output: Annotated[
@@ -125,6 +111,7 @@ def say(
     text: Annotated[str | None, typer.Argument(help="Without one, read it from a pipe.")] = None,
     voice: Annotated[str, typer.Option(help="A speaker, if the model has several.")] = "",
     speed: Annotated[float, typer.Option(min=0.25, max=4, help="Above 1 is faster.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(min=-1, max=2**62, help="To repeat a sound.")] = None,
     yes: options.Yes = False,
     models: options.Models = None,
     cache: options.Cache = None,
@@ -135,12 +122,7 @@ def say(
     """Write a text as speech to a sound file, pulling the voice if need be."""
     from hostler_sdk.v1.backend_pb2 import SpeakRequest
 
-    if (form := _FORMAT_OF_SUFFIX.get(output.suffix.lower())) is None:
-        raise HostlerError(
-            "invalid_request", f"--output must end in one of {', '.join(_FORMAT_OF_SUFFIX)}."
-        )
-    if not output.parent.is_dir():
-        raise HostlerError("invalid_request", f"--output: there is no folder {output.parent}.")
+    form = format_of(output, _FORMAT_OF_SUFFIX)
     if text is None and not sys.stdin.isatty():
         text = piped_text()
     text = checked_text(text or "", "The text")
@@ -148,13 +130,18 @@ def say(
         message = "The text is empty. Give one after the model's name, or on stdin."
         raise HostlerError("invalid_request", message)
     client, voice = Client(server, api_key), checked_text(voice, "--voice")
-    # A failure leaves an older file of that name as it was.
     with tempfile.TemporaryFile() as sound:
         if serves(client, model, named=server is not None, yes=yes):
-            fields = {"input": text, "voice": voice, "speed": speed, "response_format": form}
+            fields = {
+                "input": text,
+                "voice": voice,
+                "speed": speed,
+                "seed": seed,
+                "response_format": form,
+            }
             sound.writelines(client.download("/v1/audio/speech", {"model": model, **fields}))
         else:
-            request = SpeakRequest(text=text, voice=voice, speed=speed, format=form)
+            request = SpeakRequest(text=text, voice=voice, speed=speed, seed=seed, format=form)
             with own_supervisor(
                 model, models, own_settings(cache, stall_timeout), task="speak", yes=yes
             ) as own:
@@ -162,10 +149,8 @@ def say(
         if form == "wav":
             _fill_in_sizes(sound)
         sound.seek(0)
-        is_a_pipe = output.exists() and not output.is_file()
-        with output.open("wb") if is_a_pipe else replacing(output.resolve()) as file:
+        with writing(output) as file:
             shutil.copyfileobj(sound, file)
-    tell(f"Wrote {output}")
 
 
 def _fill_in_sizes(wav: IO[bytes]) -> None:

@@ -54,6 +54,7 @@ _BY_CAPABILITY = {
     pb.CAPABILITY_IMAGES: media.images,
     pb.CAPABILITY_TRANSCRIBE: media.transcribe,
     pb.CAPABILITY_SPEAK: media.speak,
+    pb.CAPABILITY_DRAW: media.draw,
     pb.CAPABILITY_PLUGIN_TASK: capabilities.plugin_task,
 }
 

@@ -1,7 +1,9 @@
-"""Checks of pictures, transcription and speech. They test the contract, not what a model knows."""
+"""Checks of pictures and sound. They test the contract, not what a model knows."""
 
 import itertools
 import math
+import struct
+from typing import Any
 
 from hostler.conformance.probe import NotApplicableError, Probe, expect
 from hostler.tasks.samples import hum, plain_picture
@@ -88,3 +90,36 @@ def speak(probe: Probe) -> None:
             f"The format {name} gave no such file.",
             "Write every format that backend.proto lists.",
         )
+
+
+def draw(probe: Probe) -> None:
+    def chunks(**fields: Any) -> list[pb.DrawChunk]:
+        request = pb.DrawRequest(prompt=_SENTENCES, width=128, height=64, steps=2, **fields)
+        return probe.replies("Draw", request)
+
+    def pictures(**fields: Any) -> list[bytes]:
+        return [chunk.image for chunk in chunks(**fields) if chunk.image]
+
+    replies = chunks(seed=1, n=2)
+    files = [chunk.image for chunk in replies if chunk.image]
+    expect(
+        [(file[1:4], file[16:24]) for file in files] == [(b"PNG", struct.pack(">II", 128, 64))] * 2,
+        "Two pictures of 128x64 were asked for, and other files came.",
+        "Send each as a whole PNG, in a chunk of its own.",
+    )
+    expect(
+        any(chunk.done_steps for chunk in replies),
+        "No step was reported, so a slow picture would count as a stall.",
+        "Send a chunk with done_steps after each.",
+    )
+    expect(
+        files[0] != files[1]
+        and pictures(seed=2) == pictures(seed=1, n=2, start_index=1) == files[1:],
+        "The pictures do not follow from their seeds, so a crash would change or repeat one.",
+        "Give each the request's seed plus its index, and begin at start_index.",
+    )
+    expect(
+        probe.refusal(lambda: pictures(image=_NO_FILE)) in ("invalid_request", "unsupported"),
+        "A file that is no picture was not refused for an edit.",
+        "Refuse it with INVALID_ARGUMENT.",
+    )

@@ -24,6 +24,7 @@ from hostler.rest.openai import (
     chat,
     completions,
     encoding,
+    images,
     models,
     responses,
     speech,
@@ -38,7 +39,7 @@ from hostler.supervisor.supervisor import Supervisor
 from hostler_sdk import HostlerError
 from hostler_sdk.shared.errors import STATUSES
 
-_OPENAI = (chat, completions, encoding, models, responses, speech, transcriptions)
+_OPENAI = (chat, completions, encoding, images, models, responses, speech, transcriptions)
 _OLLAMA = (embedding, generation, inventory)
 _LLAMA_SERVER = (completion, infill, queries)
 _MODULES = (*_OPENAI, *_OLLAMA, *_LLAMA_SERVER, admin, messages, tasks, page)

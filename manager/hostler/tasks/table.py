@@ -27,9 +27,17 @@ class TaskKind:
     uses_tokenizer_lane: bool = False  # so that it does not wait for answers to end
     # Makes a request of a text, for the self-test after crashes and for the conformance kit.
     sample: Callable[[str], Message] | None = None
+    # After a crash: from a request and its latest reply, the fields with which it goes on; or None
+    # if that reply was the last. Without this, a request that has had a reply cannot go on.
+    resume: Callable[[Any, Any], Message | None] | None = None
 
     def is_offered_by(self, loaded: pb.Loaded) -> bool:
         return any(each in loaded.capabilities for each in self.capabilities)
+
+
+def _rest_of_a_drawing(request: pb.DrawRequest, last: pb.DrawChunk) -> pb.DrawRequest | None:
+    index = last.index + bool(last.image)
+    return pb.DrawRequest(start_index=index) if index < (request.n or 1) else None
 
 
 TASKS = (
@@ -81,6 +89,17 @@ TASKS = (
         use="speaks",
         validate=validation.validate_speak,
         sample=lambda text: pb.SpeakRequest(text=text),
+    ),
+    TaskKind(
+        name="draw",
+        method="Draw",
+        request_type=pb.DrawRequest,
+        capabilities=(pb.CAPABILITY_DRAW,),
+        purpose="making pictures",
+        use="makes pictures",
+        validate=validation.validate_draw,
+        sample=lambda text: pb.DrawRequest(prompt=text, width=64, height=64, steps=2),
+        resume=_rest_of_a_drawing,
     ),
     TaskKind(
         name="task",

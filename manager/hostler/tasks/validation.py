@@ -1,6 +1,7 @@
 """Checks a request before any model is loaded, the same way for every front."""
 
 import re
+import secrets
 
 from hostler.common import limits
 from hostler.common.json_input import parse_object, parse_value
@@ -76,6 +77,33 @@ def validate_speak(request: pb.SpeakRequest) -> None:
     if request.format and request.format not in SOUND_FORMATS:
         known = ", ".join(SOUND_FORMATS)
         raise invalid("response_format", f"is {request.format[:40]!r}, and must be one of {known}.")
+
+
+def validate_draw(request: pb.DrawRequest) -> None:
+    """Also draws the seed, so that a retry makes the same picture."""
+    if not request.prompt.strip():
+        raise invalid("prompt", "is empty. Say what the picture shows.")
+    _check_length("prompt", request.prompt, limits.MAX_DRAWING_PROMPT)
+    _check_length("negative_prompt", request.negative_prompt, limits.MAX_DRAWING_PROMPT)
+    _check_range("n", request.n or 1, 1, limits.MAX_DRAWINGS)
+    _check_range("start_index", request.start_index, 0, (request.n or 1) - 1)
+    _check_range("seed", request.seed, -1, 2**62)
+    width, height, sides = request.width, request.height, limits.DRAWING_SIDES
+    if (width or height) and not (width in sides and height in sides):
+        rule = f"Each side must be a multiple of {sides.step}, from {sides[0]} to {sides[-1]}."
+        raise invalid("size", f"is {width}x{height}. {rule}")
+    if request.HasField("steps"):
+        _check_range("steps", request.steps, 1, limits.MAX_DRAWING_STEPS)
+    if request.HasField("guidance"):
+        _check_range("guidance", request.guidance, 0, 50)
+    if request.HasField("strength"):
+        _check_range("strength", request.strength, 0.01, 1)
+    if not request.image and (request.mask or request.HasField("strength")):
+        raise invalid("image", "is missing. A mask and a strength are for editing one.")
+    if request.format not in ("", "png", "jpeg", "webp"):
+        raise invalid("output_format", f"is {request.format[:40]!r}. Send png, jpeg or webp.")
+    if not request.HasField("seed") or request.seed == -1:
+        request.seed = secrets.randbits(31)
 
 
 def validate_task(request: pb.TaskRequest) -> None:

@@ -61,6 +61,7 @@ class _CapabilityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Chats with `documents`."""
     CAPABILITY_PLUGIN_TASK: _Capability.ValueType  # 16
     """RunTask, for the task that the model was loaded for."""
+    CAPABILITY_DRAW: _Capability.ValueType  # 17
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """What a backend can do. The supervisor refuses requests for anything else."""
@@ -94,6 +95,7 @@ CAPABILITY_DOCUMENTS: Capability.ValueType  # 15
 """Chats with `documents`."""
 CAPABILITY_PLUGIN_TASK: Capability.ValueType  # 16
 """RunTask, for the task that the model was loaded for."""
+CAPABILITY_DRAW: Capability.ValueType  # 17
 Global___Capability: typing_extensions.TypeAlias = Capability
 
 class _ToolChoice:
@@ -1548,6 +1550,7 @@ class SpeakRequest(google.protobuf.message.Message):
     VOICE_FIELD_NUMBER: builtins.int
     SPEED_FIELD_NUMBER: builtins.int
     FORMAT_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
     model: builtins.str
     text: builtins.str
     voice: builtins.str
@@ -1558,6 +1561,8 @@ class SpeakRequest(google.protobuf.message.Message):
     """"mp3" (the default), "opus", "aac", "flac", "wav", or "pcm": 16-bit little-endian samples with
     no header. All are mono at 24 kHz.
     """
+    seed: builtins.int
+    """Makes the sound repeatable, where the model draws lots. Absent or -1: a new random seed."""
     def __init__(
         self,
         *,
@@ -1566,9 +1571,13 @@ class SpeakRequest(google.protobuf.message.Message):
         voice: builtins.str = ...,
         speed: builtins.float | None = ...,
         format: builtins.str = ...,
+        seed: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_speed", b"_speed", "speed", b"speed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_speed", b"_speed", "format", b"format", "model", b"model", "speed", b"speed", "text", b"text", "voice", b"voice"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_seed", b"_seed", "_speed", b"_speed", "seed", b"seed", "speed", b"speed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "_speed", b"_speed", "format", b"format", "model", b"model", "seed", b"seed", "speed", b"speed", "text", b"text", "voice", b"voice"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_speed", b"_speed"]) -> typing.Literal["speed"] | None: ...
 
 Global___SpeakRequest: typing_extensions.TypeAlias = SpeakRequest
@@ -1580,15 +1589,145 @@ class SpeakChunk(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     AUDIO_FIELD_NUMBER: builtins.int
+    IGNORED_FIELD_NUMBER: builtins.int
     audio: builtins.bytes
+    @property
+    def ignored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in GenerateChunk."""
+
     def __init__(
         self,
         *,
         audio: builtins.bytes = ...,
+        ignored: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["audio", b"audio"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["audio", b"audio", "ignored", b"ignored"]) -> None: ...
 
 Global___SpeakChunk: typing_extensions.TypeAlias = SpeakChunk
+
+@typing.final
+class DrawRequest(google.protobuf.message.Message):
+    """Pictures to make. An absent field comes from the model's config, and then from the model."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
+    NEGATIVE_PROMPT_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    HEIGHT_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    GUIDANCE_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    N_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    MASK_FIELD_NUMBER: builtins.int
+    STRENGTH_FIELD_NUMBER: builtins.int
+    START_INDEX_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    prompt: builtins.str
+    negative_prompt: builtins.str
+    """What they must not show."""
+    width: builtins.int
+    """64 to 2048, in multiples of 8 or of what the model needs. Both 0: the model's usual size, or
+    for an edit the shape of `image`.
+    """
+    height: builtins.int
+    steps: builtins.int
+    """1 to 200."""
+    guidance: builtins.float
+    """How closely to follow the prompt, 0 to 50."""
+    seed: builtins.int
+    """That of the first picture; each next has one more. Absent or -1: the supervisor draws one."""
+    n: builtins.int
+    """How many, up to 10; 0 reads as 1."""
+    format: builtins.str
+    """"png" (the default), "jpeg" or "webp"."""
+    image: builtins.bytes
+    """A picture to edit, as in Image. With no `mask`, only its clear parts change, if it has any."""
+    mask: builtins.bytes
+    """A picture of the same size. `image` changes where this is clear; or if it is opaque, white."""
+    strength: builtins.float
+    """How far an edit may depart from `image`: above 0, and up to 1."""
+    start_index: builtins.int
+    """Leave out the pictures before this one. The supervisor uses it to go on after a crash."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        prompt: builtins.str = ...,
+        negative_prompt: builtins.str | None = ...,
+        width: builtins.int = ...,
+        height: builtins.int = ...,
+        steps: builtins.int | None = ...,
+        guidance: builtins.float | None = ...,
+        seed: builtins.int | None = ...,
+        n: builtins.int = ...,
+        format: builtins.str = ...,
+        image: builtins.bytes = ...,
+        mask: builtins.bytes = ...,
+        strength: builtins.float | None = ...,
+        start_index: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_guidance", b"_guidance", "_negative_prompt", b"_negative_prompt", "_seed", b"_seed", "_steps", b"_steps", "_strength", b"_strength", "guidance", b"guidance", "negative_prompt", b"negative_prompt", "seed", b"seed", "steps", b"steps", "strength", b"strength"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_guidance", b"_guidance", "_negative_prompt", b"_negative_prompt", "_seed", b"_seed", "_steps", b"_steps", "_strength", b"_strength", "format", b"format", "guidance", b"guidance", "height", b"height", "image", b"image", "mask", b"mask", "model", b"model", "n", b"n", "negative_prompt", b"negative_prompt", "prompt", b"prompt", "seed", b"seed", "start_index", b"start_index", "steps", b"steps", "strength", b"strength", "width", b"width"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_guidance", b"_guidance"]) -> typing.Literal["guidance"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_negative_prompt", b"_negative_prompt"]) -> typing.Literal["negative_prompt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_strength", b"_strength"]) -> typing.Literal["strength"] | None: ...
+
+Global___DrawRequest: typing_extensions.TypeAlias = DrawRequest
+
+@typing.final
+class DrawChunk(google.protobuf.message.Message):
+    """A finished picture, or how far one has come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    DONE_STEPS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    HEIGHT_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    IGNORED_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Which of the `n` pictures, from 0."""
+    done_steps: builtins.int
+    """These two are set until it is finished. After a crash they start again."""
+    steps: builtins.int
+    image: builtins.bytes
+    """The whole file. It and the rest are set once the picture is finished."""
+    width: builtins.int
+    height: builtins.int
+    seed: builtins.int
+    @property
+    def ignored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in GenerateChunk."""
+
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        done_steps: builtins.int = ...,
+        steps: builtins.int = ...,
+        image: builtins.bytes = ...,
+        width: builtins.int = ...,
+        height: builtins.int = ...,
+        seed: builtins.int = ...,
+        ignored: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["done_steps", b"done_steps", "height", b"height", "ignored", b"ignored", "image", b"image", "index", b"index", "seed", b"seed", "steps", b"steps", "width", b"width"]) -> None: ...
+
+Global___DrawChunk: typing_extensions.TypeAlias = DrawChunk
 
 @typing.final
 class TaskRequest(google.protobuf.message.Message):

@@ -67,6 +67,11 @@ class BackendStub(object):
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakRequest.SerializeToString,
                 response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakChunk.FromString,
                 _registered_method=True)
+        self.Draw = channel.unary_stream(
+                '/hostler.v1.Backend/Draw',
+                request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.DrawRequest.SerializeToString,
+                response_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.DrawChunk.FromString,
+                _registered_method=True)
         self.RunTask = channel.unary_unary(
                 '/hostler.v1.Backend/RunTask',
                 request_serializer=hostler__sdk_dot_v1_dot_backend__pb2.TaskRequest.SerializeToString,
@@ -146,6 +151,13 @@ class BackendServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Draw(self, request, context):
+        """Makes pictures, and reports each step. Needs CAPABILITY_DRAW.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RunTask(self, request, context):
         """Does a task of a plugin's own. Needs CAPABILITY_PLUGIN_TASK.
         """
@@ -213,6 +225,11 @@ def add_BackendServicer_to_server(servicer, server):
                     servicer.Speak,
                     request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakRequest.FromString,
                     response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.SpeakChunk.SerializeToString,
+            ),
+            'Draw': grpc.unary_stream_rpc_method_handler(
+                    servicer.Draw,
+                    request_deserializer=hostler__sdk_dot_v1_dot_backend__pb2.DrawRequest.FromString,
+                    response_serializer=hostler__sdk_dot_v1_dot_backend__pb2.DrawChunk.SerializeToString,
             ),
             'RunTask': grpc.unary_unary_rpc_method_handler(
                     servicer.RunTask,
@@ -405,6 +422,33 @@ class Backend(object):
             '/hostler.v1.Backend/Speak',
             hostler__sdk_dot_v1_dot_backend__pb2.SpeakRequest.SerializeToString,
             hostler__sdk_dot_v1_dot_backend__pb2.SpeakChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Draw(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hostler.v1.Backend/Draw',
+            hostler__sdk_dot_v1_dot_backend__pb2.DrawRequest.SerializeToString,
+            hostler__sdk_dot_v1_dot_backend__pb2.DrawChunk.FromString,
             options,
             channel_credentials,
             insecure,

@@ -127,6 +127,22 @@ _BackendSpeakType = typing_extensions.TypeVar(
     ],
 )
 
+_BackendDrawType = typing_extensions.TypeVar(
+    '_BackendDrawType',
+    grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.DrawRequest,
+        hostler_sdk.v1.backend_pb2.DrawChunk,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.DrawRequest,
+        hostler_sdk.v1.backend_pb2.DrawChunk,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.DrawRequest,
+        hostler_sdk.v1.backend_pb2.DrawChunk,
+    ],
+)
+
 _BackendRunTaskType = typing_extensions.TypeVar(
     '_BackendRunTaskType',
     grpc.UnaryUnaryMultiCallable[
@@ -207,7 +223,7 @@ _BackendResizePromptCacheType = typing_extensions.TypeVar(
     ],
 )
 
-class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _BackendEmbedType, _BackendRerankType, _BackendTranscribeType, _BackendSpeakType, _BackendRunTaskType, _BackendTokenizeType, _BackendDetokenizeType, _BackendStatusType, _BackendResizePromptCacheType]):
+class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _BackendEmbedType, _BackendRerankType, _BackendTranscribeType, _BackendSpeakType, _BackendDrawType, _BackendRunTaskType, _BackendTokenizeType, _BackendDetokenizeType, _BackendStatusType, _BackendResizePromptCacheType]):
     """One engine with one model. A failed call ends with a gRPC status, whose details may hold a Failure.
     Without one, INVALID_ARGUMENT reads as "invalid_request", UNIMPLEMENTED as "unsupported",
     UNAVAILABLE as a dead backend and all else as "internal".
@@ -238,6 +254,10 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
         grpc.UnaryStreamMultiCallable[
             hostler_sdk.v1.backend_pb2.SpeakRequest,
             hostler_sdk.v1.backend_pb2.SpeakChunk,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.DrawRequest,
+            hostler_sdk.v1.backend_pb2.DrawChunk,
         ],
         grpc.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TaskRequest,
@@ -287,6 +307,10 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
             hostler_sdk.v1.backend_pb2.SpeakRequest,
             hostler_sdk.v1.backend_pb2.SpeakChunk,
         ],
+        grpc.aio.UnaryStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.DrawRequest,
+            hostler_sdk.v1.backend_pb2.DrawChunk,
+        ],
         grpc.aio.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TaskRequest,
             hostler_sdk.v1.backend_pb2.TaskResponse,
@@ -334,6 +358,9 @@ class BackendStub(typing.Generic[_BackendLoadType, _BackendGenerateType, _Backen
     Speak: _BackendSpeakType
     """Turns text into a sound file, a sentence at a time. Needs CAPABILITY_SPEAK."""
 
+    Draw: _BackendDrawType
+    """Makes pictures, and reports each step. Needs CAPABILITY_DRAW."""
+
     RunTask: _BackendRunTaskType
     """Does a task of a plugin's own. Needs CAPABILITY_PLUGIN_TASK."""
 
@@ -373,6 +400,10 @@ BackendAsyncStub: typing_extensions.TypeAlias = BackendStub[
     grpc.aio.UnaryStreamMultiCallable[
         hostler_sdk.v1.backend_pb2.SpeakRequest,
         hostler_sdk.v1.backend_pb2.SpeakChunk,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.DrawRequest,
+        hostler_sdk.v1.backend_pb2.DrawChunk,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.backend_pb2.TaskRequest,
@@ -456,6 +487,14 @@ class BackendServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.backend_pb2.SpeakChunk], collections.abc.AsyncIterator[hostler_sdk.v1.backend_pb2.SpeakChunk]]:
         """Turns text into a sound file, a sentence at a time. Needs CAPABILITY_SPEAK."""
+
+    @abc.abstractmethod
+    def Draw(
+        self,
+        request: hostler_sdk.v1.backend_pb2.DrawRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.backend_pb2.DrawChunk], collections.abc.AsyncIterator[hostler_sdk.v1.backend_pb2.DrawChunk]]:
+        """Makes pictures, and reports each step. Needs CAPABILITY_DRAW."""
 
     @abc.abstractmethod
     def RunTask(

@@ -106,6 +106,22 @@ _ManagerSpeakType = typing_extensions.TypeVar(
     ],
 )
 
+_ManagerDrawType = typing_extensions.TypeVar(
+    '_ManagerDrawType',
+    grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.DrawRequest,
+        hostler_sdk.v1.backend_pb2.DrawChunk,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.DrawRequest,
+        hostler_sdk.v1.backend_pb2.DrawChunk,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.DrawRequest,
+        hostler_sdk.v1.backend_pb2.DrawChunk,
+    ],
+)
+
 _ManagerRunTaskType = typing_extensions.TypeVar(
     '_ManagerRunTaskType',
     grpc.UnaryUnaryMultiCallable[
@@ -298,7 +314,7 @@ _ManagerInstallType = typing_extensions.TypeVar(
     ],
 )
 
-class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _ManagerRerankType, _ManagerTranscribeType, _ManagerSpeakType, _ManagerRunTaskType, _ManagerListTasksType, _ManagerTokenizeType, _ManagerDetokenizeType, _ManagerListModelsType, _ManagerLoadModelType, _ManagerUnloadModelType, _ManagerPullModelType, _ManagerRemoveModelType, _ManagerLogsType, _ManagerListBackendsType, _ManagerInstallType]):
+class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _ManagerRerankType, _ManagerTranscribeType, _ManagerSpeakType, _ManagerDrawType, _ManagerRunTaskType, _ManagerListTasksType, _ManagerTokenizeType, _ManagerDetokenizeType, _ManagerListModelsType, _ManagerLoadModelType, _ManagerUnloadModelType, _ManagerPullModelType, _ManagerRemoveModelType, _ManagerLogsType, _ManagerListBackendsType, _ManagerInstallType]):
     """The public service. A failed call's status details hold a Failure, and after a failed load also a
     LoadReport. With an API key, send the metadata "authorization: Bearer KEY". Inference calls load
     their model if need be, and name the backend that served them in the metadata "x-hostler-backend".
@@ -326,6 +342,10 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
         grpc.UnaryStreamMultiCallable[
             hostler_sdk.v1.backend_pb2.SpeakRequest,
             hostler_sdk.v1.backend_pb2.SpeakChunk,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.DrawRequest,
+            hostler_sdk.v1.backend_pb2.DrawChunk,
         ],
         grpc.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TaskRequest,
@@ -399,6 +419,10 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
             hostler_sdk.v1.backend_pb2.SpeakRequest,
             hostler_sdk.v1.backend_pb2.SpeakChunk,
         ],
+        grpc.aio.UnaryStreamMultiCallable[
+            hostler_sdk.v1.backend_pb2.DrawRequest,
+            hostler_sdk.v1.backend_pb2.DrawChunk,
+        ],
         grpc.aio.UnaryUnaryMultiCallable[
             hostler_sdk.v1.backend_pb2.TaskRequest,
             hostler_sdk.v1.backend_pb2.TaskResponse,
@@ -464,6 +488,9 @@ class ManagerStub(typing.Generic[_ManagerGenerateType, _ManagerEmbedType, _Manag
     Speak: _ManagerSpeakType
     """Turns text into a sound file, a sentence at a time."""
 
+    Draw: _ManagerDrawType
+    """Makes pictures, and reports each step. Cancel the call to stop the work."""
+
     RunTask: _ManagerRunTaskType
     """Does a task that a plugin has added."""
 
@@ -526,6 +553,10 @@ ManagerAsyncStub: typing_extensions.TypeAlias = ManagerStub[
     grpc.aio.UnaryStreamMultiCallable[
         hostler_sdk.v1.backend_pb2.SpeakRequest,
         hostler_sdk.v1.backend_pb2.SpeakChunk,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        hostler_sdk.v1.backend_pb2.DrawRequest,
+        hostler_sdk.v1.backend_pb2.DrawChunk,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         hostler_sdk.v1.backend_pb2.TaskRequest,
@@ -623,6 +654,14 @@ class ManagerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.backend_pb2.SpeakChunk], collections.abc.AsyncIterator[hostler_sdk.v1.backend_pb2.SpeakChunk]]:
         """Turns text into a sound file, a sentence at a time."""
+
+    @abc.abstractmethod
+    def Draw(
+        self,
+        request: hostler_sdk.v1.backend_pb2.DrawRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[hostler_sdk.v1.backend_pb2.DrawChunk], collections.abc.AsyncIterator[hostler_sdk.v1.backend_pb2.DrawChunk]]:
+        """Makes pictures, and reports each step. Cancel the call to stop the work."""
 
     @abc.abstractmethod
     def RunTask(

@@ -27,7 +27,7 @@ def preview(
     """The facts' paths lead to sparse files of the true sizes, for as long as the block lasts."""
     # A large model has hundreds of shards, so one stands for all. The first and the last may hold
     # only embeddings, which say nothing of how the layers are quantised.
-    shards = sorted(file for file in listing.sizes if _is_a_shard(file))
+    shards = sorted(file for file in listing.sizes if _is_a_shard(file) and file != listing.model)
     typical = shards[1:-1] or shards
     shards.sort(key=lambda file: (file not in typical, -listing.sizes[file]))
     is_a_gguf = listing.model.lower().endswith(".gguf")

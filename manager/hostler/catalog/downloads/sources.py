@@ -151,12 +151,14 @@ def choose_files(
     """The model's own path and all files to fetch; None if the tag names no model."""
     weights = [file for file in files if file.endswith(".safetensors") and "/" not in file]
     wants_gguf = source.file or (source.tag and not source.revision)
-    if weights and "config.json" in files and not wants_gguf:
+    claimed = plugins_models_in(files, backends)
+    is_a_plugins_folder = any(model.path == "." for model in claimed)
+    if weights and "config.json" in files and not wants_gguf and not is_a_plugins_folder:
         # Beside model*.safetensors, any others are the same weights in another layout.
         standard_weights = [file for file in weights if file.startswith("model")]
         small_files = [file for file in files if _accompanies_weights(file)]
         return ".", small_files + (standard_weights or weights)
-    if not source.file and (own := _choose_among(source, plugins_models_in(files, backends))):
+    if not source.file and (own := _choose_among(source, claimed)):
         return own.path, list(own.files)
     first = _choose_gguf(source, files if source.file else ggufs_in(files))
     if first is None:

@@ -43,6 +43,12 @@ def _inspect(setting: AdapterSetting, model: ModelFacts, meant: tuple[str, ...])
     path, scale = setting
     if not path.exists():
         raise invalid(f"{path} does not exist. Fix the path.")
+    if model.task == "draw":  # its LoRAs are lone files, which say nothing of their base
+        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+        if len(files) != 1:
+            raise invalid(f"{path} has {len(files)} safetensors files. Name the adapter's own.")
+        read_tensors(files[0])
+        return Adapter(path=files[0], format="safetensors", scale=scale)
     if path.suffix == ".safetensors":
         path = path.parent
     if path.is_dir():

@@ -103,12 +103,14 @@ class _Parser:
         top = self._section("a model's config", item)
         parameters = self._section("parameters", top.pop("parameters", None))
         backends = self._section("backend_options", top.pop("backend_options", None))
+        localai_keys.in_our_words(top, parameters)
         for key, each in top.items():
             self._read_key(key, each, in_parameters=False, twin=parameters.get(key))
         for key, each in parameters.items():
             self._read_key(key, each, in_parameters=True, twin=top.get(key))
         for backend, section in backends.items():
             self._read_backend_options(backend, section)
+        self._check_backends(top.get("backend"))
         has_template = "chat_template" in self._settings
         for remark in localai_keys.remarks_on(self._localai, has_chat_template=has_template):
             (self._fail if remark.is_fatal else self._warn)(remark.line, remark.text)
@@ -121,6 +123,15 @@ class _Parser:
         problems = sorted(self._problems)[:_MAX_PROBLEMS]
         error = "\n".join(f"{self._place(line)}: {text}" for line, text in problems)
         return replace(config, error=error, imported_from="") if error else config
+
+    def _check_backends(self, item: Located | None) -> None:
+        name = item.value if item and isinstance(item.value, str) else ""
+        if item is None or self._plugins.find(name):
+            return
+        if instead := localai_keys.RETIRED.get(name):
+            self._fail(item.line, f"backend: {name} is no longer kept by its makers. {instead}.")
+        elif name == "coqui":
+            self._fail(item.line, "backend: coqui is a plugin. Install hostler's examples/coqui.")
 
     def _place(self, line: int) -> str:
         return f"{self._path}:{line}"

@@ -80,7 +80,7 @@ def _within(model: Path) -> list[Path]:
 
 def adapter_files(adapter: Path) -> tuple[ModelFile, ...]:
     """A file, or a folder with what is in it."""
-    if adapter.suffix == ".safetensors":  # its settings lie beside it
+    if adapter.suffix == ".safetensors" and stamp_of(adapter.with_name("adapter_config.json")):
         adapter = adapter.parent
     inside = visible_in(adapter) if adapter.is_dir() else []
     return tuple(ModelFile(Role.ADAPTER, path, stamp_of(path)) for path in (adapter, *inside))

@@ -35,6 +35,9 @@ _NOT_NEEDED = [
     "options.reasoning_parser",
     "engine_args.tool_parser",
     "engine_args.reasoning_parser",
+    "diffusers.cuda",
+    "diffusers.enable_parameters",
+    "diffusers.img2img",
 ]
 # These decide speed and memory, or where the files come from. They get a warning.
 _NO_EFFECT_ON_ANSWERS = {
@@ -87,6 +90,8 @@ _CHANGES_ANSWERS = {
     "tfz": _USUAL_SAMPLING,
     "type": "Remove it, to let the model's files decide its type",
     "rope_scaling": "Remove it, to use the scaling in the model's files",
+    "diffusers.*": "Remove it. Pictures are made from text, and edited by /v1/images/edits",
+    "tts.*": "Remove it, and choose one of the model's own voices with voice",
     "options.*": "Remove it, or set what it does under backend_options",
     "engine_args.*": "Remove it, or set what it does under backend_options",
 }
@@ -99,10 +104,26 @@ _NEUTRAL = {
     "typical_p": r"1(\.0*)?",
     "tfz": r"1(\.0*)?",
     "type": "AutoModelForCausalLM|SentenceTransformer|cross-encoder",
+    "diffusers.pipeline_type": r"(?!.*(ControlNet|Video|Depth))\w*Pipeline",  # the files say which
     "options.use_jinja": "true|1",
     "options.reasoning_format": "auto|deepseek",
 }
-_SECTIONS = ("template", "function", "options", "engine_args")
+_SECTIONS = ("template", "function", "options", "engine_args", "diffusers", "tts")
+# Ours for these.
+_RENAMED = {
+    "step": "steps",
+    "cfg_scale": "guidance",
+    "diffusers.cfg_scale": "guidance",
+    "diffusers.scheduler_type": "scheduler",
+    "diffusers.clip_skip": "clip_skip",
+    "tts.voice": "voice",
+}
+# Backends that their makers no longer keep, each with what to use.
+RETIRED = {
+    "vall-e-x": "For speech, use Kokoro: set parameters.model to kokoro, and remove backend",
+    "petals": "Remove backend, to run the model on this machine; hostler search lists what fits",
+}
+_BARK_VOICE = re.compile(r"(v2/)?[a-z]{2}_speaker_\d")
 KEYS = frozenset(
     pattern.partition(".")[0]
     for table in (_NOT_NEEDED, *_NO_EFFECT_ON_ANSWERS.values(), _CHANGES_ANSWERS, _NEUTRAL)
@@ -114,6 +135,26 @@ class Remark(NamedTuple):
     line: int
     text: str
     is_fatal: bool
+
+
+def in_our_words(top: dict[str, Located], parameters: dict[str, Located]) -> None:
+    """Changes a config's two levels, where LocalAI has another way to say the same."""
+    for theirs, ours in _RENAMED.items():
+        section, _, key = theirs.rpartition(".")
+        holder = top[section].value if section in top else {} if section else top
+        if isinstance(holder, dict) and key in holder and ours not in top:
+            top[ours] = holder.pop(key)
+    if "negative_prompt" in parameters and "negative_prompt" not in top:
+        top["negative_prompt"] = parameters.pop("negative_prompt")
+    model, backend = parameters.get("model"), top.get("backend")
+    if model is None or backend is None or not isinstance(model.value, str):
+        return
+    if backend.value == "bark" and _BARK_VOICE.fullmatch(model.value):
+        top.setdefault("voice", model)
+        parameters["model"] = Located("suno/bark", model.line)
+    if backend.value == "coqui" and model.value.startswith("tts_models/"):
+        downloaded = f"~/.local/share/tts/{model.value.replace('/', '--')}"
+        parameters["model"] = Located(downloaded, model.line)
 
 
 def is_localai_key(key: str) -> bool:

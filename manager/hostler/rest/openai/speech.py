@@ -1,8 +1,9 @@
 """/v1/audio/speech and /v1/audio/voices."""
 
 import base64
-from typing import Literal
+from typing import Annotated, Literal
 
+import pydantic
 from aiohttp import web
 
 from hostler.auth.access import Caller, allow
@@ -32,6 +33,7 @@ class _Speech(Body):
     voice: str | _Voice = ""
     response_format: str = ""
     speed: float | None = None
+    seed: Annotated[int, pydantic.Field(ge=-1, lt=2**63)] | None = None
     stream_format: Literal["audio", "sse"] = "audio"
 
     def translate(self) -> tuple[pb.SpeakRequest, bool]:
@@ -42,6 +44,7 @@ class _Speech(Body):
             text=self.input,
             voice=speaker,
             speed=self.speed,
+            seed=self.seed,
             format=self.response_format or DEFAULT_SOUND_FORMAT,
         )
         return message, self.stream_format == "sse"

@@ -10,7 +10,7 @@ import pydantic
 from aiohttp import web
 
 from hostler.auth.access import Caller, allow
-from hostler.common.limits import invalid
+from hostler.common.limits import MAX_UPLOAD_BYTES, invalid
 from hostler.rest.answers import next_reply
 from hostler.rest.bodies import checked
 from hostler.rest.errors import openai_error
@@ -64,7 +64,9 @@ class _Form(Body):
 @allow(Caller.CLIENT)
 async def transcribe(request: web.Request) -> web.StreamResponse:
     with contextlib.closing(Upload()) as upload:
-        fields = await read_form(request, upload, lists=["timestamp_granularities"])
+        fields = await read_form(
+            request, {"file": upload}, MAX_UPLOAD_BYTES, ["timestamp_granularities"]
+        )
         form = checked(request, _Form, fields)
         message = form.request(translate=request.path.endswith("translations"))
         async with request.app[SUPERVISOR].run(request[TRACE], message, upload=upload) as replies:

@@ -154,9 +154,7 @@ class Upload:
         self._file.close()
 
 
-def upload_too_large() -> HostlerError:
-    message = (
-        f"The file is larger than {MAX_UPLOAD_BYTES // 2**30} GiB. "
-        "Split it, or compress it as mp3 or flac."
-    )
+def upload_too_large(limit: int = MAX_UPLOAD_BYTES) -> HostlerError:
+    size = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+    message = f"The file is larger than {size}. Split it, or compress it."
     return HostlerError("request_too_large", message, param="file")

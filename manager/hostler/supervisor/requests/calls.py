@@ -47,12 +47,13 @@ class RequestContext:
 
 
 class BackendCall:
-    """Enough for any task, streamed or not, that takes one call and cannot resume."""
+    """Enough for any task, streamed or not, that takes one call."""
 
     def __init__(self, context: RequestContext, index: int = 0) -> None:
         self.index = index
         self._context = context
         self._delivered_by: Instance | None = None  # once the client has had a reply
+        self._latest: Any = None
 
     @classmethod
     def of(cls, context: RequestContext, variants: Sequence[Any]) -> Sequence[BackendCall]:
@@ -65,14 +66,18 @@ class BackendCall:
         """One try. If the process dies, this is called again with its replacement."""
         context, instance = self._context, model.instance
         require_any(instance, context.task.capabilities, context.task.purpose, "model")
-        if self._delivered_by is not None:
-            raise crash_error(
-                self._delivered_by, context.trace, "in mid-answer, and cannot resume one"
-            )
         message = await off_the_loop_if_large(context.size, lambda: self._message_for(model))
+        if self._delivered_by is not None:
+            if context.task.resume is None:
+                when = "in mid-answer, and cannot resume one"
+                raise crash_error(self._delivered_by, context.trace, when)
+            if (rest := context.task.resume(context.request, self._latest)) is None:
+                return
+            message += rest.SerializeToString()
 
         def receive(reply: Any) -> bool:
-            self._delivered_by = instance
+            self._delivered_by, self._latest = instance, reply
+            context.trace.note_ignored(getattr(reply, "ignored", ()))
             context.replies.put(reply)
             if hasattr(reply, "usage"):
                 counters = context.meter.tokens(context.trace.client.name)
@@ -130,8 +135,6 @@ class TokenizeCall(BackendCall):
 
 class TranscribeCall(BackendCall):
     """After a crash, the replacement goes on from the last phrase."""
-
-    _latest: pb.TranscribeChunk | None = None
 
     async def run(self, model: LoadedModel) -> None:
         context = self._context

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from hostler_sdk._engine import Picture
 from hostler_sdk.shared.errors import HostlerError
@@ -57,13 +57,45 @@ def read_picture(data: bytes, param: str, salt: str = "") -> Picture:
 def decode(data: bytes, param: str) -> Image.Image:
     """Of an animation the first frame, and of a TIFF the first page."""
     with _explained(param):
-        image = _open(data)
-        if image.width * image.height > MAX_PIXELS:
-            problem = f"has {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}"
-            raise _bad(param, f"{problem} in all. Send a smaller one.")
-        image.draft(None, _usable_size(*image.size))  # a JPEG decodes faster at a half or less
-        image = _opaque(_upright(image))
+        image = _opaque(_read(data, param))
         return image.resize(_usable_size(*image.size), reducing_gap=2)
+
+
+def picture_to_edit(data: bytes, mask_data: bytes) -> tuple[Image.Image, Image.Image | None]:
+    """With its mask, which is white where the picture may change."""
+    with _reading, _explained("image"):
+        image = _read(data, "image")
+    if not mask_data:
+        return _opaque(image), _clear_parts(image)
+    with _reading, _explained("mask"):
+        given = _read(mask_data, "mask")
+    # A large JPEG is read at a fraction of its size, so only the shapes can be compared.
+    if not math.isclose(given.width / given.height, image.width / image.height, rel_tol=0.01):
+        raise _bad("mask", "has another shape than image. Make them the same size.")
+    mask = _clear_parts(given) or _opaque(given).convert("L")
+    if not mask.point(lambda value: value // 128).getbbox():
+        raise _bad("mask", "leaves nothing to change. Make that part clear, or white.")
+    return _opaque(image), mask
+
+
+def cropped(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return image if image.size == size else ImageOps.fit(image, size)
+
+
+def _clear_parts(image: Image.Image) -> Image.Image | None:
+    if not image.has_transparency_data:
+        return None
+    clear = ImageOps.invert(image.convert("RGBA").getchannel("A"))
+    return clear if clear.point(lambda value: value // 128).getbbox() else None
+
+
+def _read(data: bytes, param: str) -> Image.Image:
+    image = _open(data)
+    if image.width * image.height > MAX_PIXELS:
+        problem = f"has {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}"
+        raise _bad(param, f"{problem} in all. Send a smaller one.")
+    image.draft(None, _usable_size(*image.size))  # a JPEG decodes faster at a half or less
+    return _upright(image)
 
 
 def _open(data: bytes) -> Image.Image:

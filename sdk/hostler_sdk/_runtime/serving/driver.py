@@ -22,6 +22,7 @@ _CLOSE_SECONDS = 4.5  # the supervisor kills after 5
 
 class Driver(ABC):
     request_type: type
+    beats = 0  # signs of life within long steps
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -80,6 +81,12 @@ class TurnTakingDriver(Driver):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._jobs: list[GeneratorJob] = []
+
+    def beat(self, replies: Replies) -> None:
+        """For an engine to call within a long step, which this ends if its client has left."""
+        self.beats += 1
+        if replies.abandoned:
+            raise HostlerError("invalid_request", "The client has left.")
 
     def add(self, job: GeneratorJob) -> None:
         self._jobs.append(job)

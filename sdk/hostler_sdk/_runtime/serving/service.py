@@ -23,8 +23,10 @@ from hostler_sdk._engine import (
     TaskEngine,
     TextEngine,
 )
+from hostler_sdk._images import ImageEngine
 from hostler_sdk._runtime.media.documents import DocumentReader
 from hostler_sdk._runtime.prompting.pictures import leave_out_unreadable
+from hostler_sdk._runtime.serving.drawing import ImageDriver
 from hostler_sdk._runtime.serving.driver import Driver, EngineThread, TaskDriver, unsupported
 from hostler_sdk._runtime.serving.encoding import EncoderDriver
 from hostler_sdk._runtime.serving.generation import BatchDriver, TextDriver
@@ -45,6 +47,7 @@ _DRIVERS: dict[type[Engine], Callable[[Any, pb.LoadRequest], Driver]] = {
     EncoderEngine: lambda engine, _: EncoderDriver(engine),
     TranscriptionEngine: lambda engine, _: TranscriptionDriver(engine),
     SpeechEngine: lambda engine, _: SpeechDriver(engine),
+    ImageEngine: lambda engine, _: ImageDriver(engine),
     TaskEngine: lambda engine, _: TaskDriver(engine),
 }
 _UPLOAD_IN_MEMORY_BYTES = 2**23
@@ -166,7 +169,7 @@ class BackendService(BackendServicer):
             await self._run(request, Replies(), keep)
         return replies[0]
 
-    Speak = _stream_replies  # type: ignore[assignment]
+    Speak = Draw = _stream_replies  # type: ignore[assignment]
     Embed = Rerank = RunTask = _reply_once
 
     async def _run(
@@ -209,7 +212,7 @@ class BackendService(BackendServicer):
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         worker = self._requests or self._engine_thread
         return pb.StatusResponse(
-            progress=worker.steps,
+            progress=worker.steps + (self._driver.beats if self._driver else 0),
             active_requests=len(worker.active),
             prompt_cache_bytes=self._driver.engine.prompt_cache_bytes if self._driver else 0,
         )

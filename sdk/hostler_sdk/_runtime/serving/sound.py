@@ -1,7 +1,8 @@
 """Transcription and speech: requests take turns, a phrase or a sentence at a time."""
 
 import contextlib
-from collections.abc import Generator
+import functools
+from collections.abc import Callable, Generator
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from hostler_sdk.v1 import backend_pb2 as pb
 
 if TYPE_CHECKING:
     from hostler_sdk._runtime.media.recordings import Recording
+    from hostler_sdk._runtime.media.sound_files import SoundWriter
 
 _PROMPT_CHARACTERS = 400  # of the transcript so far, for the next piece of a recording
 _OPENAI_VOICES = frozenset(
@@ -138,10 +140,22 @@ class SpeechDriver(TurnTakingDriver):
         loaded.voices.extend(self.engine.voices)
 
     def prepare(self, request: pb.SpeakRequest, replies: Replies) -> Job:
+        slowest, fastest = self.engine.speeds
+        has_seed = request.HasField("seed") and request.seed != -1
         speech = SpeechRequest(
-            text=request.text, voice=self._voice(request), speed=request.speed or 1
+            text=request.text,
+            voice=self._voice(request),
+            speed=min(max(slowest, request.speed or 1), fastest),
+            seed=request.seed if has_seed else None,
+            progress=lambda: self.beat(replies),
         )
-        return GeneratorJob(replies, self._chunks(speech, request.format or DEFAULT_SOUND_FORMAT))
+        writer = functools.partial(
+            self._writer,
+            request.format or DEFAULT_SOUND_FORMAT,
+            self.engine.sample_rate,
+            (request.speed or 1) / speech.speed,
+        )
+        return GeneratorJob(replies, self._chunks(speech, writer))
 
     def _voice(self, request: pb.SpeakRequest) -> str:
         voice, voices = request.voice, self.engine.voices
@@ -156,18 +170,22 @@ class SpeechDriver(TurnTakingDriver):
         message = f"voice is {voice[:80]!r}, and this model has: {others}{more}."
         raise HostlerError("invalid_request", message, param="voice")
 
-    def _chunks(self, request: SpeechRequest, form: str) -> Generator[pb.SpeakChunk, None, None]:
+    def _chunks(
+        self, request: SpeechRequest, new_writer: Callable[[], "SoundWriter"]
+    ) -> Generator[pb.SpeakChunk, None, None]:
         writer = None
+        ignored = ["seed"] if request.seed is not None and not self.engine.takes_seed else []
         for samples in self.engine.speak(request):
             if len(samples):
-                writer = writer or self._writer(form, self.engine.sample_rate)
-                yield pb.SpeakChunk(audio=writer.write(samples))
+                writer = writer or new_writer()
+                yield pb.SpeakChunk(audio=writer.write(samples), ignored=ignored)
+                ignored = []
         if writer is None:
             if any(map(str.isalnum, request.text)):
                 message = "input has nothing that this voice can pronounce. Try another voice."
                 raise HostlerError("invalid_request", message, param="input")
             # Clients that read an answer aloud a sentence at a time also send its "...".
-            writer = self._writer(form, self.engine.sample_rate)
+            writer = new_writer()
             silence = np.zeros(int(_SILENCE_SECONDS * self.engine.sample_rate), np.float32)
             yield pb.SpeakChunk(audio=writer.write(silence))
         yield pb.SpeakChunk(audio=writer.end())

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler_piper.text import spoken_lines
+from hostler_sdk import spoken_lines, spoken_sentences
 
 pytestmark = pytest.mark.media
 
@@ -42,3 +42,16 @@ def test_no_word_is_lost(marks):
     text = "".join(f"{mark} word{number} " for number, mark in enumerate(marks))
     said = " ".join(spoken_lines(text))
     assert said.count("word") == len(marks)
+
+
+def test_sentences_keep_every_word_and_do_not_end_at_a_title():
+    text = (
+        "Yes. We went to see Dr. J. Watson at 3.5 p.m. sharp! Was he at home that evening?\n\nNo."
+    )
+    assert list(spoken_sentences(text, 100)) == [
+        "Yes. We went to see Dr. J. Watson at 3.5 p.m. sharp!",
+        "Was he at home that evening?",
+        "No.",
+    ]
+    parts = list(spoken_sentences("word " * 100, 42))
+    assert (max(map(len, parts)) <= 42, " ".join(parts).count("word")) == (True, 100)

@@ -1,6 +1,7 @@
 """Text as a person would read it aloud. Much of it is a model's answer, in Markdown."""
 
 import re
+import textwrap
 import unicodedata
 from collections.abc import Iterator
 
@@ -17,14 +18,31 @@ _LINE_BREAK_TAG = re.compile(r"<br ?/?>")
 # What is left of emphasis in a text that a client has cut into sentences.
 _STRAY_MARKS = re.compile(r"[*`]+|~~|__+")
 _WRAPPED_LENGTH = 50
+_SHORTEST_SENTENCE = 24  # characters; a shorter one may be "Dr." or "No.", and sounds odd alone
+_AFTER_A_SENTENCE = re.compile(
+    r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St)\.)(?<!Mrs\.) (?![a-z])"
+    r"|(?<=[\u3002\uff01\uff1f])"
+)
 
 
 def spoken_lines(text: str) -> Iterator[str]:
     """A pause belongs between any two."""
-    for block in _blocks(text):
+    for block in _blocks(text.replace("\0", " ")):  # eSpeak stops at a NUL
         for line in _unwrapped(block):
             if not all(unicodedata.category(each)[0] in "PZC" for each in line):
                 yield f"{line}." if line[-1].isalnum() else line
+
+
+def spoken_sentences(text: str, longest: int) -> Iterator[str]:
+    """The same, in parts of at most `longest` characters that end with a sentence if they can."""
+    for line in spoken_lines(text):
+        begun = ""
+        for sentence in _AFTER_A_SENTENCE.split(line):
+            begun = f"{begun} {sentence}".strip()
+            if len(begun) >= _SHORTEST_SENTENCE:
+                yield from textwrap.wrap(begun, longest)
+                begun = ""
+        yield from textwrap.wrap(begun, longest)
 
 
 def _blocks(text: str) -> Iterator[str]:
