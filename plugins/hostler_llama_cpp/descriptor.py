@@ -194,6 +194,9 @@ def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt] | S
     used = _own_gpus(machine)
     if mistake := offloading.mistake_in(options, [machine.gpus[n] for n in used]):
         return mistake
+    if (window := _lost_window(request.model)) and min(request.context_sizes) > window:
+        remedy = f"Set context_size to {window} or less."
+        return Skip("llama.cpp would ignore this model's sliding window", remedy)
     if used and "main_gpu" in options and not any(options.get("tensor_split", ())):
         used = [used[options["main_gpu"]]]
     request = replace(request, hardware=replace(machine, gpus=tuple(machine.gpus[n] for n in used)))
@@ -203,17 +206,28 @@ def plan_attempts(request: PlanRequest, *, gpu_build: bool) -> list[Attempt] | S
         longest = _longest_context(request)
         return [
             replace(
-                _attempt(request, placement, context, longest),
+                _attempt(sized, placement, context, longest),
                 vram_by_gpu=offloading.among_all(placement, used, machine),
-                warnings=tuple(_warnings(request, placement.offload, unused)),
+                warnings=tuple(_warnings(request, sized.options, placement.offload, unused)),
             )
             for context in request.context_sizes
-            for placement in offloading.placements(request, context)
+            for sized in [_with_usable_options(request, context)]
+            for placement in offloading.placements(sized, context)
         ]
 
     return (
         _with_a_draft(request, attempts_for) if "draft_model" in options else attempts_for(request)
     )
+
+
+def _with_usable_options(request: PlanRequest, context_size: int) -> PlanRequest:
+    options = dict(request.options)
+    if "batch" in options:  # the KV cache is at least as large
+        largest = max(context_size, sizes.BATCH_TOKENS)
+        options["batch"] = sizes.batch_tokens({"batch": min(options["batch"], largest)})
+    if options.get("split_mode") == "row" or len(request.hardware.gpus) < 2:
+        options.pop("split_mode", None)
+    return replace(request, options=options)
 
 
 def _with_a_draft(
@@ -342,10 +356,16 @@ def _leaves_room(request: PlanRequest, placement: Placement) -> bool:
     return has_ram and offloading.leaves_the_margin(request, placement)
 
 
+def _lost_window(model: ModelFacts) -> int | None:
+    """Our converter leaves a sliding window out."""
+    is_ours = model.format != "GGUF" and not _needs_upstream(model)
+    return sliding_window_of(text_config_of(model.metadata)) if is_ours else None
+
+
 def _growth_ceiling(model: ModelFacts, initial: int, ceiling: int) -> int:
     """Past some lengths llama.cpp would compute the model wrongly."""
-    if model.format != "GGUF" and not _needs_upstream(model):  # ours leaves the window out
-        return min(ceiling, sliding_window_of(text_config_of(model.metadata)) or ceiling)
+    if model.format != "GGUF" and not _needs_upstream(model):
+        return min(ceiling, _lost_window(model) or ceiling)
     # LongRoPE's factors are chosen by the pool's size, so growing past this would spoil its keys.
     original = sizes.header_number(model, "rope.scaling.original_context_length")
     is_yarn = model.metadata.get(f"{model.architecture}.rope.scaling.type") == "yarn"
@@ -382,7 +402,9 @@ def _head(model: ModelFacts) -> Mapping[str, Any] | None:
     return model.head or {"pooling": [pooling], "normalize": True}
 
 
-def _warnings(request: PlanRequest, offload: Offload, unused_gpu: str) -> Iterator[str]:
+def _warnings(
+    request: PlanRequest, usable: Mapping[str, Any], offload: Offload, unused_gpu: str
+) -> Iterator[str]:
     options, total = request.options, layer_count(request)
     asked = options.get("gpu_layers")
     if request.model.format == "GGUF" and "quantization" in options:
@@ -391,12 +413,14 @@ def _warnings(request: PlanRequest, offload: Offload, unused_gpu: str) -> Iterat
         yield "cpu_moe_layers has no effect, since the model has no experts."
     if request.hardware.gpus and options.keys() >= {"main_gpu", "tensor_split"}:
         yield "main_gpu has no effect beside tensor_split."
-    if options.get("batch", batch := sizes.batch_tokens(options)) != batch:
-        yield f"batch is taken as {batch}: a multiple of 64, from 128 to 8192."
+    if options.get("batch") != (batch := usable.get("batch")):
+        yield f"batch is taken as {batch}: a multiple of 64, from 128 to the context or 8192."
     if 0 < len(request.hardware.gpus) < len(options.get("tensor_split", ())):
         yield f"tensor_split has more shares than there are GPUs ({len(request.hardware.gpus)})."
     if options.get("split_mode", "layer") != "layer" and len(request.hardware.gpus) < 2:
         yield "split_mode has no effect without several GPUs."
+    elif options.get("split_mode") == "row":
+        yield "This llama.cpp cannot split by row, so it splits by layer. Try split_mode: tensor."
     if not request.hardware.gpus:
         if asked:
             cause = (

@@ -15,7 +15,7 @@ from hostler_sdk import LoadError, LoadSpec
 
 # By mmap and mlock.
 _LOAD_MODES = {(False, False): 0, (True, False): 1, (False, True): 2, (True, True): 3}
-_SPLIT_MODES = {"layer": 1, "row": 2, "tensor": 3}
+_SPLIT_MODES = {"layer": 1, "tensor": 3}
 POOL_FULL = 1
 _MAX_LAYERS = 512  # as in llama.cpp
 

@@ -16,7 +16,6 @@ _FLAGS = {  # by setting
     "gpu_layers": "--gpu-layers",
     "cpu_moe_layers": "--n-cpu-moe",
     "split_mode": "--split-mode",
-    "batch": "--ubatch-size",
     "cache_type_k": "--cache-type-k",
     "cache_type_v": "--cache-type-v",
     "flash_attention": "--flash-attn",
@@ -50,6 +49,8 @@ class LlamaServer(OpenAIRelay):
         # nothing from large ones.
         if "batch" in settings or not planned.gpus:
             command += ["--batch-size", str(sizes.batch_tokens(settings))]
+        if "batch" in settings:
+            command += ["--ubatch-size", str(sizes.batch_tokens(settings))]
         command += ["--jinja", "--no-prefill-assistant", "--no-webui", "--offline"]
         # Its cache in RAM knows no salts, and would give one client's prompt to another's slot.
         command += ["--cache-ram", "0"]

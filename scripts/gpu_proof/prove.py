@@ -5,6 +5,7 @@ goes on where it stopped.
 """
 
 import argparse
+import importlib.util
 import os
 import shutil
 import site
@@ -23,6 +24,7 @@ _DEVICE_FLAGS = {
     "vulkan": ["-DGGML_VULKAN=ON"],
     "pretend": [],
 }
+_FAILED = "FAILED, for the reason above"
 _OFF = (
     *("GGML_CUDA", "GGML_VULKAN", "LLAMA_OPENSSL", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI"),
     *("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_APP", "LLAMA_CONNECT"),
@@ -65,6 +67,8 @@ def paths(device: str) -> None:
 
 
 def exllamav2(device: str) -> None:
+    if not importlib.util.find_spec("exllamav2"):
+        raise ModuleNotFoundError("exllamav2 is not installed")
     _test(device, "tests/gpu/test_exllamav2.py")
 
 
@@ -119,22 +123,24 @@ def main() -> None:
         sys.exit(f"This was packed for Python {packed_for}. Use that, or pack with --python.")
     _make_environment()
     records = {name: HERE / f"{name}-on-{options.device}.passed" for name in STEPS}
-    failed = []
+    unfinished = {}
     for name in options.steps or [name for name in STEPS if not records[name].exists()]:
         started = time.monotonic()
         records[name].unlink(missing_ok=True)
         try:
             STEPS[name](options.device)
             records[name].write_text(f"passed in {time.monotonic() - started:.0f} s")
+        except ModuleNotFoundError as error:
+            unfinished[name] = f"skipped: {error}"
         except subprocess.CalledProcessError:
-            failed.append(name)
+            unfinished[name] = _FAILED
             if name == "build":
                 break
     print()
     for name, record in records.items():
-        unfinished = "FAILED, for the reason above" if name in failed else "not run"
-        print(f"{name:<10} {record.read_text() if record.exists() else unfinished}")
-    sys.exit(bool(failed))
+        result = record.read_text() if record.exists() else unfinished.get(name, "not run")
+        print(f"{name:<10} {result}")
+    sys.exit(_FAILED in unfinished.values())
 
 
 if __name__ == "__main__":

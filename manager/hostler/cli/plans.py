@@ -75,8 +75,10 @@ class ShownPlan:
             yield f"  {number}. {candidate.backend.name}: {self._words_for(candidate, first)}"
             if candidate.missing:
                 yield f"       first run: hostler backends install {candidate.missing}"
-            for attempt in smaller:
+            for attempt in smaller[:1]:
                 yield f"       if memory or the GPU fails: {self._words_for(candidate, attempt)}"
+            if smaller[1:]:
+                yield f"       then {len(smaller) - 1} smaller, which --json lists"
             for text in (*candidate.warnings, *first.warnings):
                 yield f"       warning: {text}"
         if candidates:

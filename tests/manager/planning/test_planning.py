@@ -11,7 +11,7 @@ from hostler.backends.environments import Environment
 from hostler.catalog.models.config import LoadSettings
 from hostler.planning.capabilities import expected_capabilities
 from hostler.planning.eviction import Footprint, Resident, choose_victims
-from hostler.planning.planner import make_plan
+from hostler.planning.planner import make_plan, plan_for_context
 from hostler_sdk.shared.cgroups import free_ram_bytes
 from tests.support.plans import CONFIG, GIB, PLUGINS, card, facts, machine
 from tests.support.server import run_cli
@@ -74,6 +74,8 @@ def test_a_gpu_engine_goes_before_a_cpu_only_llama_cpp():
 
 def test_skips_give_their_reasons():
     assert {name: skip.reason for name, skip in plan("EXL2").skipped.items()} == {
+        "diffusers": "does not read EXL2",
+        "kokoro": "does not read EXL2",
         "exllamav2": "no CUDA device",
         "llama-cpp": "does not read EXL2",
         **dict.fromkeys(
@@ -385,3 +387,25 @@ def test_a_bert_cross_encoders_gguf_is_refused():
 
     assert order(planned(1)) == ["llama-cpp"]
     assert "safetensors" in planned(2).skipped["llama-cpp"].remedy
+
+
+@pytest.mark.usefixtures("gpu_builds")
+def test_settings_that_llama_cpp_cannot_use_are_mended_with_a_warning():
+    options = {"llama-cpp": {"batch": 8192, "split_mode": "row"}}
+    on = machine(gpus=(card(24, "One"), card(24, "Two")))
+    attempt = first_attempt(on=on, context_size=1024, options=options)
+    assert (attempt.settings["batch"], "split_mode" in attempt.settings) == (1024, False)
+    assert [each[:22] for each in attempt.warnings] == [
+        "batch is taken as 1024",
+        "This llama.cpp cannot ",
+    ]
+
+
+@pytest.mark.usefixtures("cpu_builds")
+def test_no_longer_context_is_planned_past_a_window_that_the_converter_leaves_out():
+    model = facts(
+        "safetensors", metadata=CONFIG | {"model_type": "mistral", "sliding_window": 8192}
+    )
+    assert not plan_for_context(
+        16384, "llama-cpp", model, LoadSettings(), PLUGINS, machine()
+    ).candidates

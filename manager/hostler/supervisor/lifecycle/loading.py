@@ -37,6 +37,7 @@ from hostler_sdk.v1 import manager_pb2 as pb
 Choice = tuple[str, int]  # a backend, and which of its attempts
 Reserve = Callable[[Footprint], Awaitable[None]]  # waits until that much memory is the model's
 _TRIES_FOR_THE_LAST_GOOD = 3
+_WORTH_A_TIGHT_CONTEXT = 0.1  # so much more of the weights on the GPU
 
 log = structlog.get_logger()
 
@@ -306,16 +307,20 @@ class Loader:
 
 
 async def longer_context(
-    model: LoadedModel, tokens: int, services: Services
+    model: LoadedModel, tokens: int, too_large: float, services: Services
 ) -> LongerContext | None:
     """One that holds so many tokens, if the config allows it and it would fit."""
     attempt, instance = model.attempt, model.instance
     limit = attempt.max_context_size or max_context_size(model.facts, model.entry.config.load)
-    for size in sizes_that_hold(tokens, limit) if tokens > attempt.context_size else ():
+    if tokens <= attempt.context_size:
+        return None
+    best, best_share = None, -1.0
+    for size in (each for each in sizes_that_hold(tokens, limit) if each < too_large):
         longer = LongerContext(size, instance.backend, tokens, instance.loaded.placement)
-        if (await _plan_for(longer, model.entry, model.facts, services)).candidates:
-            return longer
-    return None
+        found = (await _plan_for(longer, model.entry, model.facts, services)).candidates
+        if found and (share := found[0].best.gpu_share or 0) > best_share + _WORTH_A_TIGHT_CONTEXT:
+            best, best_share = longer, share
+    return best
 
 
 async def _plan_for(

@@ -156,22 +156,22 @@ class Runner:
             self._leases.drain(rivals)
             self._notify()
 
-    async def lengthen_context(self, model: LoadedModel, tokens: int) -> int:
+    async def lengthen_context(self, model: LoadedModel, tokens: int) -> bool:
         """Ends that process, so that the next has room for so many tokens. Hold no lease.
 
-        Returns the size that it will be loaded with, or 0 if none would do.
+        False if none would do. Each load is longer than the last, or rules its size out.
         """
-        longer = await longer_context(model, tokens, self._services)
-        if longer is None or longer.size >= self._unloadable_context:
-            return 0
+        longer = await longer_context(model, tokens, self._unloadable_context, self._services)
+        if longer is None:
+            return False
         self._longer = max(longer, self._longer or longer)
         if not model.ended.is_set():
             self.request_stop(f"a request needs a context of {tokens} tokens")
         await model.ended.wait()
-        return longer.size
+        return True
 
     async def unload(self, reason: str) -> None:
-        self._longer = None
+        self._longer, self._unloadable_context = None, math.inf
         # A later request may start the next process at once, so wait for a stop, not for a state.
         stops = self.stops
         self.request_stop(reason)
@@ -401,7 +401,7 @@ class Runner:
             with anyio.move_on_after(self._idle_seconds_left()):
                 await self._until_stopped_or_retimed()
             if self._idle_seconds_left() <= 0:
-                self._longer = None
+                self._longer, self._unloadable_context = None, math.inf
                 self.request_stop("it was idle")
         self.state = pb.MODEL_STATE_DRAINING
         await self._until(lambda: not self._leases.held and not self._leases.may_be_served())

@@ -120,7 +120,6 @@ class RunningRequest:
         """
         runner, trace, suspect = self._runner, self._context.trace, Suspect()
         lane = Lane.TOKENIZER if self._context.task.uses_tokenizer_lane else Lane.ENGINE
-        lengthened_to = 0
         while not suspect.convicted:
             lease = Lease(self._ticket, lane, suspect)
             try:
@@ -132,10 +131,9 @@ class RunningRequest:
                 runner.recovery.note_cancelled(suspect)
                 raise
             except HostlerError as error:
-                if lease.model and error.needed_context > lengthened_to:
-                    lengthened_to = await runner.lengthen_context(lease.model, error.needed_context)
-                    if lengthened_to:
-                        continue
+                needed = error.needed_context
+                if lease.model and needed and await runner.lengthen_context(lease.model, needed):
+                    continue
                 if suspect.crashes and error.code in ("model_load_failed", "model_invalid"):
                     message = "The backend died while serving this request, and did not come back."
                     raise HostlerError(

@@ -46,6 +46,15 @@ def test_a_long_prompt_is_served_and_those_that_wait_are_kept(serve):
     assert server.admin("load", "tiny").json()["loaded"]["context_size"] == 8192
 
 
+def test_a_longer_prompt_that_comes_during_a_reload_is_served_too(serve):
+    server = serve()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(server.complete, "tiny", [5] * 8200)
+        server.wait_for("a request needs a context")
+        text_of(server.complete("tiny", [5] * 16400, max_tokens=1))
+        text_of(first.result())
+
+
 def test_the_configs_context_stays(serve):
     server = serve(context_size=8192)
     error_of(server.complete("tiny", [5] * 8200), 400, "context_length_exceeded")
