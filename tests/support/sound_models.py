@@ -63,6 +63,11 @@ def write_bark(folder, width=32, layers=1, tokens=20):
     return folder
 
 
+def bark_voice(folder):
+    parts = "semantic_prompt", "coarse_prompt", "fine_prompt"
+    return {part: np.load(folder / f"speaker_embeddings/{BARK_VOICE}_{part}.npy") for part in parts}
+
+
 def write_musicgen(folder, width=32, layers=1):
     import torch
     import transformers

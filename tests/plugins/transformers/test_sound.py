@@ -30,10 +30,7 @@ def server(tmp_path_factory):
 
 def test_bark_is_the_librarys(server):
     folder = server.folder / "bark"
-    voice = {
-        part: np.load(folder / f"speaker_embeddings/{sound_models.BARK_VOICE}_{part}.npy")
-        for part in ("semantic_prompt", "coarse_prompt", "fine_prompt")
-    }
+    voice = sound_models.bark_voice(folder)
     processor = transformers.BarkProcessor(transformers.AutoTokenizer.from_pretrained(folder))
     model = transformers.BarkModel.from_pretrained(folder)
     torch.manual_seed(3)
