@@ -1,6 +1,7 @@
 """The real clients, set up as the manual says, against a parrot on llama.cpp."""
 
 import json
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from tests.agents import long_parrot
 from tests.support.programs import code_blocks
+from tests.support.server import HOSTLER, environment
 
 pytestmark = pytest.mark.agents
 
@@ -126,6 +128,50 @@ def test_codex_finishes_a_round(serve, codex, home):
         each["info"]["last_token_usage"] for each in codex_history(home, "token_count")
     ]
     check_reuse(first["input_tokens"], second["cached_input_tokens"])
+
+
+@pytest.fixture
+def launch(packages, run_client, tmp_path, project):
+    """There is no server, so it starts its own."""
+    (project / "NOTE").write_text(NOTE)
+    (programs := tmp_path / ".bin").mkdir()
+    (programs / "claude").symlink_to(next(packages.glob("@anthropic-ai/claude-code-*/claude")))
+    (programs / "codex").symlink_to(packages / "@openai/codex/bin/codex.js")
+    (programs / "node").symlink_to(shutil.which("node"))
+    own = {key: value for key, value in environment(tmp_path).items() if "HOSTLER_" in key}
+
+    def launch(agent, call, *arguments, context=int(CONTEXT)):
+        long_parrot.write(tmp_path / "parrot.gguf", *call, context)
+        command = *HOSTLER, "launch", agent, "parrot", "--", *arguments
+        return run_client(*command, PATH=f"{programs}:{os.defpath}", **own)
+
+    return launch
+
+
+def test_launch_runs_claude_code(launch, home):
+    flags = "--output-format", "stream-json", "--verbose", "--allowedTools", "Bash"
+    result = launch("claude", ("Bash", {"command": "cat NOTE"}), "--print", "Read it.", *flags)
+    assert result.returncode == 0, result.stderr
+    assert (events_in(result.stdout)[-1]["result"], NOTE in result.stdout) == (
+        long_parrot.ANSWER,
+        True,
+    )
+    assert not list(home.glob(".claude/settings*"))
+
+
+def test_launch_runs_codex(launch, home):
+    flags = "--json", "--skip-git-repo-check", "--sandbox", "danger-full-access"
+    result = launch("codex", ("exec_command", {"cmd": "cat NOTE"}), "exec", *flags, "Read it.")
+    assert result.returncode == 0, result.stderr
+    events = events_in(result.stdout)
+    assert codex_items(events, "command_execution")[0]["aggregated_output"].endswith(NOTE)
+    assert codex_items(events, "agent_message")[0]["text"] == long_parrot.ANSWER
+    assert not any("hostler" in file.read_text() for file in home.glob(".codex/*.toml"))
+
+
+def test_launch_refuses_a_model_that_does_not_suit(launch):
+    short = launch("codex", ("exec_command", {"cmd": "ls"}), context=4096)
+    assert (short.returncode, "holds 4096 tokens" in short.stderr) == (1, True)
 
 
 def test_codex_runs_a_call_in_a_namespace(serve, codex, home):

@@ -14,10 +14,13 @@ from tests.support.page_steps import ask
 from tests.support.server import Server
 
 SECONDS_A_TOKEN = 0.005
+_PROSE = [*[" word"] * 30, " **bold**", *[" $", "x", "^", "2", "$"]]
+_FORMULA = ["\n\n$$", "\\frac", "{a", "}{", "b}", "$$"]
+_LINE = ["if", " x", " ==", " 1", ":", " print", '("', "one", '")', "\n"]
 ANSWERS = {
-    "paragraphs and code": [*[" word"] * 45, " **bold**", "\n\n```\n", "code", "\n```", "\n\n"]
-    * 200,
-    "one block of code": ["```\n", *[*[" word"] * 9, "\n"] * 1000],
+    "prose, formulas and code": [*_PROSE, *_FORMULA, "\n\n```python\n", *_LINE * 2, "```\n\n"]
+    * 157,
+    "one block of code": ["```python\n", *_LINE * 1000],
 }
 _TIME_FRAMES = """() => {
     window.frameTimes = [];

@@ -1,5 +1,7 @@
 """What a person does on the page."""
 
+import json
+
 from playwright.sync_api import expect
 
 
@@ -25,6 +27,18 @@ def last_answer(page):
 def finished(page):
     expect(button(last_answer(page), "Retry")).to_be_visible()
     return last_answer(page)
+
+
+def sent_by(page):
+    """The request, as the mirror says it back."""
+    button(finished(page), "Copy the answer").click()
+    return json.loads(page.evaluate("navigator.clipboard.readText()"))
+
+
+def attach(page, name, data, kind=""):
+    with page.expect_file_chooser() as chooser:
+        button(page, "Attach a document or a picture").click()
+    chooser.value.set_files({"name": name, "mimeType": kind, "buffer": data})
 
 
 def conversations(page):

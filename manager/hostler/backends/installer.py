@@ -32,6 +32,7 @@ from hostler.backends.environments import (
 )
 from hostler.backends.registry import describe_exception
 from hostler.common.own_files import delete
+from hostler.common.units import format_bytes
 from hostler_sdk import Backend, Build, HostlerError, Skip, Tool
 
 _SDK_NEEDS = (
@@ -125,6 +126,15 @@ def size_of_install(wanted: Backend | Tool, *, gpu: bool = False) -> tuple[int, 
         builds = wanted.builds(hardware.probe(), gpu=gpu)
     sizes = [0] if isinstance(builds, Skip) else [build.size_bytes for build in builds]
     return wanted.install_bytes + sizes[0], wanted.install_bytes + max(sizes)
+
+
+def describe_install(wanted: Backend | Tool) -> str:
+    what = wanted.description if isinstance(wanted, Tool) else f"the backend {wanted.name}"
+    least, most = size_of_install(wanted)
+    if not least:
+        return what
+    at_worst = f", or {format_bytes(most)} if its small build cannot be had" * (most > least)
+    return f"{what} (about {format_bytes(least)} of disk{at_worst})"
 
 
 def _replace(

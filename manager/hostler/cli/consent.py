@@ -101,15 +101,9 @@ class Consent:
         return f"{model} needs {self._described(name)}."
 
     def _described(self, name: str) -> str:
-        from hostler.backends.installer import size_of_install
+        from hostler.backends.installer import describe_install
 
-        wanted = self._plugins.installable(name)
-        what = wanted.description if isinstance(wanted, Tool) else f"the backend {name}"
-        least, most = size_of_install(wanted)
-        if not least:
-            return what
-        at_worst = f", or {format_bytes(most)} if its small build cannot be had" * (most > least)
-        return f"{what} (about {format_bytes(least)} of disk{at_worst})"
+        return describe_install(self._plugins.installable(name))
 
     def _install(self, name: str) -> None:
         from hostler.backends import installer

@@ -13,6 +13,7 @@ from hostler.cli import (
     doctor,
     draw,
     keys,
+    launch,
     models,
     plugin,
     remote,
@@ -35,6 +36,7 @@ app.command()(speech.transcribe)
 app.command()(speech.say)
 app.command()(draw.draw)
 app.command()(serve.serve)
+app.command()(launch.launch)
 app.command()(search.search)
 app.command()(models.pull)
 app.command("list")(models.list_models)

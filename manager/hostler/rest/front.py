@@ -31,6 +31,7 @@ from hostler.rest.openai import (
     transcriptions,
 )
 from hostler.rest.openai.response_store import RESPONSES, ResponseStore
+from hostler.rest.page import admin as page_admin
 from hostler.rest.page import handlers as page
 from hostler.rest.replies import reply
 from hostler.rest.state import HEADERS, KEYRING, SETTINGS, SUPERVISOR, TRACE
@@ -42,7 +43,7 @@ from hostler_sdk.shared.errors import STATUSES
 _OPENAI = (chat, completions, encoding, images, models, responses, speech, transcriptions)
 _OLLAMA = (embedding, generation, inventory)
 _LLAMA_SERVER = (completion, infill, queries)
-_MODULES = (*_OPENAI, *_OLLAMA, *_LLAMA_SERVER, admin, messages, tasks, page)
+_MODULES = (*_OPENAI, *_OLLAMA, *_LLAMA_SERVER, admin, messages, tasks, page, page_admin)
 ROUTES = [route for module in _MODULES for route in module.routes]
 
 log = structlog.get_logger()

@@ -18,6 +18,7 @@ from hostler.common.concurrency import off_the_loop
 from hostler.common.limits import invalid
 from hostler.planning.capabilities import expected_capabilities
 from hostler.planning.diagnosis import backend_statuses
+from hostler.planning.planner import make_plan
 from hostler.supervisor.lifecycle.loading import Services
 from hostler.supervisor.lifecycle.runners import Runners
 from hostler_sdk import Backend, Hardware, HostlerError, ModelFacts, Task
@@ -29,6 +30,12 @@ _MODELS_WORTH_PREPARING = 100
 _PREPARING_SECONDS = 5.0
 
 log = structlog.get_logger()
+
+
+class Need(NamedTuple):
+    model: str
+    install: str
+    text: str
 
 
 class Listings:
@@ -78,6 +85,29 @@ class Listings:
 
     async def findings(self, entries: Sequence[Entry]) -> list[Finding]:
         return await self._services.inspector.findings(entries)
+
+    async def hardware(self) -> Hardware:
+        return await self._services.memory.available(fresh=False)
+
+    async def need_of(self, entry: Entry) -> Need | None:
+        """What must be installed before the model can run."""
+        from hostler.backends.installer import describe_install
+
+        (facts,), machine = await self.findings([entry]), await self.hardware()
+        runner, plugins = self._runners.of(entry.name), self._services.plugins
+        has_failed = runner is not None and runner.state == pb.MODEL_STATE_FAILED
+
+        def need(facts: ModelFacts) -> Need | None:
+            plan = make_plan(facts, entry.config.load, plugins, machine)
+            if not plan.installable or (plan.candidates and not has_failed):
+                return None
+            name = plan.installable[0].missing
+            what = describe_install(plugins.installable(name))
+            return Need(entry.name, name, f"To run, {entry.name} needs {what}.")
+
+        return (
+            await anyio.to_thread.run_sync(need, facts) if isinstance(facts, ModelFacts) else None
+        )
 
     def statuses(self) -> dict[str, pb.ModelStatus]:
         """Of the models that have been used."""

@@ -24,6 +24,7 @@ from hostler.common.concurrency import off_the_loop_if_large
 from hostler.common.settings import SupervisorSettings
 from hostler.planning.planner import make_plan
 from hostler.supervisor.installs import Installs
+from hostler.supervisor.jobs import Jobs
 from hostler.supervisor.lifecycle.eviction import MemoryManager
 from hostler.supervisor.lifecycle.leases import Lane, Lease, Ticket
 from hostler.supervisor.lifecycle.loading import Services
@@ -92,6 +93,7 @@ class Supervisor:
         self._group = group
         self.pulls = Pulls(services.catalog, services.queries)
         self.installs = Installs(services.plugins, group)
+        self.jobs = Jobs({"pull": self.pulls.watch, "install": self.installs.watch}, group)
         self._runners = Runners(self._start_runner)
         self.listings = Listings(services, self._runners)
         self._accepting = True

@@ -19,7 +19,8 @@ from hostler_sdk.v1 import manager_pb2 as pb
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+        "default-src 'self'; img-src data:; media-src blob:; "
+        "base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
@@ -50,20 +51,21 @@ for _path in _FILES:
 
 class _Text(Body):
     text: str
+    complete: bool = False
 
 
 @routes.post("/page/markdown")
 @allow(Caller.CLIENT)
 async def markdown(request: web.Request) -> web.Response:
-    text = await read_body(request, _Text, lambda body: body.text)
+    text, complete = await read_body(request, _Text, lambda body: (body.text, body.complete))
     check_total("text", len(text), MAX_MARKDOWN_CHARACTERS, "characters")
-    return reply(await off_the_loop(lambda: _blocks_of(text), "markdown", len(text)))
+    return reply(await off_the_loop(lambda: _blocks_of(text, complete), "markdown", len(text)))
 
 
-def _blocks_of(text: str) -> Json:
+def _blocks_of(text: str, complete: bool) -> Json:
     from hostler.rest.page.markdown import render
 
-    rendered = render(text)
+    rendered = render(text, complete=complete)
     settled = {"blocks": rendered.settled_blocks, "length": rendered.settled_length}
     return {"blocks": rendered.blocks, "settled": settled}
 

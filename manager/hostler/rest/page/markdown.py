@@ -15,6 +15,8 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from markdown_it.utils import EnvType
 
+from hostler.rest.page import colours, formulas
+
 # Prose takes a tenth of a step for each character, and a dense table about one.
 _STEPS_PER_CHARACTER = 2
 _STEPS_FOR_ANY_TEXT = 20_000
@@ -27,7 +29,23 @@ _OPEN_BLOCKS = 2
 _TAGS = {
     *("p", "br", "hr", "h1", "h2", "h3", "h4", "h5", "h6", "blockquote", "ul", "ol", "li"),
     *("a", "em", "strong", "s", "code", "pre", "table", "thead", "tbody", "tr", "th", "td"),
+    "span",
+    *formulas.TAGS,
 }
+_ATTRIBUTES = {
+    "a": {"href"},
+    "ol": {"start"},
+    "code": {"data-language"},
+    "span": {"data-source"},
+    **dict.fromkeys(formulas.TAGS, formulas.ATTRIBUTES),
+}
+_CLASSES = {
+    "span": set(colours.CLASSES.values()),
+    "th": {"right", "center"},
+    "td": {"right", "center"},
+}
+# A block that still grows is coloured again at each redraw, so a long one waits for its end.
+_LONGEST_GROWING_CODE = 2000
 
 
 class TooCostlyError(Exception):
@@ -108,13 +126,16 @@ class Rendered(NamedTuple):
     settled_length: int
 
 
-def render(text: str) -> Rendered:
+def render(text: str, *, complete: bool = True) -> Rendered:
     parser = _parser()
     try:
         blocks = list(_top_level(parser.tokens_of(text)))
     except TooCostlyError:  # it is shown as it was written
         return Rendered([f"<pre><code>{escapeHtml(text)}</code></pre>"], 0, 0)
-    html = [_sanitised(parser.renderer.render(each, parser.options, {})) for each in blocks]
+    html = []
+    for block in blocks:
+        state = {"is_growing": block is blocks[-1] and not complete}
+        html.append(_sanitised(parser.renderer.render(block, parser.options, state)))
     if (settled := len(blocks) - _OPEN_BLOCKS) < 1:
         return Rendered(html, 0, 0)
     line_starts = [0, *(end.end() for end in _LINE_END.finditer(text))]
@@ -136,8 +157,8 @@ def _sanitised(html: str) -> str:
     return nh3.clean(
         html,
         tags=_TAGS,
-        attributes={"a": {"href"}, "ol": {"start"}, "code": {"data-language"}},
-        allowed_classes={"th": {"right", "center"}, "td": {"right", "center"}},
+        attributes=_ATTRIBUTES,
+        allowed_classes=_CLASSES,
         set_tag_attribute_values={"a": {"target": "_blank"}},
         url_schemes={"http", "https", "mailto"},
     )
@@ -146,6 +167,7 @@ def _sanitised(html: str) -> str:
 @functools.cache
 def _parser() -> BoundedParser:
     parser = BoundedParser()
+    formulas.add_rules(parser)
     parser.add_render_rule("image", _picture_as_link)
     parser.add_render_rule("fence", _code_with_its_language)
     for cell in ("th_open", "td_open"):
@@ -160,10 +182,12 @@ def _picture_as_link(_: Any, tokens: list[Token], index: int, *__: Any) -> str:
     return f'<a href="{address}">{label}</a>'
 
 
-def _code_with_its_language(_: Any, tokens: list[Token], index: int, *__: Any) -> str:
+def _code_with_its_language(_: Any, tokens: list[Token], index: int, __: Any, env: EnvType) -> str:
     token = tokens[index]
-    language = escapeHtml(token.info.strip().partition(" ")[0])
-    return f'<pre><code data-language="{language}">{escapeHtml(token.content)}</code></pre>'
+    language = token.info.strip().partition(" ")[0]
+    waits = env["is_growing"] and len(token.content) > _LONGEST_GROWING_CODE
+    code = colours.coloured(token.content, "" if waits else language)
+    return f'<pre><code data-language="{escapeHtml(language)}">{code}</code></pre>'
 
 
 def _aligned_by_class(_: Any, tokens: list[Token], index: int, *__: Any) -> str:

@@ -9,10 +9,17 @@ expect.set_options(timeout=PATIENCE * 1000 / 2)
 
 
 @pytest.fixture(scope="package")
-def browser():
+def heard_by_the_microphone(tmp_path_factory):
+    return tmp_path_factory.mktemp("microphone") / "heard.wav"
+
+
+@pytest.fixture(scope="package")
+def browser(heard_by_the_microphone):
     path = program("chromium")
+    microphone = "--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"
+    microphone += (f"--use-file-for-fake-audio-capture={heard_by_the_microphone}%noloop",)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic", *microphone])
 
 
 @pytest.fixture(params=WIDTHS)
@@ -30,7 +37,9 @@ def visit(browser):
         page.set_viewport_size({"width": width, "height": 800})
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda call: call.url.startswith(url) or faults.append(call.url))
+        page.on(
+            "request", lambda call: call.url.startswith((url, "blob:")) or faults.append(call.url)
+        )
         page.on("dialog", lambda dialog: dialog.accept())
         page.goto(f"{url}/#{view}")
         return page

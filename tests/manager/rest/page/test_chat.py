@@ -16,6 +16,7 @@ from tests.support.page_steps import (
     finished,
     go_to,
     last_answer,
+    sent_by,
 )
 from tests.support.pictures import drawn, saved
 
@@ -63,12 +64,6 @@ def test_hostile_markdown_from_a_parrot_stays_text(tmp_path, start, visit):
     assert page.title() == "hostler"
 
 
-def sent_by(page):
-    """The request, as the mirror says it back."""
-    button(finished(page), "Copy the answer").click()
-    return json.loads(page.evaluate("navigator.clipboard.readText()"))
-
-
 def test_settings_history_retry_and_edit_reach_the_model(tmp_path, start, visit, width):
     mirror.install(tmp_path)
     page = visit(start().url, width=width)
@@ -90,7 +85,7 @@ def test_settings_history_retry_and_edit_reach_the_model(tmp_path, start, visit,
     button(page, "Send again").click()
     expect(page.locator("article")).to_have_count(2)
     assert [each["content"] for each in sent_by(page)["chat"]["messages"]] == ["Be brief.", "Uno"]
-    conversations(page).get_by_role("link", name="One", exact=True).click()
+    button(page, "Previous version").click()
     expect(page.locator(".said")).to_have_text(["One", "Two"])
 
 
@@ -123,7 +118,7 @@ def test_conversations_and_drafts_are_kept_renamed_exported_and_deleted(
     expect(page.locator("article")).to_have_count(0)
     conversations(page).get_by_role("link", name="Geography").click()
     button(page, "Rename, export or delete").click()
-    button(page, "Delete").click()
+    button(page.get_by_role("dialog"), "Delete").click()
     expect(page.locator("#chat-list li")).to_have_count(0)
     expect(page.locator("article")).to_have_count(0)
 
@@ -150,7 +145,7 @@ def test_pictures_by_file_paste_and_drop_where_the_model_sees(tmp_path, start, v
     expect(page.locator("#chat-note")).to_contain_text("takes text only")
     page.get_by_label("Model", exact=True).select_option("seeing")
     with page.expect_file_chooser() as chooser:
-        button(page, "Add a picture").click()
+        button(page, "Attach a document or a picture").click()
     chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": data})
     hand_over("paste")
     hand_over("drop")
@@ -231,7 +226,7 @@ def test_a_model_that_can_chat_is_chosen_and_errors_and_crashes_are_in_the_conve
     ask(page, "Mine")
     expect(finished(page)).to_contain_text(re.compile("killed by SIGILL.*Rebuild it", re.DOTALL))
     expect(page.locator(".said")).to_have_text("Mine")
-    button(page, "Retry").click()
+    button(last_answer(page), "Retry").click()
     expect(last_answer(page)).to_contain_text("crashed during this answer (killed by SIGSEGV)")
     expect(last_answer(page).locator(".markdown")).to_have_text("AB")
 

@@ -1,18 +1,24 @@
 """Nothing that was typed or answered is lost, whatever other tabs and the server do."""
 
+import base64
+import re
 import signal
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import mirror
 from tests.support.page_steps import (
     ask,
     assert_all_within_reach,
+    attach,
     button,
     finished,
     go_to,
     last_answer,
+    sent_by,
 )
+from tests.support.pictures import drawn, saved
 
 pytestmark = pytest.mark.page
 
@@ -27,12 +33,12 @@ def test_two_tabs_in_one_conversation_both_keep_theirs(start, visit):
     other = visit(server.url, one.url.partition("#")[2])
     expect(other.locator(".said")).to_have_text("First")
     ask(other, "Second")
-    expect(one.locator("#chat-list li")).to_have_count(2)
+    expect(one.locator(".said")).to_have_text(["First", "Second"])
     server.open_gate("rest")
-    for page, questions in ((one, ["First"]), (other, ["First", "Second"])):
-        expect(finished(page)).to_contain_text("and on")
+    for page in (one, other):
+        expect(page.locator(".markdown")).to_have_text(["So far and on"] * 2)
         page.reload()
-        expect(page.locator(".said")).to_have_text(questions)
+        expect(page.locator(".markdown")).to_have_text(["So far and on"] * 2)
 
 
 def test_an_edit_outlives_redraws_and_a_deletion_reaches_every_tab(start, visit):
@@ -43,7 +49,7 @@ def test_an_edit_outlives_redraws_and_a_deletion_reaches_every_tab(start, visit)
     expect(one.get_by_label("Model", exact=True)).to_be_enabled()
     button(one, "Send").dblclick()
     expect(finished(one)).to_contain_text("Hi")
-    button(one, "Edit").click()
+    button(one, "Edit").first.click()
     one.get_by_label("Edited message").fill("Changed")
     other = visit(server.url, one.url.partition("#")[2])
     expect(other.locator("article")).to_have_count(2)
@@ -58,7 +64,7 @@ def test_an_edit_outlives_redraws_and_a_deletion_reaches_every_tab(start, visit)
     expect(one.get_by_label("Edited message")).to_have_count(0)
 
     button(other, "Rename, export or delete").click()
-    button(other, "Delete").click()
+    button(other.get_by_role("dialog"), "Delete").click()
     expect(one.locator("#chat-note")).to_contain_text("deleted in another tab")
     expect(one.locator("article, #chat-list li")).to_have_count(0)
 
@@ -71,7 +77,7 @@ def test_a_retry_that_fails_keeps_the_answer(start, visit):
     finished(page)
     server.process.send_signal(signal.SIGTERM)
     server.process.wait()
-    button(page, "Retry").click()
+    button(last_answer(page), "Retry").click()
     expect(page.locator("#chat-note")).to_contain_text("connection to the server was lost")
     expect(last_answer(page)).to_contain_text("Good")
 
@@ -102,3 +108,93 @@ def test_the_two_keys_are_kept_apart_and_markdown_waits_for_one(start, visit):
     button(other, "Forget key").click()
     expect(other.get_by_label("Admin key")).to_be_visible()
     assert other.evaluate(remembered) == []
+    expect(one.get_by_label("API key")).to_be_visible()
+
+
+def test_every_version_is_kept_and_any_message_can_be_changed(start, visit, width):
+    server = start()
+    first, second = (server.script(first={"say": [word]}) for word in ("Red", "Blue"))
+    page = visit(server.url, width=width)
+    page.get_by_label("Model", exact=True).select_option(first)
+    for question in ("One", "Two"):
+        ask(page, question)
+        finished(page)
+    page.get_by_label("Model", exact=True).select_option(second)
+    answers = page.locator("article.assistant")
+    button(answers.first, "Retry").click()
+    expect(finished(page).locator(".markdown")).to_have_text("Blue")
+    button(answers, "Edit").click()
+    page.get_by_label("Edited message").fill("Green")
+    button(page, "Save").click()
+    expect(answers).to_contain_text("3 / 3")
+    expect(page.get_by_label("Message", exact=True)).to_be_focused()
+    assert_all_within_reach(page)
+    page.reload()
+    for shown in (["Green"], ["Blue"]):
+        expect(page.locator(".markdown")).to_have_text(shown)
+        button(page, "Previous version").click()
+    expect(page.locator(".said, .markdown")).to_have_text(["One", "Red", "Two", "Red"])
+    button(page, "Delete the question").first.click()
+    expect(page.locator(".said, .markdown")).to_have_text(["Red", "Two", "Red"])
+
+
+def test_a_reload_keeps_the_last_word_and_what_was_not_yet_sent(tmp_path, start, visit):
+    server = start()
+    hold = "reading = count == 2"
+    server.script(first={"say": ["So", " far", "!"], "on_token": hold, "step_seconds": 0.01})
+    page = visit(server.url)
+    ask(page, "Go")
+    expect(last_answer(page)).to_contain_text("So far")
+    page.reload()
+    expect(finished(page)).to_contain_text(re.compile("So far.*unfinished", re.DOTALL))
+
+    mirror.install(tmp_path)
+    server = start()
+    server.admin("load", "seeing")
+    page = visit(server.url)
+    page.get_by_label("Model", exact=True).select_option("seeing")
+    attach(page, "a.png", saved(drawn("red", size=(8, 8))), "image/png")
+    expect(page.locator("#attached img")).to_have_count(1)
+    page.reload()
+    expect(page.locator("#attached img")).to_have_count(1)
+
+
+# As the first version of the page stored them.
+STORE_IN_VERSION_1 = """(chat) => new Promise((resolve) => {
+    localStorage.setItem("hostler-draft-old", '"Unsent"');
+    localStorage.setItem("hostler-edit-old-2", '"Half edited"');
+    const opening = indexedDB.open("hostler", 1);
+    opening.onupgradeneeded = () => {
+        const { id, title, changed, revision } = chat;
+        opening.result.createObjectStore("conversations", { keyPath: "id" }).put(chat);
+        opening.result.createObjectStore("titles", { keyPath: "id" }).put({ id, title, changed, revision });
+    };
+    opening.onsuccess = () => resolve(opening.result.close());
+})"""
+
+
+def test_chats_of_the_first_version_open_whole(tmp_path, start, visit):
+    mirror.install(tmp_path)
+    server, data = start(), base64.b64encode(saved(drawn("red", size=(8, 8)))).decode()
+    answered = {"role": "assistant", "model": "seeing", "backend": "mirror", "reasoning": "Hmm"}
+    messages = [
+        {"role": "user", "content": "What?", "pictures": [f"data:image/png;base64,{data}"]},
+        {**answered, "content": "**Red**", "ending": "stop"},
+        *({"role": "user", "content": f"Word {n}", "pictures": []} for n in range(10)),
+        {**answered, "content": "Cut", "ending": "interrupted", "error": "It broke."},
+    ]
+    chat = {"id": "old", "title": "Colours", "changed": 1, "revision": 4, "model": "seeing"}
+    chat |= {"settings": {"system": "Be brief."}, "messages": messages}
+    page = visit(f"{server.url}/healthz?")
+    page.evaluate(STORE_IN_VERSION_1, chat)
+    page = visit(server.url, "chat/old")
+    expect(page.locator("#chat-list")).to_have_text("Colours")
+    texts = [each["content"].strip("*") for each in messages]
+    expect(page.locator(".said, .markdown")).to_have_text(texts)
+    expect(last_answer(page)).to_contain_text(re.compile("Hmm.*It broke.*unfinished", re.DOTALL))
+    expect(page.get_by_label("Edited message")).to_have_value("Half edited")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("Unsent")
+    ask(page, "More")
+    expect(page.locator("article")).to_have_count(15)
+    system, first, *_ = sent_by(page)["chat"]["messages"]
+    assert (system["content"], first["images"][0]["data"]) == ("Be brief.", data)

@@ -1,12 +1,14 @@
 """The page's Markdown, without a browser."""
 
 import html
+import re
 from html.parser import HTMLParser
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hostler.rest.page.colours import coloured
 from hostler.rest.page.markdown import render
 
 pytestmark = pytest.mark.page
@@ -31,6 +33,8 @@ PIECES = [
     ),
     *("|a|b|\n", "|-|-:|\n", "<script>", "<img src=x onerror=y>", '"', "[x](", "![x](", ")"),
     *("javascript:alert(1)", "http://far/", "data:image/png;base64,AA", "&#106;", "<", ">"),
+    *("$", "$$", "\\[", "\\]", "=", "^", "{", "}", "\\href{javascript:x}{y}", "\\text{<img>}"),
+    *("\\begin{matrix}", "\\end{matrix}", "```html\n"),
 ]
 texts = st.lists(st.sampled_from(PIECES), max_size=40).map("".join)
 
@@ -39,7 +43,7 @@ class Checker(HTMLParser):
     def handle_starttag(self, tag, attributes):
         assert tag not in ("script", "img", "iframe", "style")
         for name, value in attributes:
-            assert name in ("href", "rel", "target", "class", "start", "data-language")
+            assert not name.startswith(("on", "src", "style"))
             assert name != "href" or not value.startswith(("javascript:", "data:"))
 
 
@@ -85,3 +89,39 @@ def test_a_long_answer_with_dense_markup_is_formatted():
     blocks = render(f"{part}\n" * 30 + "[c]: https://example.com/some/long/path").blocks
     assert len(blocks) == 90
     assert "".join(blocks).count("https://example.com/") == 600
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "$a*b*c$",
+        r"\(\{x_1, x_2\}\)",
+        "$$\nx\n=\n- y\n$$",
+        "\\[\n\\begin{aligned} a &= 1 \\\\ b &< 2 \\end{aligned}\n\\]",
+        r"$5\% + 3%$",
+    ],
+)
+def test_a_formula_is_typeset_and_keeps_its_source(formula):
+    block = "".join(render(f"So {formula} holds.").blocks)
+    (source,) = re.findall(r'data-source="(.*?)"><math', block, re.DOTALL)
+    assert html.unescape(source) == formula
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "From $5 to $10.",
+        "$5, or $6/kg",
+        "US$ 5 or US$ 6",
+        "$$\n\\frac{a*b*c}{",
+        "$\\def\\a{\\a}\\a$",
+    ],
+)
+def test_what_is_no_formula_loses_no_character(text):
+    (block,) = render(text).blocks
+    assert html.unescape(re.sub("</?(p|code)>", "", block)).strip() == text
+
+
+@given(st.text("def x(:'\"<&#1\n\t", max_size=60), st.sampled_from(["python", "html", "sh", "no"]))
+def test_colours_change_no_character(code, language):
+    assert html.unescape(re.sub("</?span[^>]*>", "", coloured(code, language))) == code

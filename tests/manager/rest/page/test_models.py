@@ -15,6 +15,7 @@ from playwright.sync_api import expect
 from tests.support import models, parrot
 from tests.support.hub import Hub
 from tests.support.page_steps import ask, assert_all_within_reach, button, finished, go_to
+from tests.support.server import eventually
 
 pytestmark = pytest.mark.page
 
@@ -29,18 +30,29 @@ def test_an_empty_folder_leads_to_a_first_answer(tmp_path, tmp_path_factory, sta
         hub.repositories[models.SMOL] = {"m-Q8_0.gguf": weights}
         server = start("--models", chosen, HF_ENDPOINT=hub.url, HF_HOME=tmp_path / ".hf")
         page = visit(server.url, width=width)
+        expect(page.locator("#found")).to_contain_text("Fits: it takes about")
         page.get_by_label("Hugging Face id").fill("org/absent")
         assert_all_within_reach(page)
-        button(page, "Pull").click()
-        expect(page.locator("#pulls .failed")).to_contain_text("org/absent")
+        button(page, "Search").click()
+        button(page, "Get org/absent").click()
+        expect(page.locator("#jobs .failed")).to_contain_text("org/absent")
 
         hub.second_half.clear()
-        page.get_by_role("button", name="SmolLM2 135M").click()
-        expect(page.locator("#pulls")).to_contain_text(re.compile(r"\d+ MiB of \d+ MiB"))
-        button(page, "Cancel").click()
-        expect(page.locator("#pulls")).to_contain_text("Cancelled")
+        page.get_by_label("Hugging Face id").fill(f"https://huggingface.co/{models.SMOL}")
+        button(page, "Search").click()
+        button(page, f"Get {models.SMOL}").click()
+        pull = page.locator("#jobs li", has_text=models.SMOL)
+        for _ in range(2):
+            expect(pull).to_contain_text(re.compile(r"\d+ MiB of \d+ MiB"))
+            page.reload()
+        button(pull, "Cancel").click()
+        expect(pull).to_contain_text("Cancelled")
+        button(pull, "Try again").click()
+        expect(button(pull, "Cancel")).to_be_visible()
+        page.close()
         hub.second_half.set()
-        page.get_by_role("button", name="SmolLM2 135M").click()
+        eventually(lambda: server.http.get("/v1/models").json()["data"], bool)
+        page = visit(server.url, width=width)
         ask(page, "Well?")
         expect(finished(page)).to_contain_text(parrot.ANSWER)
         hub.shutdown()
@@ -51,19 +63,36 @@ def test_an_empty_folder_leads_to_a_first_answer(tmp_path, tmp_path_factory, sta
     expect(row).to_contain_text(re.compile(r"ready\s*llama-cpp\s*CPU.*\d+ MiB"))
     expect(page.locator("#report")).to_contain_text("llama-cpp loaded in")
     assert_all_within_reach(page)
-    button(page, f"Unload {models.SMOL}").click()
+    button(page, f"Unload {models.SMOL}").dblclick(delay=150)
     expect(row).to_contain_text("stopped")
     button(page, f"Remove {models.SMOL}").click()
     expect(page.locator("#no-models")).to_be_visible()
+    assert len(server.logged(event="model loaded")) == 1
+
+
+def test_with_no_model_that_chats_it_says_so_and_offers_what_one_needs(tmp_path, start, visit):
+    (tmp_path / "broken.gguf").write_text("<html>")
+    models.fake_folder(tmp_path / "odd", {"a": (2, 2)}, model_type="t5", is_encoder_decoder=True)
+    page = visit(start().url)
+    expect(page.locator("#why-no-model")).to_contain_text(re.compile("has .*odd.*none that can"))
+    go_to(page, "Models")
+    button(page, "odd").click()
+    offer = re.compile(r"odd needs the backend transformers \(about [\d.]+ GiB")
+    expect(page.locator("#jobs")).to_contain_text(offer)
+    expect(button(page, "Install for odd")).to_be_visible()
+    expect(button(page, "Remove odd")).to_be_hidden()  # it is the user's own
 
 
 def test_a_failed_load_is_explained_and_markup_stays_text(tmp_path, start, visit):
     server = start()
     failing = server.script(first={"on_load": f"say({MARKUP!r}); die(signal.SIGILL)"})
-    (tmp_path / f"{failing}.script").rename(tmp_path / "<i>odd.script")
+    (tmp_path / f"{failing}.script").rename(tmp_path / "~<i>odd.script")
+    for _ in range(25):
+        server.script()
     page = visit(server.url, "models")
-    button(page, "Load <i>odd").click()
-    expect(page.locator("#action-error")).to_contain_text('Cannot load "<i>odd"')
+    button(page, "Load ~<i>odd").click()
+    expect(page.locator("#action-error")).to_contain_text('Cannot load "~<i>odd"')
+    expect(page.locator("#action-error")).to_be_in_viewport()
     expect(page.locator("#report")).to_contain_text(
         re.compile("first failed in .*killed by SIGILL.*Rebuild it")
     )
@@ -161,4 +190,4 @@ def test_it_works_under_a_prefix_and_in_the_dark(start, visit, behind_a_prefix):
 
 def test_it_is_small():
     files = (resources.files("hostler.rest.page") / "static").iterdir()
-    assert sum(len(file.read_bytes()) for file in files) < 500_000
+    assert sum(len(file.read_bytes()) for file in files) < 300_000

@@ -2,6 +2,7 @@
 
 import { ApiError, call, explain, fetchJson, linesOf, newId, pause } from "./api.js";
 import { percent } from "./dom.js";
+import { can } from "./picker.js";
 
 const PROGRESS_SECONDS = 0.5;
 
@@ -10,39 +11,74 @@ export async function writeAnswer(message, earlier, settings, signal, show) {
   const id = newId();
   const watch = new Watch(message, id, show);
   try {
-    const body = { ...bodyOf(earlier, settings), model: message.model, stream: true, stream_options: { include_usage: true } };
-    const response = await call("v1/chat/completions", { body, signal, headers: { "X-Request-Id": id } });
-    message.backend = decodeURIComponent(response.headers.get("X-Hostler-Backend") ?? "");
-    await read(response, message, () => (message.content || message.reasoning) && watch.writing());
+    const draws = can(message.model, "draw");
+    const [path, body] = draws ? drawingOf(earlier) : ["v1/chat/completions", chatOf(earlier, settings)];
+    const response = await call(path, { body: { ...body, model: message.model, stream: true }, signal, headers: { "X-Request-Id": id } });
+    const header = (name) => decodeURIComponent(response.headers.get(name) ?? "");
+    Object.assign(message, { backend: header("X-Hostler-Backend"), ignored: header("X-Hostler-Ignored") });
+    if (draws) await readPicture(response, message, (activity) => watch.writing(activity, Infinity));
+    else await read(response, message, () => (message.content || message.reasoning) && watch.writing({}, Date.now()));
   } catch (error) {
     message.ending = signal.aborted ? "stopped" : "failed";
-    if (!signal.aborted) message.error = explain(error) + (REMEDIES[error.code] ?? "");
+    message.refused = REFUSALS.includes(error.code) && !message.content;
+    const remedy = message.refused ? "\nThe model will not see that message. You can edit it, or go on." : "";
+    if (!signal.aborted) message.error = explain(error) + remedy;
   }
   await watch.end();
 }
 
-const REMEDIES = {
-  context_length_exceeded: "\nHere you can start a new chat, or in Settings leave out the oldest turns.",
-};
+const REFUSALS = ["invalid_request", "unsupported", "context_length_exceeded", "request_too_large"];
+
+const chatOf = (messages, settings) => ({ truncate: true, ...bodyOf(messages, settings), stream_options: { include_usage: true } });
 
 export function bodyOf(messages, { system, ...sampling }) {
-  // A question whose answer failed before its first word is sent again with the next.
-  const turns = messages.filter((each) => each.role === "user" || each.content).map(turnOf);
-  return { ...sampling, messages: [...(system ? [{ role: "system", content: system }] : []), ...turns] };
+  const turns = system ? [{ role: "system", parts: [textPart(system)] }] : [];
+  messages.forEach((message, position) => {
+    // A question whose answer failed is sent again with the next, unless it was itself the cause.
+    const parts = messages[position + 1]?.refused ? [] : partsOf(message);
+    if (!parts.length) return;
+    // Many templates want the two to take turns, and the user to begin.
+    if (turns.at(-1)?.role === message.role) turns.at(-1).parts.push(textPart("\n\n"), ...parts);
+    else if (message.role === "user" || turns.at(-1)?.role === "user") turns.push({ role: message.role, parts });
+  });
+  const contentOf = (parts) => (parts.every((part) => part.type === "text") ? parts.map((part) => part.text).join("") : parts);
+  return { ...sampling, messages: turns.map(({ role, parts }) => ({ role, content: contentOf(parts) })) };
 }
 
-function turnOf({ role, content, pictures = [] }) {
-  if (!pictures.length) return { role, content };
-  const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
-  return { role, content: [...parts, { type: "text", text: content }] };
+const textPart = (text) => ({ type: "text", text });
+
+function partsOf({ role, content, pictures = [], documents = [] }) {
+  const files = documents.map(({ name, url }) => ({ type: "file", file: { filename: name, file_data: url } }));
+  const images = role === "user" ? pictures.map((url) => ({ type: "image_url", image_url: { url } })) : [];
+  return [...files, ...images, ...(content ? [textPart(content)] : [])];
+}
+
+function drawingOf(messages) {
+  const { content = "", pictures = [], documents = [] } = messages.findLast((each) => each.role === "user") ?? {};
+  if (documents.length) throw new ApiError({ code: "unsupported", message: "This model makes pictures, and reads no document." });
+  const body = { prompt: content, progress: true, response_format: "url" };
+  return pictures.length ? ["v1/images/edits", { ...body, images: pictures.map((url) => ({ image_url: url })) }] : ["v1/images/generations", body];
+}
+
+async function readPicture(response, message, show) {
+  for await (const lines of linesOf(response)) {
+    for (const line of lines.filter((each) => each.startsWith("data: "))) {
+      const { error, url, seed, step, steps, hostler_ignored } = JSON.parse(line.slice("data: ".length));
+      if (error) throw new ApiError(error);
+      if (url) return Object.assign(message, { pictures: [url], seed, ending: "stop", ignored: hostler_ignored?.join(", ") });
+      show({ text: `Drawing: step ${step} of ${steps}`, fraction: step / steps });
+    }
+  }
+  throw new Error("the stream ended early");
 }
 
 async function read(response, message, changed) {
   for await (const lines of linesOf(response)) {
     for (const data of lines.map((line) => line.replace(/^data: /, ""))) {
       if (data === "[DONE]") return;
-      const { error, choices, usage, timings } = JSON.parse(data);
+      const { error, choices, usage, timings, hostler_ignored } = JSON.parse(data);
       if (error) throw new ApiError(error);
+      if (hostler_ignored) message.ignored = hostler_ignored.join(", ");
       if (usage) Object.assign(message, { usage, timings });
       for (const { delta, finish_reason } of choices) {
         message.content += delta.content ?? "";
@@ -68,9 +104,10 @@ class Watch {
     this.#follow();
   }
 
-  writing() {
-    this.#lastText = Date.now();
-    this.show({});
+  // A drawing reports its own steps, however far apart.
+  writing(activity, time) {
+    this.#lastText = time;
+    this.show(activity);
   }
 
   async #follow() {

@@ -1,11 +1,12 @@
 // Calls to the server. Paths are relative, so that the page works under a proxy's prefix.
 //
-// A browser has six connections to a server for all its tabs together. So only an answer or a pull
+// A browser has six connections to a server for all its tabs together. So only an answer
 // holds one, and everything else is polled.
 
 const [CHAT_KEY, ADMIN_KEY] = ["hostler-key", "hostler-admin-key"];
 const kept = (name) => sessionStorage.getItem(name) ?? localStorage.getItem(name);
-const keyNameFor = (path) => (path.startsWith("admin/") ? ADMIN_KEY : CHAT_KEY);
+const keyNameFor = (path) => (/^(page\/)?admin\//.test(path) ? ADMIN_KEY : CHAT_KEY);
+const keyChannel = new BroadcastChannel("hostler-keys");
 
 export class ApiError extends Error {
   constructor({ message, code }) {
@@ -27,19 +28,29 @@ export function keepKey(path, key, forGood) {
 
 export const anyKey = () => kept(CHAT_KEY) ?? kept(ADMIN_KEY);
 
-export function forgetKeys() {
+function forgetHere() {
   for (const storage of [sessionStorage, localStorage]) {
     for (const name of [CHAT_KEY, ADMIN_KEY]) storage.removeItem(name);
   }
 }
 
+export function forgetKeys() {
+  forgetHere();
+  keyChannel.postMessage("forget");
+}
+
+export function whenKeysAreForgottenElsewhere(listener) {
+  keyChannel.onmessage = () => (forgetHere(), listener());
+}
+
 export async function call(path, { body, signal, headers, key } = {}) {
   key ??= kept(keyNameFor(path)) ?? anyKey();
+  const isJson = !(body instanceof FormData);
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
-    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }), ...headers },
+    headers: { ...(isJson && { "Content-Type": "application/json" }), ...(key && { Authorization: `Bearer ${key}` }), ...headers },
     // Half of a surrogate pair, as a cut paste can leave, is no JSON.
-    body: body && JSON.stringify(body, (_, value) => value?.toWellFormed?.() ?? value),
+    body: body && isJson ? JSON.stringify(body, (_, value) => value?.toWellFormed?.() ?? value) : body,
     cache: "no-store", // or the browser would make one tab's call wait for another's
     signal,
   });

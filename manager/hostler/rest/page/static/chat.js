@@ -1,38 +1,34 @@
 // The chat view: which conversation is open, and what is done to it.
 
-import { newId } from "./api.js";
 import { writeAnswer } from "./answer.js";
 import { Composer } from "./composer.js";
+import { Conversation } from "./conversation.js";
 import { setUpDialogs } from "./dialogs.js";
-import { announce, byId, element, markCurrent, setText } from "./dom.js";
-import { answerView, questionView } from "./messages.js";
+import { announce, byId, element, markCurrent, setChildren } from "./dom.js";
+import { viewOf } from "./messages.js";
+import { can, chosenModel, showModelOf } from "./picker.js";
 import { followEnd } from "./scrolling.js";
 import * as store from "./store.js";
 
-const TITLE_LENGTH = 60;
-const SAVE_SECONDS = 2;
+const SAVE_SECONDS = 1;
 // By conversation. An answer goes on while another conversation or view is shown.
 const running = new Map();
 const composer = new Composer({ send, stop });
-let current = blank();
-let models;
-let lastAnswer; // the view of the open conversation's last message, if that is an answer
+let current = Conversation.blank();
+let wanted; // the id of the conversation that was last asked for
 
-function blank() {
-  const settings = store.recall("settings") ?? {};
-  return { id: newId(), title: "", changed: 0, model: store.recall("model"), settings, messages: [] };
-}
-
-export const currentAddress = () => (current.messages.length ? `#chat/${current.id}` : "#chat");
+export const currentAddress = () => (current.isEmpty ? "#chat" : `#chat/${current.id}`);
 
 export async function openChat(id) {
   showList(false);
-  const isOpen = id ? id === current.id : !current.messages.length;
+  wanted = id;
+  const isOpen = id ? id === current.id : current.isEmpty;
   if (!isOpen) {
-    const known = running.get(id)?.conversation ?? (id && (await store.load(id).catch(complain)));
-    current = known || blank();
+    const known = running.get(id)?.conversation ?? (id && (await Conversation.load(id).catch(complain)));
+    if (wanted !== id) return;
+    current = known || Conversation.blank();
   }
-  composer.open(current.messages.length ? current.id : "new");
+  composer.open(current.isEmpty ? "new" : current.id);
   if (!isOpen) followEnd();
   draw();
   drawList();
@@ -42,52 +38,32 @@ function complain(error) {
   composer.note(`This browser cannot keep the conversation (${error?.name}). Export it, or delete older ones.`);
 }
 
-async function save(conversation) {
-  if (!conversation.messages.length || conversation.deleted) return;
-  const { id } = conversation;
-  const isStale = (await store.save(conversation).catch(complain)) === false;
-  if (isStale && id === conversation.id) await saveAsCopy(conversation);
-  drawList();
-}
-
-// Another tab has gone on with it, and neither may write over the other.
-function saveAsCopy(conversation) {
-  const run = running.get(conversation.id);
-  running.delete(conversation.id);
-  Object.assign(conversation, { id: newId(), title: `${conversation.title} (copy)` });
-  if (run) running.set(conversation.id, run);
-  if (conversation === current) {
-    showAddress();
-    composer.note("Another tab changed this conversation, so it goes on here as a copy.");
-  }
-  return save(conversation);
-}
+// Resolves to whether it was saved.
+const saving = (work) => work.then(drawList).then(() => true, complain);
 
 // Drawing.
 
+const actions = { retry, edit, erase, choose };
+
 function draw() {
-  const busy = running.has(current.id);
-  lastAnswer = undefined;
-  const nodes = current.messages.map((message, position) => {
-    if (message.role === "user") return questionView(message, busy ? null : editingOf(position));
-    const isLast = position === current.messages.length - 1;
-    const view = answerView(message, isLast && !busy ? retry : null);
-    view.update(isLast && running.get(current.id)?.activity);
-    if (isLast) lastAnswer = view;
+  const run = running.get(current.id);
+  const steps = current.path().filter(({ message, versions }) => !message.deleted || versions.length > 1);
+  const nodes = steps.map(({ message, versions }) => {
+    const view = viewOf(message, actions);
+    view.update(run?.message === message && run.activity);
+    view.offer(versions, Boolean(run));
     return view.node;
   });
-  const wasEditing = document.activeElement?.closest(".editor");
-  byId("messages").replaceChildren(...nodes);
-  if (wasEditing) byId("messages").querySelector(".editor textarea")?.focus();
-  byId("open-manage").disabled = !nodes.length;
-  composer.setBusy(busy);
-  drawModels();
+  setChildren(byId("messages"), nodes);
+  byId("open-manage").disabled = current.isEmpty;
+  composer.setBusy(Boolean(run));
+  drawModel();
 }
 
-// An edit is kept like a draft, so that no redraw or reload loses it.
-function editingOf(position) {
-  const name = `edit-${current.id}-${position}`;
-  return { draft: store.recall(name), keep: (text) => store.remember(name, text), resend: (text) => edit(position, text) };
+export function drawModel() {
+  const replaced = showModelOf(current);
+  if (replaced) composer.note(replaced);
+  composer.setSees(can(chosenModel(), "images") || can(chosenModel(), "draw"));
 }
 
 async function drawList() {
@@ -110,109 +86,97 @@ function showList(shown) {
   byId("show-chats").ariaExpanded = shown;
 }
 
-export function showChatModels(listing) {
-  const changed = JSON.stringify(listing) !== JSON.stringify(models);
-  models = listing;
-  if (changed) drawModels();
+// Asking. `send` and `edit` give nothing if they refuse, and otherwise a promise that it was saved.
+
+function hasModel() {
+  if (!chosenModel()) composer.note("There is no model to chat with yet. Your message stays here.");
+  return Boolean(chosenModel());
 }
 
-function drawModels() {
-  if (!models) return;
-  const usable = models.filter((model) => model.capabilities.includes("chat"));
-  const chosen = usable.find((model) => model.id === current.model) ?? usable[0];
-  const names = usable.map((model) => model.id);
-  const select = byId("model");
-  // Making the options again would close the list under the user's hand.
-  if (String([...select.options].map((option) => option.value)) !== String(names)) {
-    select.replaceChildren(...names.map((name) => new Option(name, name)));
-  }
-  select.value = chosen?.id ?? "";
-  select.disabled = !chosen;
-  if (chosen && current.messages.length && chosen.id !== current.model) {
-    composer.note(`${current.model} cannot chat now, so ${chosen.id} is chosen.`);
-  }
-  composer.setSees(Boolean(chosen?.capabilities.includes("images")));
-  byId("first-model").hidden = Boolean(chosen);
-  byId("greeting").hidden = !chosen || current.messages.length > 0;
+function send(content, attachments) {
+  if (!hasModel()) return;
+  const question = current.add(current.path().at(-1)?.message.id ?? "", { role: "user", content, ...attachments });
+  return answer(question.id, [question]);
 }
 
-// Asking.
-
-function chosenModel() {
-  if (!byId("model").value) composer.note("There is no model to chat with yet. Your message stays here.");
-  return byId("model").value;
+function retry(message) {
+  if (hasModel()) answer(message.role === "user" ? message.id : message.parent);
 }
 
-function send(content, pictures) {
-  if (!chosenModel()) return false;
-  current.title ||= [...content.trim().replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("") || "A picture";
-  current.messages.push({ role: "user", content, pictures });
-  answer();
-  return true;
+function edit(message, content) {
+  const { role, pictures, documents, model } = message;
+  if (role === "user" && !hasModel()) return;
+  const version = current.add(message.parent, { role, pictures, documents, content });
+  if (role === "user") return answer(version.id, [version]);
+  const saved = saving(current.keep(Object.assign(version, { model, reasoning: "", ending: "edited" })));
+  draw();
+  composer.focus();
+  return saved;
 }
 
-function retry() {
-  if (!chosenModel()) return;
-  answer(current.messages.pop());
+function erase(message) {
+  if (!confirm("Delete this message? Its other versions, and the later messages, stay.")) return;
+  saving(current.erase(message));
+  draw();
+  composer.focus();
 }
 
-// Later questions would be lost, so then the edit starts a copy of the conversation.
-function edit(position, content) {
-  if (!chosenModel()) return;
-  editingOf(position).keep(null);
-  const messages = [...current.messages.slice(0, position), { ...current.messages[position], content }];
-  const hasLaterQuestions = current.messages.slice(position + 1).some((each) => each.role === "user");
-  if (hasLaterQuestions) current = { ...current, id: newId(), title: `${current.title} (edited)` };
-  current.messages = messages;
-  answer();
+function choose(version) {
+  saving(current.choose(version));
+  draw();
 }
 
-// `replaced` comes back if this answer ends with no text.
-async function answer(replaced) {
-  const conversation = Object.assign(current, { model: byId("model").value, changed: Date.now() });
-  const earlier = [...conversation.messages];
-  const message = { role: "assistant", model: conversation.model, content: "", reasoning: "", ending: "interrupted" };
-  composer.note("");
-  const run = { conversation, stopper: new AbortController(), activity: { text: "Waiting…" } };
-  conversation.messages.push(message);
+function answer(parent, questions = []) {
+  const conversation = Object.assign(current, { model: chosenModel() });
+  const before = conversation.path().find(({ message }) => message.parent === parent)?.message;
+  const fields = { role: "assistant", model: conversation.model, content: "", reasoning: "", ending: "interrupted" };
+  const message = conversation.add(parent, fields);
+  const run = { conversation, message, stopper: new AbortController(), activity: { text: "Waiting…" } };
   running.set(conversation.id, run);
+  composer.note("");
   showAddress();
   followEnd();
   draw();
   composer.focus();
-  save(conversation);
+  const saved = saving(conversation.keep(...questions, message));
+  write(run, before);
+  return saved;
+}
 
-  const saving = setInterval(() => save(conversation), SAVE_SECONDS * 1000);
+// The version `before` is shown again if this one ends with nothing.
+async function write(run, before) {
+  const { conversation, message } = run;
+  const timer = setInterval(() => saving(conversation.keep(message)), SAVE_SECONDS * 1000);
+  const earlier = conversation.messagesUpTo(message.parent);
   await writeAnswer(message, earlier, conversation.settings, run.stopper.signal, (activity) => {
     run.activity = activity;
-    if (conversation === current) lastAnswer.update(activity);
+    if (conversation === current) viewOf(message, actions).update(activity);
   });
-  clearInterval(saving);
+  clearInterval(timer);
   running.delete(conversation.id);
-  if (replaced?.content && !message.content) {
-    conversation.messages = [...earlier, replaced];
-    if (conversation === current) composer.note(message.error ?? "");
-  }
-  if (conversation === current) {
-    draw();
-    announce(message.error ?? `${message.model}: ${message.content}`);
-  }
-  save(conversation);
+  const { content, reasoning, pictures, error } = message;
+  const isNoBetter = (before?.content || before?.pictures?.length) && !(content || reasoning || pictures?.length);
+  saving(isNoBetter || message.deleted ? conversation.erase(message) : conversation.keep(message));
+  if (isNoBetter) saving(conversation.choose(before));
+  if (conversation !== current) return;
+  if (isNoBetter) composer.note(error ?? "");
+  draw();
+  announce(error ?? `${message.model}: ${content || (pictures?.length ? "A picture" : "")}`);
 }
 
 function showAddress() {
   if (!byId("chat").hidden) history.replaceState(null, "", currentAddress());
   byId("to-chat").href = currentAddress();
-  composer.rename(current.id);
+  composer.rename((wanted = current.id));
 }
 
 // The controls around the conversation.
 
 byId("model").addEventListener("change", () => {
-  store.remember("model", (current.model = byId("model").value));
-  setText(byId("chat-note"), "");
-  drawModels();
-  save(current);
+  store.remember("model", chosenModel());
+  saving(current.set({ model: chosenModel() }));
+  composer.note("");
+  drawModel();
 });
 
 function startAnew() {
@@ -237,35 +201,36 @@ function stop() {
 function abandon(conversation) {
   conversation.deleted = true;
   running.get(conversation.id)?.stopper.abort();
-  store.remember(`draft-${conversation.id}`, null);
-  conversation.messages.forEach((_, position) => store.remember(`edit-${conversation.id}-${position}`, null));
 }
 
 setUpDialogs({
   getConversation: () => current,
-  save: () => save(current),
+  change: (fields) => saving(current.set(fields)),
   async remove() {
     abandon(current);
-    await store.remove(current.id).catch(complain);
+    await saving(store.remove(current.id));
     startAnew();
   },
 });
 
+store.whenBlocked(() => composer.note("An older version of this page is open in another tab. Close that, to go on."));
+
 store.whenChangedElsewhere(async (id) => {
   drawList();
-  const open = () => running.get(id)?.conversation ?? (id === current.id && current);
-  const stored = open() && (await store.load(id));
-  if (!open()) return;
-  if (!stored) {
-    abandon(open());
-    if (id !== current.id) return;
-    await openChat();
-    if (!byId("chat").hidden) startAnew();
-    composer.note("That conversation was deleted in another tab.");
-  } else if (!running.has(id) && stored.revision > (current.revision ?? 0)) {
-    current = stored;
-    draw();
-  }
+  const run = running.get(id);
+  const open = run?.conversation ?? (id === current.id && current);
+  if (!open) return;
+  const isThere = await open.refresh();
+  if (run?.message.deleted) run.stopper.abort();
+  if (!isThere) abandon(open);
+  if (open !== current) return;
+  if (isThere) return draw();
+  await openChat();
+  if (!byId("chat").hidden) startAnew();
+  composer.note("That conversation was deleted in another tab.");
 });
 
-addEventListener("pagehide", () => running.forEach(({ conversation }) => save(conversation)));
+addEventListener("pagehide", () => {
+  for (const { conversation, message } of running.values()) conversation.rescue(message);
+  current.rescue();
+});

@@ -1,60 +1,69 @@
-// The box to type in, and the pictures that wait to be sent.
+// The box to type in, and the files that wait to be sent. All tabs share a conversation's draft.
 
-import { button, byId, setText } from "./dom.js";
-import { picture } from "./messages.js";
-import { recall, remember } from "./store.js";
+import { button, byId, element, picture, setText } from "./dom.js";
+import { setUpDictation } from "./speech.js";
+import { attachmentsOf, keepAttachments, recall, remember, whenChangedElsewhere } from "./store.js";
 
+const LARGEST_BYTES = 32 * 2 ** 20;
+const PICTURE = /\.(png|jpe?g|webp|gif|avif|bmp|tiff?|hei[cf])$/i; // not every system has a type for HEIC
 const box = byId("prompt");
-const TYPES = byId("files").accept.split(",");
 const hasKeyboard = matchMedia("(hover: hover)").matches; // on a phone, Enter is the only way to a new line
 
 export class Composer {
   #name; // of the draft
-  #picturesByDraft = new Map();
+  #files = []; // each is { name, url, isPicture }
   #busy = false;
   #sees = false;
 
-  // `send` returns whether it has taken the message.
   constructor({ send, stop }) {
-    const submit = () => {
-      if (this.#busy || !(box.value.trim() || this.#pictures.length)) return;
-      this.note("");
-      const draft = this.#name;
-      if (!send(box.value, this.#pictures)) return;
-      this.#picturesByDraft.delete(draft);
-      remember(draft, null);
-      box.value = "";
-      this.#draw();
-    };
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
       if (this.#busy) stop();
-      else submit();
+      else this.#submit(send);
     });
     // A double click's second half would land on Stop.
     byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
     box.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing || !hasKeyboard) return;
       event.preventDefault();
-      submit();
+      this.#submit(send);
     });
-    box.addEventListener("input", () => {
-      this.#fitText();
-      remember(this.#name, box.value);
+    box.addEventListener("input", () => this.#keepText());
+    addEventListener("storage", ({ key }) => key === `hostler-${this.#name}` && this.#showText());
+    whenChangedElsewhere((name) => name === this.#name && this.#loadFiles());
+    setUpDictation({
+      note: (text) => this.note(text),
+      insert: (text) => {
+        box.value = [box.value, text].filter(Boolean).join(" ");
+        this.#keepText();
+        this.focus();
+      },
     });
-    this.#takePictures();
+    this.#takeFiles();
   }
 
-  get #pictures() {
-    return this.#picturesByDraft.get(this.#name) ?? [];
+  // The draft is forgotten only once the message has been saved.
+  async #submit(send) {
+    const [draft, text, files] = [this.#name, box.value, this.#files];
+    if (this.#busy || !(text.trim() || files.length)) return;
+    const pictures = files.filter((each) => each.isPicture).map((each) => each.url);
+    const documents = files.filter((each) => !each.isPicture).map(({ name, url }) => ({ name, url }));
+    const saved = send(text, { pictures, documents });
+    if (!saved) return;
+    [box.value, this.#files] = ["", []];
+    this.#draw();
+    if (!(await saved)) return;
+    if (recall(draft) === text) remember(draft, null);
+    if (files.length) await keepAttachments(draft, draft === this.#name ? this.#files : []);
   }
 
   open(conversation) {
     if (this.#name === `draft-${conversation}`) return;
     this.rename(conversation);
-    box.value = recall(this.#name) ?? "";
+    this.#files = [];
     this.note("");
-    this.#draw();
+    this.#showText();
+    this.#loadFiles();
     this.focus();
   }
 
@@ -77,7 +86,16 @@ export class Composer {
 
   setSees(sees) {
     this.#sees = sees;
-    byId("attach").hidden = !sees;
+  }
+
+  #keepText() {
+    this.#fitText();
+    remember(this.#name, box.value);
+  }
+
+  #showText() {
+    box.value = recall(this.#name) ?? "";
+    this.#fitText();
   }
 
   #fitText() {
@@ -85,20 +103,35 @@ export class Composer {
     if (box.value) box.style.height = `${box.scrollHeight}px`;
   }
 
+  async #loadFiles() {
+    const name = this.#name;
+    const files = await attachmentsOf(name).catch(() => []);
+    if (name === this.#name) this.#files = files;
+    this.#draw();
+  }
+
+  // They show once they are saved, so that what shows outlasts a reload.
+  async #setFiles(files) {
+    this.#files = files;
+    await keepAttachments(this.#name, files).catch((error) => this.note(`A reload would lose these files (${error?.name}).`));
+    this.#draw();
+  }
+
   #draw() {
-    const removers = this.#pictures.map((url, position) => {
+    const removers = this.#files.map((file, position) => {
       const remove = () => {
-        this.#picturesByDraft.set(this.#name, this.#pictures.toSpliced(position, 1));
-        this.#draw();
+        this.#setFiles(this.#files.filter((each) => each !== file));
         box.focus();
       };
-      return Object.assign(button(picture(url, `Remove picture ${position + 1}`), remove, ""), { title: "Remove" });
+      const shown = file.isPicture ? picture(file.url, "") : element("span", "document", file.name);
+      const ariaLabel = `Remove ${file.isPicture ? `picture ${position + 1}` : file.name}`;
+      return Object.assign(button(shown, remove, ""), { title: "Remove", ariaLabel });
     });
     byId("attached").replaceChildren(...removers);
     this.#fitText();
   }
 
-  #takePictures() {
+  #takeFiles() {
     const [files, area] = [byId("files"), byId("conversation")];
     byId("attach").addEventListener("click", () => files.click());
     files.addEventListener("change", () => {
@@ -125,16 +158,18 @@ export class Composer {
   }
 
   async #add(files) {
-    if (!files.length) return;
-    this.note(this.#sees ? "" : "This model takes text only. Choose one that sees pictures.");
-    for (const file of this.#sees ? files : []) {
-      // Not every system has a type for HEIC.
-      const isPicture = TYPES.some((type) => type === file.type || file.name.toLowerCase().endsWith(type));
-      const url = isPicture && (await asDataUrl(file));
-      if (url) this.#picturesByDraft.set(this.#name, [...this.#pictures, url]);
-      else this.note(`${file.name} is not a PNG, JPEG, WebP, GIF, HEIC, AVIF, BMP or TIFF picture that can be read.`);
+    if (files.length) this.note("");
+    for (const file of files) {
+      const { name, size, type } = file;
+      const isPicture = PICTURE.test(name) || PICTURE.test(type.replace("/", "."));
+      if (isPicture && !this.#sees) this.note("This model takes text only. Choose one that sees pictures.");
+      else if (!size || size > LARGEST_BYTES) this.note(`${name} is ${size ? "over 32 MiB. Send a part of it" : "empty"}.`);
+      else {
+        const url = await asDataUrl(file);
+        if (url) await this.#setFiles([...this.#files, { name, url, isPicture }]);
+        else this.note(`${name} cannot be read.`);
+      }
     }
-    this.#draw();
   }
 }
 

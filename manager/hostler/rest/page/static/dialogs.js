@@ -4,12 +4,12 @@ import { bodyOf } from "./answer.js";
 import { byId, element } from "./dom.js";
 import { remember } from "./store.js";
 
-export function setUpDialogs({ getConversation, save, remove }) {
+export function setUpDialogs({ getConversation, change, remove }) {
   const fields = [...byId("settings").querySelectorAll("[name]")];
   byId("open-settings").addEventListener("click", () => {
     const { settings } = getConversation();
     for (const field of fields) {
-      if (field.type === "checkbox") field.checked = Boolean(settings[field.name]);
+      if (field.type === "checkbox") field.checked = settings[field.name] ?? field.defaultChecked;
       else field.value = settings[field.name] ?? "";
     }
     byId("settings").showModal();
@@ -18,9 +18,9 @@ export function setUpDialogs({ getConversation, save, remove }) {
   byId("settings").addEventListener("input", ({ target: field }) => {
     if (!field.validity.valid) return; // the last valid value stands
     const settings = { ...getConversation().settings, [field.name]: valueOf(field) };
-    if (!(field.type === "checkbox" ? field.checked : field.value)) delete settings[field.name];
-    remember("settings", (getConversation().settings = settings));
-    save();
+    if (field.type !== "checkbox" && !field.value) delete settings[field.name];
+    remember("settings", settings);
+    change({ settings });
   });
 
   byId("open-manage").addEventListener("click", () => {
@@ -28,9 +28,7 @@ export function setUpDialogs({ getConversation, save, remove }) {
     byId("manage").showModal();
   });
   byId("title").addEventListener("input", () => {
-    const conversation = getConversation();
-    conversation.title = byId("title").value.trim() || conversation.title;
-    save();
+    change({ title: byId("title").value.trim() || getConversation().title });
   });
 
   byId("export-markdown").addEventListener("click", () => download(getConversation(), "md", asMarkdown));
@@ -43,22 +41,37 @@ export function setUpDialogs({ getConversation, save, remove }) {
 }
 
 function valueOf(field) {
-  if (field.type === "checkbox") return true;
+  if (field.type === "checkbox") return field.checked;
   return field.type === "number" ? field.valueAsNumber : field.value;
 }
 
-function asMarkdown({ title, settings, messages }) {
-  const parts = [`# ${title}`, ...(settings.system ? ["## System", settings.system] : [])];
-  for (const { model = "You", pictures = [], reasoning, content, error } of messages) {
+// An export has the versions that are shown.
+const messagesOf = (conversation) => conversation.messagesUpTo(conversation.path().at(-1)?.message.id);
+
+function asMarkdown(conversation) {
+  const { title, settings } = conversation;
+  const parts = [`# ${title}`, ...(settings.system ? ["## System", closed(settings.system)] : [])];
+  for (const { model = "You", pictures = [], documents = [], reasoning, content, error } of messagesOf(conversation)) {
     const thought = reasoning && reasoning.trim().replace(/^/gm, "> ");
-    parts.push(`## ${model}`, ...pictures.map((url) => `![](${url})`), thought, content, error);
+    const files = [...documents.map(({ name, url }) => `[${name}](${url})`), ...pictures.map((url) => `![](${url})`)];
+    parts.push(`## ${model}`, ...files, thought, closed(content), error);
   }
   return `${parts.filter(Boolean).join("\n\n")}\n`;
 }
 
+// A block of code that is left open would take in the rest of the file.
+function closed(text) {
+  let open;
+  for (const [, indent, fence, rest] of text.matchAll(/^( *)(`{3,}(?![^\n]*`)|~{3,})(.*)$/gm)) {
+    if (!open) open = { indent, fence };
+    else if (fence.startsWith(open.fence) && !rest.trim()) open = null;
+  }
+  return open ? `${text.replace(/\n$/, "")}\n${open.indent}${open.fence}` : text;
+}
+
 // As a body for /v1/chat/completions.
-function asRequest({ model, settings, messages }) {
-  return JSON.stringify({ model, ...bodyOf(messages, settings) }, null, 2);
+function asRequest(conversation) {
+  return JSON.stringify({ model: conversation.model, ...bodyOf(messagesOf(conversation), conversation.settings) }, null, 2);
 }
 
 function download(conversation, suffix, write) {

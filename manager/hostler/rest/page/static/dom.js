@@ -12,6 +12,14 @@ export function button(label, onclick, className = "plain") {
   return Object.assign(element("button", className, label), { type: "button", onclick });
 }
 
+export const picture = (src, alt) => Object.assign(element("img", ""), { src, alt });
+
+// Moves no node that is in its place, since that would take away its focus and selection.
+export function setChildren(parent, nodes) {
+  for (const child of [...parent.children]) if (!nodes.includes(child)) child.remove();
+  nodes.forEach((node, position) => parent.children[position] === node || parent.insertBefore(node, parent.children[position] ?? null));
+}
+
 // Leaves unchanged text alone, so that a selection survives and a screen reader stays quiet.
 export function setText(node, text, className = node.className) {
   if (node.textContent !== String(text)) node.textContent = text;
@@ -25,6 +33,9 @@ export function announce(text) {
 export function markCurrent(link, isCurrent) {
   link.ariaCurrent = isCurrent ? "page" : null;
 }
+
+// A double click's second half would land on whatever the first has put there.
+export const once = (action) => (event) => event.detail > 1 || action();
 
 export function copyButton(label, getText) {
   const made = button("Copy", async () => {

@@ -35,7 +35,7 @@ export class Markdown {
     this.#text = text;
     this.#complete = complete;
     if (this.#late || isFromHistory) this.#showRest();
-    if (text) this.#redraw();
+    if (text || this.#drawn) this.#redraw();
   }
 
   #showRest() {
@@ -60,7 +60,7 @@ export class Markdown {
     const from = complete ? { length: 0, blocks: 0 } : this.#settled;
     const impatience = setTimeout(() => this.#beLate(), PATIENCE_MS);
     try {
-      const { blocks, settled } = await fetchJson("page/markdown", { body: { text: text.slice(from.length) } });
+      const { blocks, settled } = await fetchJson("page/markdown", { body: { text: text.slice(from.length), complete } });
       this.#replace(from.blocks, blocks);
       this.#settled = { length: from.length + settled.length, blocks: from.blocks + settled.blocks };
       [this.#drawn, this.#late] = [text.length, false];
@@ -84,7 +84,7 @@ export class Markdown {
       const position = first + offset;
       if (this.#html[position] === html) return;
       this.#html[position] = html;
-      if (children[position]) children[position].replaceWith(blockOf(html));
+      if (children[position]) patch(children[position], blockOf(html));
       else this.#blocks.append(blockOf(html));
     });
     this.#html.length = first + blocks.length;
@@ -92,12 +92,47 @@ export class Markdown {
   }
 }
 
+// Makes `node` like `fresh`. Text that only grows is added to, which keeps a selection in it.
+function patch(node, fresh) {
+  if (node.nodeName !== fresh.nodeName || (node.nodeType !== Node.TEXT_NODE && !node.cloneNode().isEqualNode(fresh.cloneNode()))) {
+    return node.replaceWith(fresh);
+  }
+  if (node.nodeName === "BUTTON") return;
+  if (node.nodeType === Node.TEXT_NODE) {
+    let same = 0;
+    while (same < node.length && node.data[same] === fresh.data[same]) same++;
+    return node.replaceData(same, node.length - same, fresh.data.slice(same));
+  }
+  const [own, others] = [[...node.childNodes], [...fresh.childNodes]];
+  others.forEach((other, position) => (own[position] ? patch(own[position], other) : node.append(other)));
+  for (const extra of own.slice(others.length)) extra.remove();
+}
+
+// A formula is copied as its source.
+addEventListener("copy", (event) => {
+  const selection = getSelection();
+  if (!selection.rangeCount || event.target.matches?.("textarea, input")) return;
+  const range = selection.getRangeAt(0).cloneRange();
+  const formulaAt = (node) => (node.closest ? node : node.parentElement)?.closest("[data-source]");
+  const [first, last] = [formulaAt(range.startContainer), formulaAt(range.endContainer)];
+  if (first) range.setStartBefore(first);
+  if (last) range.setEndAfter(last);
+  const copied = element("div", "unseen", range.cloneContents());
+  const formulas = copied.querySelectorAll("[data-source]");
+  if (!formulas.length) return;
+  for (const formula of formulas) formula.replaceWith(element("span", "verbatim", formula.dataset.source));
+  event.clipboardData.setData("text/plain", document.body.appendChild(copied).innerText);
+  copied.remove();
+  event.preventDefault();
+});
+
 function blockOf(html) {
   const block = Object.assign(element("div", ""), { innerHTML: html });
   for (const scrolls of block.querySelectorAll("pre, table")) scrolls.tabIndex = 0;
   for (const pre of block.querySelectorAll("pre")) {
     const language = pre.firstChild?.dataset?.language ?? "";
-    const bar = element("div", "", element("span", "", language), copyButton("Copy the code", () => pre.textContent));
+    const copy = copyButton("Copy the code", () => copy.closest(".code").querySelector("pre").textContent);
+    const bar = element("div", "", element("span", "", language), copy);
     const frame = element("div", "code", bar);
     pre.replaceWith(frame);
     frame.append(pre);

@@ -2,7 +2,8 @@
 
 import { call, explain, fetchJson } from "./api.js";
 import { describeCrash, refreshOutput, showReport } from "./details.js";
-import { button, byId, element, formatBytes, percent, setText } from "./dom.js";
+import { button, byId, element, formatBytes, once, percent, setText } from "./dom.js";
+import { isRemovable, refreshJobs } from "./jobs.js";
 
 const COLUMNS = [...byId("table").tHead.rows[0].cells].slice(2, -1);
 // Rows are changed in place, since making them again would take the keyboard's focus away.
@@ -12,9 +13,9 @@ let chosen;
 const isUp = ({ state }) => state !== "stopped" && state !== "failed";
 
 function makeRow(name) {
-  const title = button(name, () => choose(name), "");
-  const toggle = button("", () => act(name, isUp(row.model) ? "unload" : "load"), "");
-  const remove = button("Remove", () => confirm(`Remove ${name} from the server?`) && act(name, "remove"), "");
+  const title = button(name, () => choose(name).then(showTheReport), "");
+  const toggle = button("", once(() => act(name, isUp(row.model) ? "unload" : "load")), "");
+  const remove = button("Remove", once(() => confirm(`Remove ${name} from the server?`) && act(name, "remove")), "");
   remove.ariaLabel = `Remove ${name}`;
   const [state, crash] = [element("span", ""), element("div", "crash failed")];
   const cells = COLUMNS.map((column) => {
@@ -25,7 +26,7 @@ function makeRow(name) {
   const heading = Object.assign(element("th", "", title), { scope: "row" });
   const actions = element("td", "actions", toggle, remove);
   const node = element("tr", "", heading, element("td", "", state, crash), ...cells, actions);
-  const row = { title, toggle, state, crash, cells, node: Object.assign(node, { role: "row" }) };
+  const row = { title, toggle, remove, state, crash, cells, node: Object.assign(node, { role: "row" }) };
   rows.set(name, row);
   return row;
 }
@@ -48,10 +49,11 @@ function fillRow(row, model) {
   setText(row.toggle, isUp(model) ? "Unload" : "Load");
   row.toggle.ariaLabel = `${row.toggle.textContent} ${name}`;
   row.title.ariaPressed = name === chosen;
+  row.remove.hidden = !isRemovable(name);
 }
 
 export async function refreshModels() {
-  const { models } = await fetchJson("admin/models");
+  const [{ models }] = await Promise.all([fetchJson("admin/models"), refreshJobs(chosen)]);
   const names = new Set(models.map((model) => model.name));
   for (const [name, row] of rows) {
     if (!names.has(name) && rows.delete(name)) row.node.remove();
@@ -78,8 +80,10 @@ function choose(name) {
   chosen = name;
   for (const [each, row] of rows) row.title.ariaPressed = each === name;
   setText(byId("action-error"), "");
-  showChosen();
+  return showChosen();
 }
+
+const showTheReport = () => byId("report-card").scrollIntoView({ block: "start" });
 
 async function showChosen() {
   setText(document.querySelector(".chosen"), chosen);
@@ -94,5 +98,7 @@ async function act(name, verb) {
     await refreshModels();
   } catch (error) {
     setText(byId("action-error"), explain(error).split("\n")[0]); // the report has the rest
+    await refreshModels().catch(() => {});
+    showTheReport();
   }
 }

@@ -1,24 +1,28 @@
 // Chooses the view, keeps it current, and says when the server needs a key or does not answer.
 
-import { ApiError, anyKey, call, fetchJson, forgetKeys, keepKey, pause } from "./api.js";
-import { currentAddress, openChat, showChatModels } from "./chat.js";
+import { ApiError, anyKey, call, fetchJson, forgetKeys, keepKey, pause, whenKeysAreForgottenElsewhere } from "./api.js";
+import { currentAddress, drawModel, openChat } from "./chat.js";
 import { byId, formatClock, markCurrent, setText } from "./dom.js";
+import { placeFinder, suggestIfShown } from "./finder.js";
+import { placeJobs, refreshJobs, whenJobsChange } from "./jobs.js";
 import { drawMissedMarkdown } from "./markdown.js";
 import { markOld, refreshModels } from "./models.js";
-import { placePullForm, whenPulled } from "./pull.js";
+import { chosenModel, noteModels } from "./picker.js";
 
 const PATIENCE_SECONDS = 3;
 const VIEWS = {
-  chat: { node: byId("chat"), path: "v1/models", refresh: refreshChat, seconds: 3 },
+  chat: { node: byId("chat"), path: "v1/models", refresh: refreshChat, seconds: 2 },
   models: { node: byId("models-view"), path: "admin/models", refresh: refreshModels, seconds: 1 },
 };
 let view;
 let lastHeard = Date.now();
 let wrongKeys = 0;
+let refusedKey; // it has no admin rights, so the chat does not ask with it for pulls and installs
 
 async function refreshChat() {
-  showChatModels((await fetchJson("v1/models")).data);
+  if (noteModels((await fetchJson("v1/models")).data)) drawModel();
   drawMissedMarkdown();
+  if (refusedKey !== anyKey()) await refreshJobs(chosenModel()).catch((error) => error.needsKey && (refusedKey = anyKey()));
 }
 
 async function route() {
@@ -29,7 +33,8 @@ async function route() {
   markCurrent(byId("to-chat"), inChat);
   markCurrent(byId("to-models"), !inChat);
   byId("show-chats").hidden = !inChat;
-  placePullForm(byId(inChat ? "first-pull" : "models-pull"));
+  placeFinder(byId(inChat ? "first-model" : "get-model"));
+  placeJobs(byId(inChat ? "chat-jobs" : "models-jobs"));
   if (view !== previous) show(view.node);
   if (inChat) await openChat(id);
   byId("to-chat").href = currentAddress();
@@ -46,6 +51,7 @@ async function refresh() {
   try {
     await asked.refresh();
     if (asked === view) show(asked.node);
+    suggestIfShown();
   } catch (error) {
     if (error.needsKey && asked === view) askForKey(error);
   }
@@ -72,6 +78,7 @@ byId("key-form").addEventListener("submit", async (event) => {
   try {
     await call(view.path, { key, signal: AbortSignal.timeout(30_000) });
     keepKey(view.path, key, byId("remember-key").checked);
+    refusedKey = undefined;
     await refresh();
     if (view === VIEWS.chat) byId("prompt").focus();
   } catch (error) {
@@ -107,7 +114,9 @@ async function keepDoing(work, getSeconds) {
 
 addEventListener("hashchange", route);
 document.addEventListener("visibilitychange", () => document.hidden || (checkHealth(), refresh()));
-whenPulled(refresh);
+whenJobsChange(refresh);
+whenKeysAreForgottenElsewhere(refresh);
+byId("model").addEventListener("change", refresh);
 route();
 keepDoing(checkHealth, () => 1.5);
 keepDoing(refresh, () => view.seconds);
