@@ -58,7 +58,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
 
 @pytest.mark.parametrize("line", sorted(set(commands())))
 def test_a_command_and_its_flags_exist(line):
-    command, words = typer.main.get_command(app), shlex.split(line)
+    command, words = typer.main.get_command(app), shlex.split(line.partition(" -- ")[0])
     while words and hasattr(command, "commands") and not words[0].startswith("-"):
         command = command.commands[words.pop(0)]
     flags = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}

@@ -38,7 +38,9 @@ class Bench:
     def __init__(self, path, pool=4096, tried=open_engine, **more):
         """The cold run is llama.cpp's, whichever engine is `tried`."""
         self.spec = replace(load_spec(path, path.parent, 4096), threads=1)
-        self.engine = tried(replace(self.spec, context_size=pool, **more))
+        spec = replace(self.spec, context_size=pool, **more)
+        settings = {**spec.settings, "growth_limit": spec.max_context_size}
+        self.engine = tried(replace(spec, settings=settings))
         self._cold = open_engine(self.spec)
         self._random = random.Random(0)
 

@@ -30,7 +30,13 @@ class CoquiBackend(Backend):
     engine = "hostler_coqui.engine:CoquiEngine"
     tasks = ("speak",)
     formats = ("Coqui",)
-    requirements = ("av>=14", "coqui-tts>=0.28,<0.29", "torch", "torchaudio", "transformers<5")
+    requirements = (
+        "av>=14",
+        "coqui-tts[codec]>=0.28,<0.29",
+        "torch",
+        "torchaudio",
+        "transformers<5",
+    )
     install_bytes = 900 * 2**20
     options: ClassVar[Mapping[str, Any]] = {"allow_pickle": bool, "language": str, "voice": str}
 

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import mirror, parrot, pdfs
-from tests.support.page_steps import ask, attach, button, finished, last_answer, sent_by
+from tests.support.page_steps import ask, attach, button, finished, go_to, last_answer
 from tests.support.pictures import drawn, saved
 
 pytestmark = pytest.mark.page
@@ -48,16 +48,17 @@ def test_code_is_coloured_and_the_end_of_an_answer_keeps_focus_and_selection(sta
     assert download.value.path().read_text().endswith("print(1)\n```\n")
 
 
-def test_the_text_of_documents_is_sent(tmp_path, start, visit, width):
-    parrot.write(tmp_path / "parrot.gguf")
-    mirror.install(tmp_path)
-    page = visit(start().url, width=width)
+def test_the_text_of_documents_is_sent(start, visit, width):
+    server = start()
+    server.script(first={"say": ["Yes"], "on_token": "say(repr(prompt))"})
+    page = visit(server.url, width=width)
     attach(page, "notes.md", "Café at nine".encode("utf-8-sig"))
     attach(page, "plan.pdf", pdfs.written("Lunch at noon"), "application/pdf")
     expect(page.locator("#attached .document")).to_have_text(["notes.md", "plan.pdf"])
     ask(page, "When?")
-    sent = sent_by(page)["chat"]["messages"][0]["content"]
-    assert re.search("Café at nine.*Lunch at noon.*When", sent, re.DOTALL), sent
+    finished(page)
+    go_to(page, "Models")
+    expect(page.get_by_role("log")).to_contain_text(re.compile("Café at nine.*Lunch at noon.*When"))
 
 
 def test_the_chat_goes_on_after_a_message_that_the_model_cannot_take(tmp_path, start, visit):

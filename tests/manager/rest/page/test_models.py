@@ -72,12 +72,12 @@ def test_an_empty_folder_leads_to_a_first_answer(tmp_path, tmp_path_factory, sta
 
 def test_with_no_model_that_chats_it_says_so_and_offers_what_one_needs(tmp_path, start, visit):
     (tmp_path / "broken.gguf").write_text("<html>")
-    models.fake_folder(tmp_path / "odd", {"a": (2, 2)}, model_type="t5", is_encoder_decoder=True)
+    models.link(models.download(models.WHISPER), tmp_path / "odd")
     page = visit(start().url)
     expect(page.locator("#why-no-model")).to_contain_text(re.compile("has .*odd.*none that can"))
     go_to(page, "Models")
     button(page, "odd").click()
-    offer = re.compile(r"odd needs the backend transformers \(about [\d.]+ GiB")
+    offer = re.compile(r"odd needs the backend whisper \(about [\d.]+ .iB")
     expect(page.locator("#jobs")).to_contain_text(offer)
     expect(button(page, "Install for odd")).to_be_visible()
     expect(button(page, "Remove odd")).to_be_hidden()  # it is the user's own

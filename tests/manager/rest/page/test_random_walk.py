@@ -22,7 +22,7 @@ ANSWER = {
 }
 TEXTS = "article :is(.said, .markdown):visible"
 # Steps through every version of every message, with the page's own buttons.
-ALL_TEXTS = """async () => {
+ALL_TEXTS = """() => {
     const found = new Set();
     const explore = (depth) => {
         const article = () => document.querySelectorAll("article")[depth];
@@ -33,7 +33,7 @@ ALL_TEXTS = """async () => {
         };
         while (step("Previous"));
         do {
-            found.add(article().querySelector(".said, .markdown").textContent.trim());
+            found.add(article().querySelector(".said, .answer").textContent.trim());
             explore(depth + 1);
         } while (step("Next"));
     };
@@ -45,7 +45,7 @@ ALL_TEXTS = """async () => {
 class Walk:
     def __init__(self, server, visit, seed):
         self.random, self.hold = Random(seed), server.folder / ".hold"
-        self.words = (f"Typed {number}" for number in itertools.count())
+        self.words = (f"Typed {number}." for number in itertools.count())
         self.page = visit(server.url)
         self.send()
         self.tabs = [self.page, visit(server.url, self.page.url.partition("#")[2])]
@@ -100,11 +100,14 @@ class Walk:
         button(self.any_message(), "Edit").click()
         self.page.get_by_label("Edited message").fill(next(self.words))
         self.page.locator(".editor .primary").click()
+        for tab in self.tabs:
+            expect(tab.locator(".editor")).to_have_count(0)
 
     def delete(self):
         self.send()  # so that some message is always left
         message = self.any_message()
-        self.deleted.add(message.locator(".said, .markdown").text_content().strip())
+        expect(text := message.locator(".said, .markdown")).not_to_be_empty()
+        self.deleted.add(text.text_content().strip())
         message.get_by_role("button", name="Delete the").click()
 
     def reload(self):
@@ -121,4 +124,6 @@ def test_no_text_is_lost(start, visit, seed):
     walk.reload()
     walk.settle()
     assert len(walk.seen) > 30
-    assert walk.seen - walk.deleted <= set(walk.page.evaluate(ALL_TEXTS))
+    kept = {*walk.page.evaluate(ALL_TEXTS), *walk.deleted}
+    # An answer may have been seen before its end.
+    assert [text for text in walk.seen if not any(each.startswith(text) for each in kept)] == []

@@ -2,7 +2,7 @@
 
 import { ApiError, call, explain, fetchJson, linesOf, newId, pause } from "./api.js";
 import { percent } from "./dom.js";
-import { can } from "./picker.js";
+import { onlyDraws } from "./picker.js";
 
 const PROGRESS_SECONDS = 0.5;
 
@@ -11,7 +11,7 @@ export async function writeAnswer(message, earlier, settings, signal, show) {
   const id = newId();
   const watch = new Watch(message, id, show);
   try {
-    const draws = can(message.model, "draw");
+    const draws = onlyDraws(message.model);
     const [path, body] = draws ? drawingOf(earlier) : ["v1/chat/completions", chatOf(earlier, settings)];
     const response = await call(path, { body: { ...body, model: message.model, stream: true }, signal, headers: { "X-Request-Id": id } });
     const header = (name) => decodeURIComponent(response.headers.get(name) ?? "");

@@ -6,7 +6,7 @@ import { Conversation } from "./conversation.js";
 import { setUpDialogs } from "./dialogs.js";
 import { announce, byId, element, markCurrent, setChildren } from "./dom.js";
 import { viewOf } from "./messages.js";
-import { can, chosenModel, showModelOf } from "./picker.js";
+import { can, chosenModel, onlyDraws, showModelOf } from "./picker.js";
 import { followEnd } from "./scrolling.js";
 import * as store from "./store.js";
 
@@ -63,7 +63,7 @@ function draw() {
 export function drawModel() {
   const replaced = showModelOf(current);
   if (replaced) composer.note(replaced);
-  composer.setSees(can(chosenModel(), "images") || can(chosenModel(), "draw"));
+  composer.setSees(can(chosenModel(), "images") || onlyDraws(chosenModel()));
 }
 
 async function drawList() {

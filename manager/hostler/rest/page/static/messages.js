@@ -79,7 +79,11 @@ class MessageView {
     const box = Object.assign(element("textarea", ""), { value, rows: 4, ariaLabel: "Edited message" });
     box.oninput = () => remember(this.draftName, box.value);
     box.onkeydown = (event) => (event.key === "Escape" && !event.isComposing ? cancel() : undefined);
+    // Other tabs share the draft, and so its end.
+    const follow = ({ key, newValue }) => key === `hostler-${this.draftName}` && (newValue ? (box.value = JSON.parse(newValue)) : close());
+    addEventListener("storage", follow);
     const close = () => {
+      removeEventListener("storage", follow);
       this.#editor.remove();
       this.#editor = null;
       this.body.hidden = this.footer.hidden = false;

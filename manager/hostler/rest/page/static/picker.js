@@ -6,6 +6,7 @@ let models;
 
 export const chosenModel = () => byId("model").value;
 export const can = (name, ability) => Boolean(models?.find((model) => model.id === name)?.capabilities.includes(ability));
+export const onlyDraws = (name) => can(name, "draw") && !can(name, "chat");
 export const modelThatCan = (ability) => models?.find((model) => model.capabilities.includes(ability))?.id;
 
 // Returns whether they have changed.
@@ -20,17 +21,17 @@ export function noteModels(listing) {
 export function showModelOf(conversation) {
   if (!models) return "";
   const those = (ability) => models.filter((model) => model.capabilities.includes(ability)).map((model) => model.id);
-  const names = [...those("chat"), ...those("draw")];
+  const names = [...those("chat"), ...those("draw").filter(onlyDraws)];
   const chosen = names.includes(conversation.model) ? conversation.model : names[0];
   const select = byId("model");
   // Making the options again would close the list under the user's hand.
   if (String([...select.options].map((option) => option.value)) !== String(names)) {
-    select.replaceChildren(...names.map((name) => new Option(can(name, "draw") ? `${name} (pictures)` : name, name)));
+    select.replaceChildren(...names.map((name) => new Option(onlyDraws(name) ? `${name} (pictures)` : name, name)));
   }
   const isNews = select.value !== chosen;
   select.value = chosen ?? "";
   select.disabled = !chosen;
-  byId("prompt").placeholder = can(chosen, "draw") ? "Describe a picture" : "Message";
+  byId("prompt").placeholder = onlyDraws(chosen) ? "Describe a picture" : "Message";
   byId("first-model").hidden = Boolean(chosen);
   setText(byId("why-no-model"), whyNone());
   byId("greeting").hidden = !chosen || !conversation.isEmpty;
