@@ -25,6 +25,8 @@ shape = VitsArgs(hidden_channels=32, upsample_initial_channel_decoder=32, init_d
 config = VitsConfig(model_args=shape, text_cleaner="english_cleaners")
 config.audio.sample_rate = 24000
 model = Vits.init_from_config(config)
+last = model.waveform_decoder.conv_post.weight.data
+last *= 30  # or it would be too quiet for 16 bits
 model.config.save_json(folder + "/config.json")
 torch.save(dict(model=model.state_dict()), folder + "/model.pth")
 synthesizer = Synthesizer(tts_checkpoint=folder + "/model.pth", tts_config_path=folder + "/config.json")
@@ -33,9 +35,14 @@ numpy.array(synthesizer.tts({TEXT!r}), numpy.float32).tofile(folder + "/said")
 """
 
 
-def test_it_speaks_as_coqui_does_and_passes_the_kit(start, tmp_path):
+@pytest.fixture
+def outside(tmp_path):
     source = shutil.copytree(ROOT / "examples/coqui", tmp_path / ".source")
-    outside = {"PYTHONPATH": [pip_install(source, tmp_path / ".site")]}
+    yield {"PYTHONPATH": [pip_install(source, tmp_path / ".site")]}
+    shutil.rmtree(tmp_path / ".backends")  # it takes gigabytes
+
+
+def test_it_speaks_as_coqui_does_and_passes_the_kit(outside, start, tmp_path):
     installed = run_cli(tmp_path, "backends", "install", "coqui", timeout=800, **outside)
     assert installed.returncode == 0, installed.stderr[-3000:]
     (python,) = tmp_path.glob(".backends/.environments/coqui@*/bin/python")

@@ -7,13 +7,11 @@ from typing import Any, ClassVar
 from hostler_sdk import (
     Attempt,
     Backend,
-    Build,
     Hardware,
     ModelFacts,
     PlanRequest,
     Skip,
     hookimpl,
-    torch_builds,
 )
 
 _PROCESS_BYTES = 800 * 2**20
@@ -33,11 +31,12 @@ class CoquiBackend(Backend):
     requirements = (
         "av>=14",
         "coqui-tts[codec]>=0.28,<0.29",
-        "torch",
-        "torchaudio",
+        "six",  # Coqui imports it, and does not say so
+        "torch==2.11.0",
+        "torchaudio==2.11.0",
         "transformers<5",
     )
-    install_bytes = 900 * 2**20
+    install_bytes = 6 * 2**30
     options: ClassVar[Mapping[str, Any]] = {"allow_pickle": bool, "language": str, "voice": str}
 
     def recognise(self, path: Path) -> ModelFacts | None:
@@ -55,9 +54,6 @@ class CoquiBackend(Backend):
         return Skip(
             "coqui-tts is not installed", "hostler backends install coqui", installable=True
         )
-
-    def builds(self, hardware: Hardware, *, gpu: bool) -> list[Build] | Skip:
-        return Skip("it runs on the CPU", "Leave out --gpu.") if gpu else torch_builds(gpu=False)
 
     def plan(self, request: PlanRequest) -> list[Attempt] | Skip:
         if not request.options.get("allow_pickle"):
