@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
 
 _LONGEST = 4000  # characters
@@ -21,6 +22,8 @@ _FORMULA = re.compile(
     r"|\$ (?P<spaced>[A-Za-z]|(?=[^$\n]{0,500}[\\^_=(+])[^$`\n]{1,500}) \$(?!\d)",
     re.DOTALL,
 )
+_ROW = re.compile(r"^ *\|.*", re.MULTILINE)
+_IN_A_CELL = re.compile(r"\$(?!\s)[^$]{1,200}(?<!\s)\$(?!\d)|\\\(.{1,200}?\\\)")
 _OPENING = re.compile(r"\$\$|\\\[|\\begin\{(\w+\*?)\}")
 _CLOSINGS = {"$$": "$$", "\\[": "\\]"}
 _CODE = re.compile(r"`[^`]*`")
@@ -41,7 +44,23 @@ def add_rules(parser: MarkdownIt) -> None:
     parser.inline.ruler.before("escape", "formula", _formula)
     ends = {"alt": ["paragraph", "reference"]}
     parser.block.ruler.before("lheading", "formula", _paragraph_with_a_formula, ends)  # type: ignore[arg-type]
+    parser.core.ruler.before("block", "hide_bars", _hide_bars)
+    parser.core.ruler.after("block", "show_bars", _show_bars)
     parser.add_render_rule("formula", lambda _, tokens, n, *__: _typeset(tokens[n].content))
+
+
+def _hide_bars(state: StateCore) -> None:
+    """The bars of $|x|$ part no cells. NUL can stand for them, since the parser has removed it."""
+
+    def hidden(match: re.Match[str]) -> str:
+        return match[0].replace("|", "\0") if re.search("[A-Za-z]", match[0]) else match[0]
+
+    state.src = _ROW.sub(lambda row: _IN_A_CELL.sub(hidden, row[0]), state.src)
+
+
+def _show_bars(state: StateCore) -> None:
+    for token in state.tokens:
+        token.content = token.content.replace("\0", "|")
 
 
 def _formula(state: StateInline, silent: bool) -> bool:

@@ -125,3 +125,9 @@ def test_what_is_no_formula_loses_no_character(text):
 @given(st.text("def x(:'\"<&#1\n\t", max_size=60), st.sampled_from(["python", "html", "sh", "no"]))
 def test_colours_change_no_character(code, language):
     assert html.unescape(re.sub("</?span[^>]*>", "", coloured(code, language))) == code
+
+
+def test_bars_in_a_formula_part_no_cells():
+    (table,) = render("|a|b|\n|-|-|\n|$|x|$|\\(P(A|B)\\)|\n|$5|$6|").blocks
+    assert re.findall('data-source="(.*?)"', table) == ["$|x|$", r"\(P(A|B)\)"]
+    assert ">$5</td>" in table

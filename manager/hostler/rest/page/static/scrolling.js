@@ -14,12 +14,12 @@ function noteMove() {
   if (isAtEnd()) following = true;
   else if (scroller.scrollTop < lastTop) following = false;
   lastTop = scroller.scrollTop;
-  byId("to-end").hidden = following;
+  byId("to-end").hidden = following || !byId("messages").children.length;
 }
 
 export function followEnd() {
   following = true;
-  scroller.scrollTop = scroller.scrollHeight;
+  scroller.scrollTop = byId("messages").children.length ? scroller.scrollHeight : 0;
   lastTop = scroller.scrollTop;
   byId("to-end").hidden = true;
 }
@@ -30,6 +30,6 @@ scroller.addEventListener("click", (event) => event.target.matches("summary") &&
 byId("to-end").addEventListener("click", followEnd);
 const observer = new ResizeObserver(() => {
   if (scroller.scrollTop < lastTop) noteMove(); // its event may not have come yet
-  if (following) followEnd();
+  if (following && byId("messages").children.length) followEnd();
 });
 for (const node of [scroller, byId("thread")]) observer.observe(node);
