@@ -147,13 +147,18 @@ def _choices(options: Mapping[str, Any], accelerator: str) -> list[_Choice]:
 def _attempt(request: PlanRequest, choice: _Choice, size: tuple[int, int], best: str) -> Attempt:
     model, facts = request.model, request.model.metadata
     planned = Planned(
-        variant=facts.get("variant", ""),
+        variant=max((each["variant"] for each in facts.get("components", {}).values()), default=""),
+        decodes_in_float32=facts["is_sdxl"] and choice.dtype in ("auto", "float16"),
         decoder_channels=facts.get("decoder_channels", Planned.decoder_channels),
         pixels=math.prod(size),
         adapters=[{"path": str(each.path), "scale": each.scale} for each in model.adapters],
     )
     width = 4 if choice.dtype == "float32" else 2
     weights, largest = model.parameters * width, facts["largest_component"] * width
+    base = "parts" in facts and request.options.get("base_pipeline")
+    if base and (base_facts := files.recognise(Path(base))):
+        more = [each["parameters"] * width for each in files.borrowed(model, base_facts).values()]
+        weights, largest = weights + sum(more), max([largest, *more])
     weights += sum(2 * each.path.stat().st_size for each in model.adapters)
     working = planned.working_bytes(planned.pixels, width, tiled=choice.tiled_decoding)
     ram, vram = weights + working, 0

@@ -10,9 +10,10 @@ from PIL import Image
 
 from hostler_diffusers import size_in
 from hostler_diffusers.loading import load_pipeline, parameters_of
-from hostler_diffusers.memory import Planned
+from hostler_diffusers.memory import TILE_SIDE, Planned
 from hostler_sdk import HostlerError, ImageEngine, ImageRequest, LoadSpec
 
+_USUAL_STRENGTH = 0.8
 _ARGUMENTS = {  # by our names
     "steps": "num_inference_steps",
     "guidance": "guidance_scale",
@@ -33,6 +34,11 @@ class DiffusersEngine(ImageEngine):
         # A transformer reads the latent picture in patches of two by two.
         patch = 2 if getattr(pipeline, "transformer", None) is not None else 1
         self.size_multiple = max(8, getattr(pipeline, "vae_scale_factor", 8) * patch)
+        self._needs_a_mask = "mask_image" in parameters_of(pipeline) or _reads_a_mask(pipeline)
+        if hasattr(vae := getattr(pipeline, "vae", None), "tile_latent_min_size") and vae:
+            # Its own tiles may be as large as the whole picture.
+            vae.tile_sample_min_size = TILE_SIDE
+            vae.tile_latent_min_size = TILE_SIDE >> (len(vae.config.block_out_channels) - 1)
         offload = spec.settings["offload"]
         on_gpu = "GPU" if offload == "none" else f"GPU, with {offload} waiting in RAM"
         self.placement = "CPU" if spec.settings["device"] == "cpu" else on_gpu
@@ -52,6 +58,9 @@ class DiffusersEngine(ImageEngine):
         return _picture_in(output, request)
 
     def _pipeline_for(self, request: ImageRequest) -> Any:
+        if self._needs_a_mask and not request.mask:
+            message = "This model only edits a part of a picture. Send an image and a mask."
+            raise HostlerError("unsupported", message, param="mask")
         needed = "mask_image" if request.mask else "image"
         if request.image is None or needed in parameters_of(self._pipeline):
             return self._pipeline
@@ -68,6 +77,12 @@ class DiffusersEngine(ImageEngine):
         arguments: dict[str, Any] = {"prompt": request.prompt}
         if "height" in takes:  # an edit without a mask may go by its picture
             arguments |= {"width": request.width, "height": request.height}
+        # The pipelines for edits have defaults of their own, some of which change little.
+        usual = {
+            "strength": 1.0 if request.mask else _USUAL_STRENGTH,
+            "guidance_scale": parameters_of(self._pipeline).get("guidance_scale"),
+        }
+        arguments |= {name: value for name, value in usual.items() if name in takes}
         for ours, theirs in _ARGUMENTS.items():
             asked = getattr(request, ours, None)
             value = self._spec.settings.get(ours) if asked is None else asked
@@ -106,6 +121,12 @@ class DiffusersEngine(ImageEngine):
                 raise HostlerError("invalid_request", message, param="size")
         if hasattr(vae := getattr(self._pipeline, "vae", None), "use_tiling") and vae is not None:
             vae.use_tiling = tiled
+
+
+def _reads_a_mask(pipeline: Any) -> bool:
+    """Such a UNet has channels for the noise, the picture and the mask."""
+    unet = getattr(pipeline, "unet", None)
+    return unet is not None and unet.config.in_channels == 2 * unet.config.out_channels + 1
 
 
 def _note_what_has_no_effect(pipeline: Any, given: dict[str, Any], request: ImageRequest) -> None:

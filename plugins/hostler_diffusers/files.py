@@ -1,6 +1,7 @@
 """Which files make a pipeline, on disk and in a repository. Imports no engine."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,12 +18,16 @@ _WEIGHTS = re.compile(
 )
 _SETTINGS = (".json", ".txt", ".model", ".jinja", ".py")
 _NO_COMPONENT = re.compile(r"vae_(\d_\d|[de][en]coder)|.*onnx.*")  # spare copies, and exports
-_OF_A_CHECKPOINT = re.compile(
-    rb'"(model\.diffusion_model|first_stage_model|cond_stage_model|conditioner|double_blocks)\.'
-)
-_START_BYTES = 2**18
-_DTYPE = re.compile(rb'"dtype": ?"B?F(\d+)')
-_LARGE_FAMILIES = (b"conditioner.", b"double_blocks.", b"joint_blocks.")  # made for 1024 pixels
+# What a single file has, by how its tensors' names start.
+_PARTS = {
+    "denoiser": ("model.diffusion_model.", "double_blocks."),
+    "Autoencoder": ("first_stage_model.", "vae."),
+    "CLIPText": ("cond_stage_model.", "conditioner.", "text_encoders.clip"),
+    "T5": ("text_encoders.t5",),
+}
+_LARGE_FAMILIES = re.compile(r"conditioner|double_blocks|joint_blocks|label_emb")  # 1024 pixels
+_LONGEST_HEADER = 2**24
+_OF_OTHER_MODELS = {"config.json", "adapter_config.json", "params.json"}
 Form = tuple[str, str]  # of weights: their suffix, and their variant
 
 
@@ -44,13 +49,14 @@ def _one_set(names: Iterable[str], variants: Sequence[str]) -> tuple[Form | None
 
 def models_in(files: Sequence[str]) -> list[RepositoryModel]:
     top = [file for file in files if "/" not in file]
+    checkpoints = [
+        RepositoryModel(path=file, files=(file,), tag=PurePosixPath(file).stem)
+        for file in top
+        if file.endswith(".safetensors")
+    ]
     if INDEX not in top:
-        is_another_kind = "config.json" in top or any(file.endswith(".gguf") for file in files)
-        return [
-            RepositoryModel(path=file, files=(file,), tag=PurePosixPath(file).stem)
-            for file in top
-            if file.endswith(".safetensors") and not is_another_kind
-        ]
+        is_another_kind = _OF_OTHER_MODELS & set(top) or any(".gguf" in file for file in files)
+        return [] if is_another_kind else checkpoints
     folders = defaultdict[str, list[str]](list)
     for path in map(PurePosixPath, files):
         if len(path.parts) == 2 and not _NO_COMPONENT.fullmatch(path.parts[0]):
@@ -58,7 +64,7 @@ def models_in(files: Sequence[str]) -> list[RepositoryModel]:
     chosen = [INDEX, *(file for file in top if file.endswith(".py"))]
     for folder, names in folders.items():
         chosen += [f"{folder}/{name}" for name in _one_set(names, ("fp16", "", "bf16"))[1]]
-    return [RepositoryModel(path=".", files=tuple(chosen))]
+    return [RepositoryModel(path=".", files=tuple(chosen)), *checkpoints]
 
 
 def recognise(path: Path) -> ModelFacts | None:
@@ -67,23 +73,27 @@ def recognise(path: Path) -> ModelFacts | None:
     return _folder(path) if (path / INDEX).is_file() else None
 
 
-def _start_of(file: Path) -> bytes:
+def _tensors_of(file: Path) -> dict[str, Any]:
     with file.open("rb") as opened:
-        header_bytes = int.from_bytes(opened.read(8), "little")
-        return opened.read(min(header_bytes, _START_BYTES))
+        header = opened.read(min(int.from_bytes(opened.read(8), "little"), _LONGEST_HEADER))
+    try:
+        return {name: each["shape"] for name, each in json.loads(header).items() if "shape" in each}
+    except (ValueError, TypeError, AttributeError):
+        return {}  # the load says what is wrong with it
 
 
 def _parameters(file: Path) -> int:
-    bits = _DTYPE.findall(_start_of(file)) if file.suffix == ".safetensors" else []
-    return file.stat().st_size * 8 // int(max(set(bits), key=bits.count, default=32))
+    if file.suffix == ".bin":
+        return file.stat().st_size // (2 if "16" in file.name else 4)
+    return sum(map(math.prod, _tensors_of(file).values()))
 
 
 def _checkpoint(file: Path) -> ModelFacts | None:
-    header = _start_of(file)
-    if not _OF_A_CHECKPOINT.search(header) or b"lora" in header.lower():
+    names = _tensors_of(file)
+    parts = [part for part, starts in _PARTS.items() if any(n.startswith(starts) for n in names)]
+    if "denoiser" not in parts or any("lora" in name for name in names):
         return None
-    side = 1024 if any(name in header for name in _LARGE_FAMILIES) else 512
-    parameters = _parameters(file)
+    parameters = sum(map(math.prod, names.values()))
     return ModelFacts(
         path=file,
         format=FORMAT,
@@ -91,8 +101,25 @@ def _checkpoint(file: Path) -> ModelFacts | None:
         architecture="single file",
         size_bytes=file.stat().st_size,
         parameters=parameters,
-        metadata={"side": side, "largest_component": parameters},
+        metadata={
+            "side": 1024 if any(map(_LARGE_FAMILIES.search, names)) else 512,
+            "largest_component": parameters,
+            "is_sdxl": any("label_emb" in name for name in names),
+            "parts": parts,
+            "marks": [name for name in ("v_pred", "ztsnr") if name in names],
+        },
     )
+
+
+def borrowed(checkpoint: ModelFacts, base: ModelFacts) -> dict[str, Any]:
+    """The components that a single file lacks, and its base pipeline has the weights of."""
+    own = tuple(checkpoint.metadata["parts"])
+    return {
+        name: each
+        for name, each in base.metadata.get("components", {}).items()
+        if each["parameters"] and name not in ("unet", "transformer")
+        if not each["class"].startswith(own)
+    }
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -104,22 +131,22 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _folder(folder: Path) -> ModelFacts:
     index = _read(folder / INDEX)
-    libraries = {
-        name: str(value[0])
-        for name, value in index.items()
-        if isinstance(value, list) and value and value[0] and name.isidentifier() and name[0] != "_"
-    }
-    files, forms, parameters = list[Path](), set[Form](), [0]
-    for name in libraries:
-        form, names = _one_set(
-            (each.name for each in folder.glob(f"{name}/*")), ("", "fp16", "bf16")
-        )
-        own = [folder / name / each for each in names]
-        parameters.append(
-            sum(_parameters(each) for each in own if form and each.suffix[1:] in form)
-        )
-        files += own
-        forms |= {form} if form else set()
+    files, components = list[Path](), dict[str, Any]()
+    for name, value in index.items():
+        if not (isinstance(value, list) and len(value) == 2 and value[0]) or name[0] == "_":
+            continue
+        present = (each.name for each in folder.glob(f"{name}/*")) if name.isidentifier() else ()
+        form, names = _one_set(present, ("", "fp16", "bf16"))
+        suffix, variant = form or ("", "")
+        files += (own := [folder / name / each for each in names])
+        components[name] = {
+            "library": str(value[0]),
+            "class": str(value[1]),
+            "parameters": sum(_parameters(each) for each in own if each.suffix[1:] == suffix),
+            "variant": variant,
+            "is_pickled": suffix == "bin",
+        }
+    parameters = [each["parameters"] for each in components.values()]
     vae = _read(folder / "vae/config.json")
     channels = vae.get("block_out_channels") or (128, 256, 512, 512)
     latent = _read(folder / "unet/config.json") or _read(folder / "transformer/config.json")
@@ -135,10 +162,9 @@ def _folder(folder: Path) -> ModelFacts:
         metadata={
             "side": side << (len(channels) - 1) if isinstance(side, int) else 1024,
             "decoder_channels": max(channels[:2]),
-            "largest_component": max(parameters),
-            "variant": max((variant for _, variant in forms), default=""),
-            "is_pickled": any(suffix == "bin" for suffix, _ in forms),
-            "libraries": libraries,
+            "largest_component": max(parameters, default=0),
+            "is_sdxl": "StableDiffusionXL" in str(index.get("_class_name")),
+            "components": components,
             "has_own_pipeline": isinstance(index.get("_class_name"), list),
         },
     )
@@ -153,12 +179,13 @@ def danger_in(model: ModelFacts, options: Mapping[str, Any], diffusers: Path | N
             library.isidentifier() and is_a_pipelines
         )
 
-    if model.metadata.get("is_pickled") and not options.get("allow_pickle"):
+    components = model.metadata.get("components", {})
+    if any(each["is_pickled"] for each in components.values()) and not options.get("allow_pickle"):
         remedy = "If you trust them, set allow_pickle: true."
         return Skip("its weights are pickled, which can run code", remedy)
     has_own_code = model.metadata.get("has_own_pipeline") or any(
-        not is_known(library) or (model.path / name / f"{library}.py").exists()
-        for name, library in model.metadata.get("libraries", {}).items()
+        not is_known(each["library"]) or (model.path / name / f"{each['library']}.py").exists()
+        for name, each in components.items()
     )
     if has_own_code and not options.get("trust_remote_code"):
         remedy = "If you trust that, set trust_remote_code: true in a config."

@@ -1,17 +1,24 @@
 """Loads a pipeline with diffusers, from local files only."""
 
 import contextlib
+import importlib
 import inspect
-import json
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
+from diffusers.loaders.single_file_utils import SingleFileComponentError, fetch_diffusers_config
 
 from hostler_diffusers import SCHEDULERS, files
 from hostler_diffusers.memory import Planned
 from hostler_sdk import LoadError, LoadSpec
+
+# Empty tensors of these names say how a checkpoint was trained.
+_SETTINGS_FOR: dict[str, dict[str, Any]] = {
+    "v_pred": {"prediction_type": "v_prediction"},
+    "ztsnr": {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"},
+}
 
 
 def load_pipeline(spec: LoadSpec) -> Any:
@@ -62,19 +69,40 @@ def _from_folder(spec: LoadSpec) -> Any:
 
 
 def _from_checkpoint(spec: LoadSpec) -> Any:
-    """Such a file has only weights. The settings and the tokenizer come from a base pipeline."""
+    """The settings, the tokenizer and any weights that it lacks come from a base pipeline."""
     base = Path(spec.settings.get("base_pipeline") or _cached_base(spec.path))
     if (facts := files.recognise(base)) is None or not base.is_dir():
         raise LoadError(f"base_pipeline is {base}, which has no {files.INDEX}. Fix it, or pull it.")
     if refusal := files.danger_in(facts, spec.settings, Path(diffusers.__path__[0])):
         raise LoadError(f"its base pipeline is refused, since {refusal.reason}. {refusal.remedy}")
-    index = json.loads((base / files.INDEX).read_bytes())
-    kind = getattr(diffusers, index["_class_name"])
-    return kind.from_single_file(str(spec.path), config=str(base), **_options(spec, base))
+    own, options = files.recognise(spec.path), _options(spec, base)
+    if own is None:
+        raise LoadError("it is no longer the checkpoint of an image model.")
+    for name, component in files.borrowed(own, facts).items():
+        options[name] = _load_component(base / name, component, _options(spec, base))
+    kind = getattr(diffusers, facts.architecture)
+    try:
+        pipeline = kind.from_single_file(str(spec.path), config=str(base), **options)
+    except SingleFileComponentError as error:
+        lack = str(error).splitlines()[0]
+        raise LoadError(f"{lack} Name a pulled model that has them as base_pipeline.") from None
+    if marks := own.metadata["marks"]:  # without these settings it would draw noise
+        settings = {key: value for mark in marks for key, value in _SETTINGS_FOR[mark].items()}
+        scheduler = diffusers.EulerDiscreteScheduler
+        pipeline.scheduler = scheduler.from_config(pipeline.scheduler.config, **settings)
+    return pipeline
+
+
+def _load_component(folder: Path, component: dict[str, Any], options: dict[str, Any]) -> Any:
+    library = component["library"]
+    module = (
+        library if library in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
+    )
+    kind = getattr(importlib.import_module(module), component["class"])
+    return kind.from_pretrained(folder, variant=component["variant"] or None, **options)
 
 
 def _cached_base(checkpoint: Path) -> Path:
-    from diffusers.loaders.single_file_utils import fetch_diffusers_config
     from huggingface_hub import try_to_load_from_cache
     from safetensors.torch import load_file
 

@@ -18,6 +18,12 @@ from hostler_sdk import (
 
 _GRAPH = "onnx/model.onnx"
 _MODEL_TYPE = b'"style_text_to_speech_2"'
+_UNSUPPORTED_VOICES = (
+    "jf_",
+    "jm_",
+    "zf_",
+    "zm_",
+)  # eSpeak reads no kanji, and loses Mandarin's tones
 _BEST_VOICE = "af_heart"
 _PROCESS_BYTES = 450 * 2**20  # the libraries, and the activations of a long sentence
 
@@ -40,6 +46,7 @@ def voices_of(model: Path) -> list[str]:
     if not model.is_dir() and names:
         with zipfile.ZipFile(voice_files(model)[-1]) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
+    names = [name for name in names if not name.startswith(_UNSUPPORTED_VOICES)]
     return sorted(names, key=lambda name: (name != _BEST_VOICE, name))
 
 

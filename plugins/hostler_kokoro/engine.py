@@ -1,5 +1,6 @@
 """Kokoro on ONNX Runtime, by way of kokoro-onnx."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +15,8 @@ from hostler_kokoro import graph_of, voice_files, voices_of
 from hostler_sdk import LoadError, LoadSpec, SpeechEngine, SpeechRequest, spoken_sentences
 
 # A voice's first letter gives its language. These are eSpeak's names.
-_LANGUAGES = {"a": "en-us", "b": "en-gb", "e": "es", "f": "fr-fr", "h": "hi", "i": "it"}
-_LANGUAGES |= {"j": "ja", "p": "pt-br", "z": "cmn"}
+_LANGUAGES = {"b": "en-gb", "e": "es", "f": "fr-fr", "h": "hi", "i": "it", "p": "pt-br"}
+_LANGUAGE_SWITCH = re.compile(r"\([a-z]{2,3}(-[a-z]+)?\)")  # as eSpeak marks a foreign word
 _STYLE_WIDTH = 256
 _LONGEST_SENTENCE = 250  # characters; a pass takes memory with the square of its length
 _PAUSE_SECONDS = 0.25  # the library trims the silence around a sentence
@@ -51,6 +52,7 @@ class KokoroEngine(SpeechEngine):
         said = 0
         for sentence in spoken_sentences(request.text, _LONGEST_SENTENCE):
             phonemes = self._kokoro.tokenizer.phonemize(sentence, language)
+            phonemes = _LANGUAGE_SWITCH.sub("", phonemes)
             if not any(map(str.isalpha, phonemes)):
                 continue
             if said:

@@ -41,7 +41,11 @@ class _SoundEngine(SpeechEngine):
     def __init__(self, spec: LoadSpec, model: Any) -> None:
         super().__init__(spec)
         self._model, self.placement = model, placement_of(model)
-        self._tokenizer = AutoTokenizer.from_pretrained(spec.path, local_files_only=True)
+        self._tokenizer = AutoTokenizer.from_pretrained(
+            spec.path,
+            local_files_only=True,
+            trust_remote_code=spec.settings.get("trust_remote_code", False),
+        )
         self._progress: Callable[[], None] = lambda: None
         # One piece of sound can take minutes, in which each pass is a sign of life.
         for part in model.modules():

@@ -25,6 +25,7 @@ from hostler.cli.hosts import serves
 from hostler_sdk import HostlerError
 
 _LEAST_CONTEXT = 32768  # an agent's first prompt can take 20,000 tokens
+_ENDINGS = signal.SIGTERM, signal.SIGHUP
 _ANY_KEY = "hostler"  # the agents want one even where the server does not
 
 
@@ -67,6 +68,8 @@ def launch(
     if (program := shutil.which(agent)) is None:
         message = f"{agent} is not on the PATH. Run: npm install -g {_FACTS[agent].package}"
         raise HostlerError("invalid_request", message)
+    for ending in _ENDINGS:  # an exception lets our own server be stopped
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     with contextlib.ExitStack() as stack:
         client = Client(server, api_key)
         if not serves(client, model, named=server is not None, yes=yes):
@@ -80,7 +83,7 @@ def launch(
         kept = {name: text for name, text in os.environ.items() if name not in _OTHER_PROVIDERS}
         with subprocess.Popen([program, *flags, *(arguments or ())], env=kept | variables) as child:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the agent's
-            for ending in (signal.SIGTERM, signal.SIGHUP):
+            for ending in _ENDINGS:
                 signal.signal(ending, lambda number, _: child.send_signal(number))
     raise typer.Exit(child.returncode if child.returncode >= 0 else 128 - child.returncode)
 

@@ -129,7 +129,7 @@ def validate_tokenize(request: pb.TokenizeRequest) -> None:
 
 def _check_range(param: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # NaN is in no range
-        raise invalid(param, f"is {value:g}, and must be from {low:g} to {high:g}.")
+        raise invalid(param, f"is {value:g}, and must be from {low:g} to {high}.")
 
 
 def _check_texts(param: str, count: int) -> None:

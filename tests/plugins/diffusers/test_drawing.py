@@ -13,7 +13,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
+from hostler.backends.discovery import discover
+from hostler.catalog.downloads.sources import choose_files, parse_source
 from hostler_sdk import Client
 from hostler_sdk.v1 import backend_pb2 as pb
 from tests.support import parrot, pipelines
@@ -100,12 +103,14 @@ def test_an_edit_is_the_librarys(server, folder, model):
         )
         return pixels(reply.data[0].b64_json)
 
-    assert np.array_equal(edited(PHOTO), theirs(library(folder, model, "Image2Image"), image=PHOTO))
+    usual = {"image": PHOTO, "guidance_scale": {"unet": 7.5, "flux": 3.5}[model]}
+    expected = theirs(library(folder, model, "Image2Image"), strength=0.8, **usual)
+    assert np.array_equal(edited(PHOTO), expected)
     white = Image.new("L", PHOTO.size)
     white.paste(255, (16, 16, 48, 40))
     clear = PHOTO.copy()
     clear.putalpha(white.point(lambda value: 255 - value))
-    expected = theirs(library(folder, model, "Inpainting"), image=PHOTO, mask_image=white)
+    expected = theirs(library(folder, model, "Inpainting"), mask_image=white, strength=1, **usual)
     for mask in (clear, white):
         assert np.array_equal(edited(PHOTO, mask=("mask.png", saved(mask))), expected)
 
@@ -127,6 +132,39 @@ def test_a_single_file(server, folder):
     assert "base_pipeline" in ask(server, "lone").json()["error"]["message"]
     name = configure(folder, "based", "lone.safetensors", base_pipeline="unet")
     assert np.array_equal(ours(server, name), theirs(library(folder)))
+
+
+def test_a_single_file_borrows_what_it_lacks_and_says_how_it_was_trained(server, folder):
+    pipelines.write_single_file(library(folder), path := folder / "bare.safetensors")
+    tensors = {name: each for name, each in load_file(path).items() if name.startswith("model.")}
+    save_file(tensors | {"v_pred": torch.zeros(0)}, path, {"about": "An exploration" * 30_000})
+    pipeline = library(folder)
+    pipeline.scheduler = diffusers.EulerDiscreteScheduler.from_config(
+        pipeline.scheduler.config, prediction_type="v_prediction"
+    )
+    name = configure(folder, "borrowing", path.name, base_pipeline="unet")
+    assert np.array_equal(ours(server, name), theirs(pipeline))
+
+
+def test_a_model_for_inpainting_asks_for_a_mask(server, folder):
+    unet = diffusers.UNet2DConditionModel.from_config(library(folder).unet.config, in_channels=9)
+    pipelines.with_a_unet(unet=unet).save_pretrained(folder / "filler")
+    assert error_of(ask(server, "filler"), 400, "unsupported")["param"] == "mask"
+
+
+def test_a_large_picture_is_decoded_in_the_tiles_that_were_planned(server, folder):
+    pipeline = library(folder)
+    pipeline.vae.enable_tiling()
+    pipeline.vae.tile_sample_min_size, pipeline.vae.tile_latent_min_size = 512, 64
+    tiled = ours(server, configure(folder, "tiled", tiled_decoding=True), "768x64")
+    assert np.array_equal(tiled, theirs(pipeline, width=768))
+
+
+def test_a_pull_takes_the_file_that_is_named():
+    files = ["model_index.json", "unet/config.json", "a.safetensors", "b.safetensors"]
+    for name in ("some/kites:b", "hf.co/some/kites/blob/main/b.safetensors"):
+        chosen = choose_files(parse_source(name), files, discover().backends)
+        assert chosen == ("b.safetensors", ["b.safetensors"])
 
 
 def test_a_config_of_localais(server, folder):
@@ -201,6 +239,9 @@ def test_what_has_no_effect_is_named(server):
 def test_a_blanked_picture_is_an_error(server, folder):
     pipelines.withholding_everything().save_pretrained(folder / "strict")
     assert "safety checker" in error_of(ask(server, "strict"), 400, "invalid_request")["message"]
+    pipelines.write_single_file(library(folder), folder / "checked.safetensors")
+    name = configure(folder, "rechecked", "checked.safetensors", base_pipeline="strict")
+    assert "safety checker" in ask(server, name).text
 
 
 def test_pickles_and_a_folders_own_code_need_consent(server, folder):

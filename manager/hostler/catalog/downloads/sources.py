@@ -23,7 +23,10 @@ _NOT_THE_MODEL = re.compile(
 )
 SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 # The address of such a file means its whole repository. Any other may be a model by itself.
-_OF_A_FOLDER = (*SMALL_FILES, ".safetensors", ".bin", ".pt", ".pth", ".md", "")
+_OF_A_FOLDER = (*SMALL_FILES, ".bin", ".pt", ".pth", ".md", "")
+_WEIGHTS_OF_A_FOLDER = re.compile(
+    r"^(output|consolidated)|(^|_)model|-of-\d|gptq|awq", re.IGNORECASE
+)
 # What a model needs from subfolders: sentence-transformers modules, and named chat templates.
 _MODULE_FILE = re.compile(r"(\d+_\w+|additional_chat_templates)/[^/]+\.(json|jinja|safetensors)")
 
@@ -124,11 +127,17 @@ def _hub_source(repository: str, rest: list[str]) -> HubSource:
     view, revision, *file = rest
     if view in ("blob", "resolve") and file and file[-1].lower().endswith(".gguf"):
         return HubSource(repository, tag=tag_of(file[-1]), revision=revision, file="/".join(file))
-    if view in ("blob", "resolve") and file and PurePosixPath(file[-1]).suffix not in _OF_A_FOLDER:
+    if view in ("blob", "resolve") and file and _may_be_a_model(PurePosixPath(*file)):
         return HubSource(repository, tag=PurePosixPath(file[-1]).stem, revision=revision)
     if revision == "main":
         return HubSource(repository)
     return HubSource(repository, tag=revision, revision=revision)
+
+
+def _may_be_a_model(file: PurePosixPath) -> bool:
+    if file.suffix == ".safetensors":
+        return len(file.parts) == 1 and not _WEIGHTS_OF_A_FOLDER.search(file.stem)
+    return file.suffix not in _OF_A_FOLDER
 
 
 def tag_of(file: str) -> str:
@@ -179,7 +188,8 @@ def _choose_among(source: HubSource, models: Sequence[RepositoryModel]) -> Repos
         if model.tag and tag in (model.tag.lower(), PurePosixPath(model.path).name.lower()):
             return model
     names_no_model = not tag or tag == (source.revision or "").lower()
-    return models[0] if len(models) == 1 and names_no_model else None
+    usual = [model for model in models if not model.tag] or models
+    return usual[0] if len(usual) == 1 and names_no_model else None
 
 
 def _accompanies_weights(file: str) -> bool:

@@ -13,18 +13,23 @@ from markdown_it.rules_inline import StateInline
 
 _LONGEST = 4000  # characters
 _DISPLAYED = rf"\$\$(?P<dollars>.{{1,{_LONGEST}}}?)\$\$|\\\[(?P<brackets>.{{1,{_LONGEST}}}?)\\\]"
+_ENVIRONMENT = r"(?:equation|align|gather|multline|split|eqnarray|array|cases|[a-zBV]?matrix)\w*\*?"
 _FORMULA = re.compile(
     rf"{_DISPLAYED}"
-    rf"|(?P<environment>\\begin\{{(\w+\*?)\}}.{{1,{_LONGEST}}}?\\end\{{\4\}})"
+    rf"|(?P<environment>\\begin\{{({_ENVIRONMENT})\}}.{{1,{_LONGEST}}}?\\end\{{\4\}})"
     rf"|\\\((?P<parentheses>.{{1,{_LONGEST}}}?)\\\)"
-    # "$5 and $10" is no formula: one has no space inside either sign, or has it inside both.
-    r"|\$(?P<tight>(?!\s)(?:\\.|[^$`\\\n]){1,500})(?<!\s)\$(?!\d)"
-    r"|\$ (?P<spaced>[A-Za-z]|(?=[^$\n]{0,500}[\\^_=(+])[^$`\n]{1,500}) \$(?!\d)",
+    # "$5 and $10" is no formula: one has no space inside either sign, or has it inside both. Nor
+    # are "($) or ($)" and "$HOME/$USER", though "$n$th" is.
+    r"|\$(?![^$(\[]{0,500}\))(?P<tight>(?!\s)(?:\\.|[^$`\\\n]){1,500})(?<!\s)\$"
+    r"(?:(?![A-Za-z0-9{])|(?=(?:th|s)\b))"
+    r"|\$ (?P<spaced>[A-Za-z]|(?=[^$\n]{0,500}(?:[\\^_=(+]|[a-z] ?[*-]))[^$`\n]{1,500}) \$(?!\d)",
     re.DOTALL,
 )
 _ROW = re.compile(r"^ *\|.*", re.MULTILINE)
-_IN_A_CELL = re.compile(r"\$(?!\s)[^$]{1,200}(?<!\s)\$(?!\d)|\\\(.{1,200}?\\\)")
-_OPENING = re.compile(r"\$\$|\\\[|\\begin\{(\w+\*?)\}")
+_IN_A_CELL = re.compile(r"`[^`]{1,200}`|\$(?!\s)[^$]{1,200}(?<!\s)\$(?!\d)|\\\(.{1,200}?\\\)")
+_OPENING = re.compile(rf"\$\$|\\\[|\\begin\{{({_ENVIRONMENT})\}}")
+_UNFINISHED = re.compile(rf"(\$\$|\\\[)\n|\\begin\{{{_ENVIRONMENT}\}}")
+_MOST_LINES = 60
 _CLOSINGS = {"$$": "$$", "\\[": "\\]"}
 _CODE = re.compile(r"`[^`]*`")
 _DEFINITION = re.compile(r"\\(def|(re)?new(command|environment)|DeclareMathOperator)")
@@ -46,14 +51,15 @@ def add_rules(parser: MarkdownIt) -> None:
     parser.block.ruler.before("lheading", "formula", _paragraph_with_a_formula, ends)  # type: ignore[arg-type]
     parser.core.ruler.before("block", "hide_bars", _hide_bars)
     parser.core.ruler.after("block", "show_bars", _show_bars)
-    parser.add_render_rule("formula", lambda _, tokens, n, *__: _typeset(tokens[n].content))
+    parser.add_render_rule("formula", lambda _, tokens, n, *__: typeset(tokens[n].content))
 
 
 def _hide_bars(state: StateCore) -> None:
     """The bars of $|x|$ part no cells. NUL can stand for them, since the parser has removed it."""
 
     def hidden(match: re.Match[str]) -> str:
-        return match[0].replace("|", "\0") if re.search("[A-Za-z]", match[0]) else match[0]
+        bars = r"(?<!\\)\|" if match[0][0] == "`" else r"\|"  # in code, \| is an escaped bar
+        return re.sub(bars, "\0", match[0]) if re.search("[A-Za-z]", match[0]) else match[0]
 
     state.src = _ROW.sub(lambda row: _IN_A_CELL.sub(hidden, row[0]), state.src)
 
@@ -69,7 +75,7 @@ def _formula(state: StateInline, silent: bool) -> bool:
     match = _FORMULA.match(state.src, state.pos, state.posMax)
     scanned = min(_LONGEST, state.posMax - state.pos) // _CHARACTERS_PER_STEP
     state.env["budget"].spend(len(match[0]) if match else scanned)
-    if match is None and not state.src.startswith(("$$\n", "\\[\n", "\\begin"), state.pos):
+    if match is None and not _UNFINISHED.match(state.src, state.pos):
         return False
     end = match.end() if match else state.posMax  # it is unfinished, and must lose no character
     if not silent:
@@ -90,8 +96,16 @@ def _paragraph_with_a_formula(state: StateBlock, first: int, limit: int, silent:
         return False
     if silent:
         return True
+
+    def goes_on(number: int) -> bool:
+        """After an opening in mid-line, which may be none, it keeps to its paragraph or item."""
+        if line(number).lstrip().startswith(("```", "~~~")):
+            return False
+        is_outside = state.isEmpty(number) or state.sCount[number] < state.blkIndent
+        return not is_outside or bool(_OPENING.match(line(first).lstrip()))
+
     end = first + 1
-    while closing and end < limit and not state.isEmpty(end):
+    while closing and end < min(limit, first + _MOST_LINES) and goes_on(end):
         closing = _left_open(line(end), closing)
         end += 1
     state.line = end
@@ -116,7 +130,7 @@ def _left_open(line: str, closing: str) -> str:
         closing, position = _CLOSINGS.get(opening[0], f"\\end{{{opening[1]}}}"), opening.end()
 
 
-def _typeset(source: str) -> str:
+def typeset(source: str) -> str:
     markup = _as_mathml(source) if len(source) <= _LONGEST else ""
     if not markup:
         return f"<code>{html.escape(source)}</code>"

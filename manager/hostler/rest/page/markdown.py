@@ -23,6 +23,7 @@ _STEPS_FOR_ANY_TEXT = 20_000
 _CHARACTERS_PER_STEP = 8  # that are only scanned or copied
 _MAX_TOKENS = 60_000  # each takes some 400 bytes
 _MAX_DEPTH = 100  # the sanitiser's time grows with its square
+_BREAK = re.compile("<br ?/?>")
 _LINE_END = re.compile(r"\r\n?|\n")
 # A line that is not yet whole can still join the block before it, as "2" does when it becomes "2.".
 _OPEN_BLOCKS = 2
@@ -168,11 +169,21 @@ def _sanitised(html: str) -> str:
 def _parser() -> BoundedParser:
     parser = BoundedParser()
     formulas.add_rules(parser)
+    parser.inline.ruler.before("html_inline", "line_break", _line_break)
     parser.add_render_rule("image", _picture_as_link)
     parser.add_render_rule("fence", _code_with_its_language)
     for cell in ("th_open", "td_open"):
         parser.add_render_rule(cell, _aligned_by_class)
     return parser
+
+
+def _line_break(state: StateInline, silent: bool) -> bool:
+    """The only HTML that counts, since a table's cell has no other way to break a line."""
+    if match := _BREAK.match(state.src, state.pos):
+        if not silent:
+            state.push("hardbreak", "br", 0)
+        state.pos = match.end()
+    return bool(match)
 
 
 def _picture_as_link(_: Any, tokens: list[Token], index: int, *__: Any) -> str:
@@ -185,6 +196,8 @@ def _picture_as_link(_: Any, tokens: list[Token], index: int, *__: Any) -> str:
 def _code_with_its_language(_: Any, tokens: list[Token], index: int, __: Any, env: EnvType) -> str:
     token = tokens[index]
     language = token.info.strip().partition(" ")[0]
+    if language == "math":
+        return f"<p>{formulas.typeset(f'$${token.content}$$')}</p>"
     waits = env["is_growing"] and len(token.content) > _LONGEST_GROWING_CODE
     code = colours.coloured(token.content, "" if waits else language)
     return f'<pre><code data-language="{escapeHtml(language)}">{code}</code></pre>'

@@ -16,6 +16,7 @@ from hostler_sdk.v1 import backend_pb2 as pb
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_SHORTEST_SIDE, _LONGEST_SIDE = 64, 2048
 _SAVING = {"png": {"compress_level": 3}, "jpeg": {"quality": 95}, "webp": {"quality": 95}}
 
 
@@ -59,7 +60,9 @@ class ImageDriver(TurnTakingDriver):
         if request.width or image is None:
             return (request.width, request.height) if request.width else usual
         scale = min(1, math.sqrt(math.prod(usual) / math.prod(image.size)))
-        width, height = (max(1, round(side * scale / unit)) * unit for side in image.size)
+        scale = min(scale, _LONGEST_SIDE / max(image.size))
+        sides = (max(_SHORTEST_SIDE, side * scale) for side in image.size)
+        width, height = (round(side / unit) * unit for side in sides)
         return width, height
 
     def _chunks(

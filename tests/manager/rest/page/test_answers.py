@@ -82,3 +82,7 @@ def test_the_chat_goes_on_after_a_message_that_the_model_cannot_take(tmp_path, s
         page.get_by_label("Model", exact=True).select_option("parrot")
         fails_and_goes_on("What is this?", "will not see that message")
     fails_and_goes_on("long " * 20_000, "will not see that message")
+    ask(page, "long " * 20_000)
+    button(finished(page), "Delete the answer").click()
+    ask(page, "Still?")
+    expect(last_answer(page)).to_contain_text(parrot.ANSWER)

@@ -7,7 +7,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import mirror
+from tests.support import mirror, parrot
 from tests.support.page_steps import (
     ask,
     assert_all_within_reach,
@@ -134,8 +134,12 @@ def test_every_version_is_kept_and_any_message_can_be_changed(start, visit, widt
         expect(page.locator(".markdown")).to_have_text(shown)
         button(page, "Previous version").click()
     expect(page.locator(".said, .markdown")).to_have_text(["One", "Red", "Two", "Red"])
+    button(answers.first, "Edit").click()
+    page.get_by_label("Edited message").fill("Pink")
+    button(page, "Save").click()
+    expect(page.locator(".said, .markdown")).to_have_text(["One", "Pink", "Two", "Red"])
     button(page, "Delete the question").first.click()
-    expect(page.locator(".said, .markdown")).to_have_text(["Red", "Two", "Red"])
+    expect(page.locator(".said, .markdown")).to_have_text(["Pink", "Two", "Red"])
 
 
 def test_a_reload_keeps_the_last_word_and_what_was_not_yet_sent(tmp_path, start, visit):
@@ -169,7 +173,7 @@ STORE_IN_VERSION_1 = """(chat) => new Promise((resolve) => {
         opening.result.createObjectStore("conversations", { keyPath: "id" }).put(chat);
         opening.result.createObjectStore("titles", { keyPath: "id" }).put({ id, title, changed, revision });
     };
-    opening.onsuccess = () => resolve(opening.result.close());
+    opening.onsuccess = () => resolve(void (window.old = opening.result));
 })"""
 
 
@@ -185,9 +189,11 @@ def test_chats_of_the_first_version_open_whole(tmp_path, start, visit):
     ]
     chat = {"id": "old", "title": "Colours", "changed": 1, "revision": 4, "model": "seeing"}
     chat |= {"settings": {"system": "Be brief."}, "messages": messages}
-    page = visit(f"{server.url}/healthz?")
-    page.evaluate(STORE_IN_VERSION_1, chat)
+    old_tab = visit(f"{server.url}/healthz?")
+    old_tab.evaluate(STORE_IN_VERSION_1, chat)
     page = visit(server.url, "chat/old")
+    expect(page.get_by_text("An older version of this page")).to_be_visible()
+    old_tab.close()
     expect(page.locator("#chat-list")).to_have_text("Colours")
     texts = [each["content"].strip("*") for each in messages]
     expect(page.locator(".said, .markdown")).to_have_text(texts)
@@ -198,3 +204,18 @@ def test_chats_of_the_first_version_open_whole(tmp_path, start, visit):
     expect(page.locator("article")).to_have_count(15)
     system, first, *_ = sent_by(page)["chat"]["messages"]
     assert (system["content"], first["images"][0]["data"]) == ("Be brief.", data)
+
+
+def test_a_chat_that_the_first_version_left_stuck_goes_on(tmp_path, start, visit):
+    parrot.write(tmp_path / "parrot.gguf")
+    server = start()
+    failed = {"role": "assistant", "model": "parrot", "content": "", "error": "Too long."}
+    messages = [{"role": "user", "content": "long " * 20_000}, failed]
+    chat = {"id": "old", "title": "Stuck", "model": "parrot", "settings": {}, "messages": messages}
+    with visit(f"{server.url}/healthz?") as old_tab:
+        old_tab.evaluate(STORE_IN_VERSION_1, chat)
+    page = visit(server.url, "chat/old")
+    expect(page.locator("article")).to_have_count(2)
+    ask(page, "Short")
+    expect(last_answer(page)).to_contain_text(parrot.ANSWER)
+    expect(page.locator("article").first).to_contain_text("The model does not see this.")

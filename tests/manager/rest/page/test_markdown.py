@@ -95,6 +95,8 @@ def test_a_long_answer_with_dense_markup_is_formatted():
     "formula",
     [
         "$a*b*c$",
+        "$ a*b*c $",
+        "$[0, 1)$",
         r"\(\{x_1, x_2\}\)",
         "$$\nx\n=\n- y\n$$",
         "\\[\n\\begin{aligned} a &= 1 \\\\ b &< 2 \\end{aligned}\n\\]",
@@ -113,6 +115,10 @@ def test_a_formula_is_typeset_and_keeps_its_source(formula):
         "From $5 to $10.",
         "$5, or $6/kg",
         "US$ 5 or US$ 6",
+        "Price ($) and tax ($)",
+        "$HOME/$USER",
+        "($30) or 40$",
+        r"Start with \begin{document}",
         "$$\n\\frac{a*b*c}{",
         "$\\def\\a{\\a}\\a$",
     ],
@@ -131,3 +137,17 @@ def test_bars_in_a_formula_part_no_cells():
     (table,) = render("|a|b|\n|-|-|\n|$|x|$|\\(P(A|B)\\)|\n|$5|$6|").blocks
     assert re.findall('data-source="(.*?)"', table) == ["$|x|$", r"\(P(A|B)\)"]
     assert ">$5</td>" in table
+    assert "<code>a || b</code>" in render("|a|b|\n|-|-|\n|`a || b`|1<br>2|").blocks[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "part"),
+    [
+        ("Use $$ for the PID.\n```\necho $$\n```", "<pre>"),
+        ("- Joe: $$\n- Bob: $$$", "<li>Bob: $$$</li>"),
+        ("$$\n\\{a\\}\n\n= b\n$$", "<math"),
+        ("```math\nx^2\n```", "<math"),
+    ],
+)
+def test_a_formula_ends_where_it_should(text, part):
+    assert part in "".join(render(text).blocks)

@@ -7,7 +7,25 @@ import { onlyDraws } from "./picker.js";
 const PROGRESS_SECONDS = 0.5;
 
 // `show` is told what the machine is doing, at each change: { text, fraction }, or {} while it writes.
-export async function writeAnswer(message, earlier, settings, signal, show) {
+// It marks the questions that are to be left out from now on, and returns those.
+export async function writeAnswer(message, earlier, ...rest) {
+  const waiting = earlier.slice(earlier.findLastIndex(isAnswered) + 1).filter((each) => each.role === "user");
+  const [question, others] = [waiting.at(-1), waiting.slice(0, -1).filter((each) => !each.refused)];
+  const mark = (questions) => questions.map((each) => Object.assign(each, { refused: true }));
+  if (!(await isRefused(message, earlier, ...rest)) || !question) return [];
+  // A question that got no answer goes with the next, and may be what is wrong with that.
+  const without = earlier.filter((each) => !others.includes(each));
+  if (others.length && !(await isRefused(message, without, ...rest))) return message.error ? [] : mark(others);
+  message.error += "\nThe model will not see that message. Go on, change it, or choose another model and press Retry.";
+  return mark([question]);
+}
+
+const isAnswered = (message) => message?.role === "assistant" && Boolean(message.content || message.pictures?.length);
+export const isLeftOut = (message, next) => Boolean(message.refused && next && !isAnswered(next));
+
+async function isRefused(message, earlier, settings, signal, show) {
+  Object.assign(message, { ending: "interrupted", error: undefined });
+  let code;
   const id = newId();
   const watch = new Watch(message, id, show);
   try {
@@ -20,11 +38,10 @@ export async function writeAnswer(message, earlier, settings, signal, show) {
     else await read(response, message, () => (message.content || message.reasoning) && watch.writing({}, Date.now()));
   } catch (error) {
     message.ending = signal.aborted ? "stopped" : "failed";
-    message.refused = REFUSALS.includes(error.code) && !message.content;
-    const remedy = message.refused ? "\nThe model will not see that message. You can edit it, or go on." : "";
-    if (!signal.aborted) message.error = explain(error) + remedy;
+    if (!signal.aborted) [message.error, code] = [explain(error), error.code];
   }
   await watch.end();
+  return REFUSALS.includes(code) && !message.content;
 }
 
 const REFUSALS = ["invalid_request", "unsupported", "context_length_exceeded", "request_too_large"];
@@ -34,8 +51,7 @@ const chatOf = (messages, settings) => ({ truncate: true, ...bodyOf(messages, se
 export function bodyOf(messages, { system, ...sampling }) {
   const turns = system ? [{ role: "system", parts: [textPart(system)] }] : [];
   messages.forEach((message, position) => {
-    // A question whose answer failed is sent again with the next, unless it was itself the cause.
-    const parts = messages[position + 1]?.refused ? [] : partsOf(message);
+    const parts = isLeftOut(message, messages[position + 1]) ? [] : partsOf(message);
     if (!parts.length) return;
     // Many templates want the two to take turns, and the user to begin.
     if (turns.at(-1)?.role === message.role) turns.at(-1).parts.push(textPart("\n\n"), ...parts);

@@ -1,6 +1,6 @@
 // The chat view: which conversation is open, and what is done to it.
 
-import { writeAnswer } from "./answer.js";
+import { isLeftOut, writeAnswer } from "./answer.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { setUpDialogs } from "./dialogs.js";
@@ -24,6 +24,7 @@ export async function openChat(id) {
   wanted = id;
   const isOpen = id ? id === current.id : current.isEmpty;
   if (!isOpen) {
+    composer.open(id || "new"); // at once, since the load may have to wait
     const known = running.get(id)?.conversation ?? (id && (await Conversation.load(id).catch(complain)));
     if (wanted !== id) return;
     current = known || Conversation.blank();
@@ -48,9 +49,10 @@ const actions = { retry, edit, erase, choose };
 function draw() {
   const run = running.get(current.id);
   const steps = current.path().filter(({ message, versions }) => !message.deleted || versions.length > 1);
-  const nodes = steps.map(({ message, versions }) => {
+  const nodes = steps.map(({ message, versions }, position) => {
     const view = viewOf(message, actions);
     view.update(run?.message === message && run.activity);
+    if (message.role === "user") view.showLeftOut(isLeftOut(message, steps[position + 1]?.message));
     view.offer(versions, Boolean(run));
     return view.node;
   });
@@ -106,9 +108,13 @@ function retry(message) {
 function edit(message, content) {
   const { role, pictures, documents, model } = message;
   if (role === "user" && !hasModel()) return;
+  const shown = current.messagesUpTo(current.path().at(-1).message.id);
   const version = current.add(message.parent, { role, pictures, documents, content });
   if (role === "user") return answer(version.id, [version]);
-  const saved = saving(current.keep(Object.assign(version, { model, reasoning: "", ending: "edited" })));
+  // The conversation goes on after the edited answer as it did after the old one.
+  const chain = [Object.assign(version, { model, reasoning: "", ending: "edited" })];
+  for (const later of shown.slice(shown.indexOf(message) + 1)) chain.push(current.add(chain.at(-1).id, later));
+  const saved = saving(current.keep(...chain));
   draw();
   composer.focus();
   return saved;
@@ -148,7 +154,7 @@ async function write(run, before) {
   const { conversation, message } = run;
   const timer = setInterval(() => saving(conversation.keep(message)), SAVE_SECONDS * 1000);
   const earlier = conversation.messagesUpTo(message.parent);
-  await writeAnswer(message, earlier, conversation.settings, run.stopper.signal, (activity) => {
+  const refused = await writeAnswer(message, earlier, conversation.settings, run.stopper.signal, (activity) => {
     run.activity = activity;
     if (conversation === current) viewOf(message, actions).update(activity);
   });
@@ -157,6 +163,7 @@ async function write(run, before) {
   const { content, reasoning, pictures, error } = message;
   const isNoBetter = (before?.content || before?.pictures?.length) && !(content || reasoning || pictures?.length);
   saving(isNoBetter || message.deleted ? conversation.erase(message) : conversation.keep(message));
+  if (refused.length) saving(conversation.keep(...refused));
   if (isNoBetter) saving(conversation.choose(before));
   if (conversation !== current) return;
   if (isNoBetter) composer.note(error ?? "");
@@ -213,7 +220,10 @@ setUpDialogs({
   },
 });
 
-store.whenBlocked(() => composer.note("An older version of this page is open in another tab. Close that, to go on."));
+store.whileBlocked((isBlocked) => {
+  byId("blocked").hidden = !isBlocked;
+  byId("composer").inert = isBlocked;
+});
 
 store.whenChangedElsewhere(async (id) => {
   drawList();

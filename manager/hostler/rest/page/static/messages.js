@@ -120,6 +120,10 @@ class QuestionView extends MessageView {
     super.update();
     setText(this.#said, this.message.content);
   }
+
+  showLeftOut(isLeftOut) {
+    setText(this.facts, isLeftOut ? "The model does not see this." : "");
+  }
 }
 
 class AnswerView extends MessageView {

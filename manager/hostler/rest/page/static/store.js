@@ -8,12 +8,11 @@ const STORES = ["conversations", "messages", "attachments"];
 const UNSAVED = "unsaved-";
 const channel = new BroadcastChannel("hostler-conversations");
 const result = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
-let onBlocked;
+const PATIENCE_MS = 1500;
 
 const database = new Promise((resolve, reject) => {
   const opening = indexedDB.open("hostler", 2);
   opening.onupgradeneeded = ({ oldVersion }) => upgrade(opening.result, opening.transaction, oldVersion);
-  opening.onblocked = () => onBlocked();
   opening.onerror = () => reject(opening.error);
   opening.onsuccess = () => {
     opening.result.onversionchange = () => opening.result.close(); // a later release wants it
@@ -104,7 +103,12 @@ export function whenChangedElsewhere(listener) {
   channel.addEventListener("message", (event) => listener(event.data));
 }
 
-export const whenBlocked = (listener) => (onBlocked = listener);
+// An older page in another tab holds up the upgrade. Only the first tab that waits would get an event for it.
+export function whileBlocked(listener) {
+  const timer = setTimeout(() => listener(true), PATIENCE_MS);
+  const end = () => (clearTimeout(timer), listener(false));
+  database.then(end, end);
+}
 
 // Small things: the last model and settings, and what has been typed but not sent.
 export const recall = (name) => JSON.parse(localStorage.getItem(`hostler-${name}`));
