@@ -110,7 +110,7 @@ def test_a_new_plan_for_a_long(serve, variables, tiny, tmp_path, record_property
     loaded = server.status("tried")["loaded"]
     assert (loaded["placement"], loaded["context_size"]) == ("9 of 9 layers on GPU", 32768)
     text, scores = answer("tried", prompt_tokens)
-    assert len(server.logged(event="model loaded")) == 2, server.log
+    assert len(server.logged("needs a context", event="model unloaded")) == 1
     (warning,) = (each for each in server.status("tried")["report"]["warnings"] if "again" in each)
     assert re.search(r"with 10240\. It had 9 of 9 layers on GPU, and now has [1-8] of 9", warning)
     on_cpu = answer(configure(tmp_path, "on_cpu", gpu_layers=0, **keys), prompt_tokens)

@@ -5,6 +5,7 @@ import re
 import signal
 import threading
 from importlib import resources
+from importlib.util import find_spec
 
 import aiohttp
 import psutil
@@ -70,6 +71,7 @@ def test_an_empty_folder_leads_to_a_first_answer(tmp_path, tmp_path_factory, sta
     assert len(server.logged(event="model loaded")) == 1
 
 
+@pytest.mark.skipif(bool(find_spec("faster_whisper")), reason="nothing is left to install")
 def test_with_no_model_that_chats_it_says_so_and_offers_what_one_needs(tmp_path, start, visit):
     (tmp_path / "broken.gguf").write_text("<html>")
     models.link(models.download(models.WHISPER), tmp_path / "odd")
