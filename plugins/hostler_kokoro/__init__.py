@@ -25,7 +25,7 @@ _UNSUPPORTED_VOICES = (
     "zm_",
 )  # eSpeak reads no kanji, and loses Mandarin's tones
 _BEST_VOICE = "af_heart"
-_PROCESS_BYTES = 450 * 2**20  # the libraries, and the activations of a long sentence
+_PROCESS_BYTES = 900 * 2**20  # the libraries, and the activations of a long passage
 
 
 def graph_of(model: Path) -> Path:

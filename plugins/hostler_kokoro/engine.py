@@ -18,8 +18,8 @@ from hostler_sdk import LoadError, LoadSpec, SpeechEngine, SpeechRequest, spoken
 _LANGUAGES = {"b": "en-gb", "e": "es", "f": "fr-fr", "h": "hi", "i": "it", "p": "pt-br"}
 _LANGUAGE_SWITCH = re.compile(r"\([a-z]{2,3}(-[a-z]+)?\)")  # as eSpeak marks a foreign word
 _STYLE_WIDTH = 256
-_LONGEST_SENTENCE = 250  # characters; a pass takes memory with the square of its length
-_PAUSE_SECONDS = 0.25  # the library trims the silence around a sentence
+_LONGEST_PASSAGE = 350  # characters; a pass takes memory with the square of its length
+_PAUSE_SECONDS = 0.25  # the library trims the silence around a passage
 
 
 class KokoroEngine(SpeechEngine):
@@ -50,8 +50,8 @@ class KokoroEngine(SpeechEngine):
         language = _LANGUAGES.get(voice[0], "en-us")
         pause = np.zeros(int(_PAUSE_SECONDS * self.sample_rate / request.speed), np.float32)
         said = 0
-        for sentence in spoken_sentences(request.text, _LONGEST_SENTENCE):
-            phonemes = self._kokoro.tokenizer.phonemize(sentence, language)
+        for passage in _passages(request.text):
+            phonemes = self._kokoro.tokenizer.phonemize(passage, language)
             phonemes = _LANGUAGE_SWITCH.sub("", phonemes)
             if not any(map(str.isalpha, phonemes)):
                 continue
@@ -62,6 +62,19 @@ class KokoroEngine(SpeechEngine):
                 phonemes, self._styles[voice], request.speed, is_phonemes=True
             )
             yield samples.reshape(-1)
+
+
+def _passages(text: str) -> Iterator[str]:
+    """The first sentence alone, so that sound begins soon. Later ones go together, since each pass
+    also computes a silence at its ends. They grow slowly, so that the listener never waits.
+    """
+    passage, said = "", 0
+    for sentence in spoken_sentences(text, _LONGEST_PASSAGE):
+        if passage and len(passage) + len(sentence) > min(3 * said, _LONGEST_PASSAGE):
+            yield passage
+            passage, said = "", said + len(passage)
+        passage = f"{passage} {sentence}".lstrip()
+    yield passage
 
 
 def _styles_of(model: Path) -> dict[str, Any]:

@@ -24,7 +24,9 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _MAKING_SOUND = ("bark", "musicgen")
 _INSTALL = "hostler backends install transformers"
 _PROCESS_BYTES = 700 * 2**20  # torch, transformers, and the activations of one piece of a prompt
+_SOUND_PROCESS_BYTES = 500 * 2**20
 _GPU_RUNTIME_BYTES = 2**30
+USUAL_MUSIC_SECONDS, _MUSIC_STEPS_PER_SECOND = 10, 50
 _PRIORITY = 40  # it takes nearly any model, so it loses a tie with an engine made for that one
 _MAX_EXTRA_CONTEXTS = 3
 _EXTRA_KV_SHARE = 0.25  # of the memory that the model leaves free
@@ -232,6 +234,9 @@ def _attempt(
     width = 4 if dtype == "float32" or (dtype == "auto" and model.quantization == "F32") else 2
     weights = _weight_bytes(model, width)
     kv_cache = 2 * model.shape.kv_values_per_token * context_size * width  # growing it makes a copy
+    if model.architecture == "musicgen":
+        kv_cache = 2 * _music_kv_values(request) * width
+    process = _SOUND_PROCESS_BYTES if model.task == "speak" else _PROCESS_BYTES
     unpacking = model.parameters * 4 if model.format == "GGUF" else 0  # a GGUF goes through float32
     adapters = tuple(asdict(each) | {"path": str(each.path)} for each in model.adapters)
     on_cuda = device == "cuda" and bool(request.hardware.gpus)
@@ -257,11 +262,18 @@ def _attempt(
         weights="unpacked" if model.format == "GGUF" else "generic",
         gpu_share=float(device != "cpu"),
         priority=_PRIORITY,
-        ram_bytes=_PROCESS_BYTES + unpacking + (0 if on_cuda else weights + kv_cache),
+        ram_bytes=process + unpacking + (0 if on_cuda else weights + kv_cache),
         vram_bytes=weights + kv_cache + _GPU_RUNTIME_BYTES if on_cuda else 0,
         kv_cache_bytes=kv_cache,
         warnings=tuple(warnings),
     )
+
+
+def _music_kv_values(request: PlanRequest) -> int:
+    """Keys and values, with the description and without it."""
+    decoder = request.model.metadata.get("decoder", {})
+    steps = request.options.get("seconds", USUAL_MUSIC_SECONDS) * _MUSIC_STEPS_PER_SECOND
+    return int(4 * steps * decoder.get("num_hidden_layers", 0) * decoder.get("hidden_size", 0))
 
 
 def _weight_bytes(model: ModelFacts, width: int) -> int:

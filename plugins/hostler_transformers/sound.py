@@ -18,6 +18,7 @@ from hostler_sdk import (
     SpeechRequest,
     spoken_sentences,
 )
+from hostler_transformers import USUAL_MUSIC_SECONDS
 from hostler_transformers.loading import load_model, placement_of
 
 Samples = NDArray[np.float32]
@@ -25,7 +26,7 @@ _PARTS_OF_A_VOICE = ("semantic_prompt", "coarse_prompt", "fine_prompt")
 _USUAL_VOICE = "v2/en_speaker_6"
 # Bark says about 13 seconds at once, and drops the rest of a longer text.
 _LONGEST_SENTENCE, _BARK_TOKENS = 180, 256
-_USUAL_SECONDS, _LONGEST_SECONDS = 10, 30  # MusicGen was trained on no more
+_LONGEST_SECONDS = 30  # MusicGen was trained on no more
 _LONGEST_DESCRIPTION = 512  # tokens
 
 
@@ -103,7 +104,7 @@ class MusicGen(_SoundEngine):
         super().__init__(spec, model)
         codec = model.config.audio_encoder
         self.sample_rate = codec.sampling_rate
-        seconds = spec.settings.get("seconds", _USUAL_SECONDS)
+        seconds = spec.settings.get("seconds", USUAL_MUSIC_SECONDS)
         if not 1 <= seconds <= _LONGEST_SECONDS:
             raise LoadError(f"seconds is {seconds}. Set it from 1 to {_LONGEST_SECONDS}.")
         # Each codebook starts a step after the one before.

@@ -41,7 +41,7 @@ def kokoro(server, folder):
 
 
 def bark(server, folder):
-    sound_models.write_bark(folder, width=768, layers=4, tokens=60)
+    sound_models.write_bark(folder, width=768, layers=12, tokens=20)
     model = transformers.BarkModel.from_pretrained(folder)
     processor = transformers.BarkProcessor(transformers.AutoTokenizer.from_pretrained(folder))
     inputs = processor(PROMPT, voice_preset=sound_models.bark_voice(folder))
@@ -49,10 +49,11 @@ def bark(server, folder):
 
 
 def musicgen(server, folder):
-    sound_models.write_musicgen(folder, width=1024, layers=4)
+    sound_models.write_musicgen(folder, width=1024, layers=24)
+    folder.with_suffix(".yaml").write_text("seconds: 2")
     model = transformers.MusicgenForConditionalGeneration.from_pretrained(folder)
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt")
-    return _with_one_seed(server, folder, lambda: model.generate(**inputs, max_new_tokens=753))
+    return _with_one_seed(server, folder, lambda: model.generate(**inputs, max_new_tokens=153))
 
 
 def _with_one_seed(server, folder, generate):
