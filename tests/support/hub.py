@@ -34,6 +34,10 @@ class Hub(ThreadingHTTPServer):
             target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True
         ).start()
 
+    def publish(self, name, folder):
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.repositories[name] = {str(f.relative_to(folder)): f.read_bytes() for f in files}
+
 
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):

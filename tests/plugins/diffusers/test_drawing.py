@@ -261,8 +261,7 @@ def test_the_command_pulls_one_set_of_weights_and_draws(folder, tmp_path):
     pipeline.save_pretrained(source := tmp_path / ".source")
     pipelines.write_single_file(pipeline, source / "whole.safetensors")
     pipeline.to(torch.float16).save_pretrained(source, variant="fp16")
-    hub, files = Hub(), filter(os.path.isfile, source.rglob("*"))
-    hub.repositories["some/kites"] = {str(f.relative_to(source)): f.read_bytes() for f in files}
+    (hub := Hub()).publish("some/kites", source)
     output = tmp_path / "kite.png"
     arguments = "draw", "some/kites", PROMPT, "--seed", 7, "--steps", 3, "--output", output
     result = run_cli(tmp_path, *arguments, HF_ENDPOINT=hub.url)

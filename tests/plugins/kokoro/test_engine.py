@@ -8,6 +8,7 @@ from kokoro_onnx import Kokoro
 from hostler_sdk import Client
 from hostler_sdk.v1 import backend_pb2 as pb
 from tests.support import sound_models
+from tests.support.hub import Hub
 from tests.support.server import Server, error_of, run_cli
 from tests.support.sounds import assert_same_sound, spoken
 
@@ -48,6 +49,15 @@ def test_it_lists_its_voices(server):
     body = {"model": "voice", "input": TEXT, "voice": "nobody"}
     reply = server.http.post("/v1/audio/speech", json=body)
     assert "bm_george" in error_of(reply, 400, "invalid_request")["message"]
+
+
+def test_the_command_pulls_it_by_its_short_name(server, tmp_path):
+    (hub := Hub()).publish(sound_models.KOKORO, server.folder / "voice")
+    arguments = "say", "kokoro", TEXT, "--output", tmp_path / "a.wav"
+    result = run_cli(tmp_path, *arguments, HF_ENDPOINT=hub.url, HF_HOME=tmp_path / ".hf")
+    hub.shutdown()
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "a.wav").stat().st_size > 24_000
 
 
 def test_the_kit(server):
