@@ -19,7 +19,8 @@ FOR_CLIENTS = (
     "/v1/",
     "/v2/",
     *(f"/{name}" for name in "infill completion props tokenize detokenize".split()),
-    "/page/",
+    "/page/markdown",
+    "/page/progress",
     *(
         f"/api/{name}"
         for name in "chat generate embed tags show ps version create copy push blobs".split()
@@ -28,7 +29,7 @@ FOR_CLIENTS = (
     "/grpc.reflection.",
     *(
         f"/hostler.v1.Manager/{name}"
-        for name in "Generate Embed Rerank Transcribe Speak Tokenize Detokenize ListModels RunTask ListTasks".split()
+        for name in "Generate Embed Rerank Transcribe Speak Draw Tokenize Detokenize ListModels RunTask ListTasks".split()
     ),
 )
 SETTINGS = FrontSettings(http=Address("127.0.0.1", 0), grpc=Address("127.0.0.1", 0))

@@ -55,9 +55,11 @@ async def jobs(request: web.Request) -> web.Response:
     )
 
 
-@routes.post("/page/admin/jobs/{verb:start|cancel|dismiss}")
+@routes.post("/page/admin/jobs/start")
+@routes.post("/page/admin/jobs/cancel")
+@routes.post("/page/admin/jobs/dismiss")
 @allow(Caller.ADMIN)
 async def change_a_job(request: web.Request) -> web.Response:
     kind, name = await read_body(request, _Job, lambda body: (body.kind, body.name[:200]))
-    getattr(request.app[SUPERVISOR].jobs, request.match_info["verb"])(kind, name)
+    getattr(request.app[SUPERVISOR].jobs, request.url.name)(kind, name)
     return reply({})

@@ -221,7 +221,7 @@ def test_with_transformers_missing_too_the_error_tells_the_whole_story(
         "                checking the CPU\n"
         f"                {remedy}\n"
     ) in story
-    assert re.search(r"\n  Cannot take it: exllamav2, .*does not read GGUF.*\n$", story)
+    assert re.search(r"\n  Cannot take it: diffusers, .*does not read GGUF.*\n$", story)
     assert (
         "  transformers  skipped: transformers is not installed\n                hostler backends install "
         in story
