@@ -36,7 +36,7 @@ def serve(start, tmp_path, project):
 
 
 def set_up(language, server):
-    (block,) = code_blocks("docs/agents.md", language)
+    block = code_blocks("docs/agents.md", language)[-1]
     block = block.replace("http://127.0.0.1:8080", server.url).replace("32768", CONTEXT)
     return block.replace("=MODEL", "=parrot").replace('"MODEL"', '"parrot"')
 
