@@ -111,7 +111,8 @@ class DiffusersBackend(Backend):
         if not 0 < options.get("steps", 1) <= 200:
             return Skip(f"steps is {options['steps']}", "Set it from 1 to 200.")
         choices = _choices(options, self._accelerator(request.hardware))
-        return [_attempt(request, each, size, choices[0].device) for each in choices]
+        borrowed = _borrowed_parameters(request)
+        return [_attempt(request, each, size, borrowed, choices[0].device) for each in choices]
 
     def _accelerator(self, hardware: Hardware) -> str:
         kinds, torch = {gpu.kind for gpu in hardware.gpus}, self.find_module("torch")
@@ -144,7 +145,18 @@ def _choices(options: Mapping[str, Any], accelerator: str) -> list[_Choice]:
     return list(dict.fromkeys(each._replace(**asked) for each in choices))
 
 
-def _attempt(request: PlanRequest, choice: _Choice, size: tuple[int, int], best: str) -> Attempt:
+def _borrowed_parameters(request: PlanRequest) -> list[int]:
+    """Those of each component that a single file takes from its base pipeline."""
+    is_a_single_file = "parts" in request.model.metadata
+    path = request.options.get("base_pipeline")
+    base = files.recognise(Path(path)) if is_a_single_file and path else None
+    components = files.borrowed(request.model, base) if base else {}
+    return [each["parameters"] for each in components.values()]
+
+
+def _attempt(
+    request: PlanRequest, choice: _Choice, size: tuple[int, int], borrowed: list[int], best: str
+) -> Attempt:
     model, facts = request.model, request.model.metadata
     planned = Planned(
         variant=max((each["variant"] for each in facts.get("components", {}).values()), default=""),
@@ -154,11 +166,8 @@ def _attempt(request: PlanRequest, choice: _Choice, size: tuple[int, int], best:
         adapters=[{"path": str(each.path), "scale": each.scale} for each in model.adapters],
     )
     width = 4 if choice.dtype == "float32" else 2
-    weights, largest = model.parameters * width, facts["largest_component"] * width
-    base = "parts" in facts and request.options.get("base_pipeline")
-    if base and (base_facts := files.recognise(Path(base))):
-        more = [each["parameters"] * width for each in files.borrowed(model, base_facts).values()]
-        weights, largest = weights + sum(more), max([largest, *more])
+    weights = (model.parameters + sum(borrowed)) * width
+    largest = max([facts["largest_component"], *borrowed]) * width
     weights += sum(2 * each.path.stat().st_size for each in model.adapters)
     working = planned.working_bytes(planned.pixels, width, tiled=choice.tiled_decoding)
     ram, vram = weights + working, 0

@@ -35,10 +35,12 @@ class DiffusersEngine(ImageEngine):
         patch = 2 if getattr(pipeline, "transformer", None) is not None else 1
         self.size_multiple = max(8, getattr(pipeline, "vae_scale_factor", 8) * patch)
         self._needs_a_mask = "mask_image" in parameters_of(pipeline) or _reads_a_mask(pipeline)
-        if hasattr(vae := getattr(pipeline, "vae", None), "tile_latent_min_size") and vae:
+        self._vae = getattr(pipeline, "vae", None)
+        if self._vae is not None and hasattr(self._vae, "tile_latent_min_size"):
             # Its own tiles may be as large as the whole picture.
-            vae.tile_sample_min_size = TILE_SIDE
-            vae.tile_latent_min_size = TILE_SIDE >> (len(vae.config.block_out_channels) - 1)
+            halvings = len(self._vae.config.block_out_channels) - 1
+            self._vae.tile_sample_min_size = TILE_SIDE
+            self._vae.tile_latent_min_size = TILE_SIDE >> halvings
         offload = spec.settings["offload"]
         on_gpu = "GPU" if offload == "none" else f"GPU, with {offload} waiting in RAM"
         self.placement = "CPU" if spec.settings["device"] == "cpu" else on_gpu
@@ -119,8 +121,8 @@ class DiffusersEngine(ImageEngine):
                     "Ask for a smaller size, or reserve the memory with size in the model's config."
                 )
                 raise HostlerError("invalid_request", message, param="size")
-        if hasattr(vae := getattr(self._pipeline, "vae", None), "use_tiling") and vae is not None:
-            vae.use_tiling = tiled
+        if self._vae is not None and hasattr(self._vae, "use_tiling"):
+            self._vae.use_tiling = tiled
 
 
 def _reads_a_mask(pipeline: Any) -> bool:

@@ -182,11 +182,12 @@ class _Scan:
                     yield gguf_header.model_name(path.name), path
 
     def _models_of_folder(self, folder: Path, depth: int) -> Iterator[tuple[str, Path]]:
-        suffixes = {path.suffix.lower() for path in self._visible_in(folder)}
+        visible = list(self._visible_in(folder))
+        suffixes = {path.suffix.lower() for path in visible}
         has_config = stamp_of(folder / "config.json") is not None
         backends = self._plugins.backends
         # Several may each be a whole model, as checkpoints of image models are.
-        weights = [path for path in self._visible_in(folder) if path.suffix == ".safetensors"]
+        weights = [path for path in visible if path.suffix == ".safetensors"]
         has_whole_models = not has_config and any(recognised(path, backends) for path in weights)
         is_one_model = ".safetensors" in suffixes or (has_config and ".gguf" not in suffixes)
         if is_one_model and not has_whole_models:

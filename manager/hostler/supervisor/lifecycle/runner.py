@@ -170,8 +170,12 @@ class Runner:
         await model.ended.wait()
         return True
 
-    async def unload(self, reason: str) -> None:
+    def _forget_long_requests(self) -> None:
+        """The next load has the usual context, and any longer one may be tried again."""
         self._longer, self._unloadable_context = None, math.inf
+
+    async def unload(self, reason: str) -> None:
+        self._forget_long_requests()
         # A later request may start the next process at once, so wait for a stop, not for a state.
         stops = self.stops
         self.request_stop(reason)
@@ -401,7 +405,7 @@ class Runner:
             with anyio.move_on_after(self._idle_seconds_left()):
                 await self._until_stopped_or_retimed()
             if self._idle_seconds_left() <= 0:
-                self._longer, self._unloadable_context = None, math.inf
+                self._forget_long_requests()
                 self.request_stop("it was idle")
         self.state = pb.MODEL_STATE_DRAINING
         await self._until(lambda: not self._leases.held and not self._leases.may_be_served())
